@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.18)
+project(qrepack LANGUAGES CXX)
+
+option(QREPACK_OPENMP "Share torch's OpenMP threads where that is safe" ON)
+option(QREPACK_NATIVE_TESTS "Build the native tests, with sanitizers, instead of the Python module" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+
+# A fused multiply-add rounds once where quanto rounds twice.
+if(MSVC)
+  add_compile_options(/W3 /fp:precise)
+  set(avx2_flags /arch:AVX2)
+else()
+  add_compile_options(-Wall -Wextra -ffp-contract=off)
+  set(avx2_flags -mavx2 -mf16c)
+endif()
+
+if(QREPACK_NATIVE_TESTS)
+  add_compile_options(-Werror -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(qrepack_core STATIC csrc/api.cpp csrc/cpu/dispatch.cpp csrc/cpu/pages.cpp csrc/cpu/parallel.cpp)
+
+# Compiles the kernels once more, for one instruction set. Further arguments are compiler flags.
+function(add_kernels isa)
+  string(TOUPPER ${isa} ISA)
+  add_library(kernels_${isa} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE QREPACK_ISA=${isa} QREPACK_ISA_${ISA})
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_sources(qrepack_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  target_compile_definitions(qrepack_core PRIVATE QREPACK_HAS_${ISA})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(avx2 ${avx2_flags})
+endif()
+
+# On Linux, torch and GCC both use libgomp, so they share one pool. Elsewhere a second OpenMP runtime in the process
+# can abort it, and plain threads are used.
+find_package(Threads REQUIRED)
+target_link_libraries(qrepack_core PUBLIC Threads::Threads)
+if(QREPACK_OPENMP AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(qrepack_core PUBLIC OpenMP::OpenMP_CXX)
+  endif()
+endif()
+
+if(QREPACK_NATIVE_TESTS)
+  add_executable(native_tests tests/native/kernels_test.cpp)
+  target_link_libraries(native_tests PRIVATE qrepack_core)
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE qrepack_core)
+endif()

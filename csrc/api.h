@@ -1,0 +1,45 @@
+// The native entry points. Each checks every size, and throws std::invalid_argument before it touches any memory.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "floats.h"
+#include "format.h"
+
+namespace qrepack {
+
+struct Buffer {
+  Byte* data;
+  Index bytes;
+};
+
+struct Launch {
+  std::string isa;  // one of cpu::supported_isas()
+  int threads;
+};
+
+// Packed codes, or their scales or shifts, as a layout stores them.
+struct Stored {
+  Buffer buffer;
+  Format format;
+};
+
+struct Scales {
+  Stored scale;
+  // May be in another layout than the scales. For interleaved layouts it is the scales' own buffer.
+  std::optional<Stored> shift;
+  FloatType type;
+  bool zero_points;  // The shifts are plain uint8 codes.
+};
+
+void repack(Stored source, Stored target, Shape shape, const Launch& launch);
+
+// `target_shift` is empty if the target interleaves scales and shifts, or if the source gives no shifts.
+void convert_scales(const Scales& source, Stored target_scale, Buffer target_shift, Index n, Index groups,
+                    const Launch& launch);
+
+// Codes and their plain scales to a row-major [n, k] matrix of the scales' type.
+void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape, Index groups, const Launch& launch);
+
+}  // namespace qrepack

@@ -1,0 +1,34 @@
+// Registers the entry points with Python. qrepack/_native.pyi gives their types.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "api.h"
+#include "cpu/dispatch.h"
+#include "cpu/pages.h"
+
+namespace py = pybind11;
+using namespace qrepack;
+
+PYBIND11_MODULE(_native, module) {
+  py::enum_<Layout>(module, "Layout").value("plain", Layout::kPlain).value("tinygemm_cpu", Layout::kTinyGemmCpu);
+  py::enum_<FloatType>(module, "FloatType")
+      .value("bfloat16", FloatType::kBFloat16)
+      .value("float16", FloatType::kFloat16)
+      .value("float32", FloatType::kFloat32);
+
+  py::class_<Buffer>(module, "Buffer").def(py::init([](std::uintptr_t address, Index bytes) {
+    return Buffer{reinterpret_cast<Byte*>(address), bytes};
+  }));
+  py::class_<Format>(module, "Format").def(py::init<Layout, int, int, bool>());
+  py::class_<Launch>(module, "Launch").def(py::init<std::string, int>());
+  py::class_<Stored>(module, "Stored").def(py::init<Buffer, Format>());
+  py::class_<Scales>(module, "Scales").def(py::init<Stored, std::optional<Stored>, FloatType, bool>());
+  py::class_<Shape>(module, "Shape").def(py::init<Index, Index>());
+
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("repack", &repack, without_gil);
+  module.def("convert_scales", &convert_scales, without_gil);
+  module.def("dequantize", &dequantize, without_gil);
+  module.def("prefer_huge_pages", &cpu::prefer_huge_pages);
+  module.def("supported_isas", &cpu::supported_isas);
+}

@@ -1,0 +1,87 @@
+// Standard C++ only, in fixed-size loops that compilers can vectorise for the target's baseline.
+#pragma once
+
+#include "floats.h"
+
+namespace qrepack::cpu::portable {
+
+QREPACK_INLINE void prefetch([[maybe_unused]] std::uintptr_t at) {
+#if defined(__GNUC__)
+  __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+#endif
+}
+
+struct Bytes {
+  static constexpr int kSize = 16;
+  Byte v[kSize];
+
+  static QREPACK_INLINE Bytes load(const Byte* from) { return load_element<Bytes>(from, 0); }
+  static QREPACK_INLINE Bytes load_lanes(const Byte* from, Index) { return load(from); }
+  QREPACK_INLINE void store(Byte* to) const { std::memcpy(to, v, kSize); }
+  QREPACK_INLINE void store_lanes(Byte* to, Index) const { store(to); }
+
+  // `width` bits of each byte, starting at `first`.
+  QREPACK_INLINE Bytes field(int first, int width) const {
+    const std::uint64_t mask = 0x0101010101010101u * ((1u << width) - 1);
+    Bytes result;
+    for (int i = 0; i < 2; ++i) store_element(result.v, i, (load_element<std::uint64_t>(v, i) >> first) & mask);
+    return result;
+  }
+};
+
+// Both arguments hold values under 16.
+QREPACK_INLINE Bytes join_nibbles(Bytes low, Bytes high) {
+  Bytes result;
+  for (int i = 0; i < Bytes::kSize; ++i) result.v[i] = Byte(low.v[i] | high.v[i] << 4);
+  return result;
+}
+
+QREPACK_INLINE Bytes zip_half(Bytes a, Bytes b, int half) {
+  Byte both[2 * Bytes::kSize];
+  for (int i = 0; i < Bytes::kSize; ++i) {
+    both[2 * i] = a.v[i];
+    both[2 * i + 1] = b.v[i];
+  }
+  return load_element<Bytes>(both, half);
+}
+QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) { return zip_half(a, b, 0); }
+QREPACK_INLINE Bytes zip_high(Bytes a, Bytes b) { return zip_half(a, b, 1); }
+
+struct Floats {
+  static constexpr int kSize = 1;
+  float v;
+
+  static QREPACK_INLINE Floats all(float value) { return {value}; }
+  static QREPACK_INLINE Floats from_codes(const Byte* from) { return {float(*from)}; }
+
+  template <class T>
+  static QREPACK_INLINE Floats load(const Byte* from) {
+    return {T::widen(load_element<typename T::Bits>(from, 0))};
+  }
+  template <class T>
+  QREPACK_INLINE Floats rounded() const {
+    return {T::widen(T::narrow(v))};
+  }
+  template <class T>
+  QREPACK_INLINE void store(Byte* to) const {
+    store_element(to, 0, T::narrow(v));
+  }
+};
+
+QREPACK_INLINE Floats operator*(Floats a, Floats b) { return {a.v * b.v}; }
+QREPACK_INLINE Floats operator-(Floats a, Floats b) { return {a.v - b.v}; }
+
+template <class T>
+class Lookup {
+ public:
+  QREPACK_INLINE explicit Lookup(const Byte* table) : table_(table) {}
+
+  QREPACK_INLINE void apply(const Byte* codes, Byte* to) const {
+    for (int i = 0; i < Bytes::kSize; ++i) store_element(to, i, load_element<typename T::Bits>(table_, codes[i]));
+  }
+
+ private:
+  const Byte* table_;
+};
+
+}  // namespace qrepack::cpu::portable

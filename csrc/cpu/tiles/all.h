@@ -1,0 +1,4 @@
+#pragma once
+
+#include "cpu/tiles/plain.h"
+#include "cpu/tiles/tinygemm_cpu.h"

@@ -1,0 +1,88 @@
+// Note [Tiles]
+// A conversion is one layout's reader followed by another's writer, with a tile in the L1 cache between them. A tile
+// holds one code per byte, row by row. It has two panels, about half of the weight apart, because a plain byte holds
+// one code from each half: that way each byte of the weight is visited once.
+//
+// The writer decides where the second half starts, so it always gets whole blocks. A reader serves any rows.
+//
+// Each layout specialises Tiles<Layout> with:
+//
+//   static Index second_half(layout)
+//   static void read(layout, const Byte* data, Tile&)
+//   static void write(layout, Byte* data, const Tile&)
+#pragma once
+
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace qrepack::cpu::QREPACK_ISA {
+
+template <class Layout>
+struct Tiles;
+
+struct Panel {
+  static constexpr Index kRows = 64;
+  static constexpr Index kColumns = 128;
+
+  Index first_row;
+  Index rows;
+  // A reader may decode whole blocks, which can reach up to kRows beyond either end of the panel.
+  alignas(kCacheLine) Byte codes[3 * kRows][kColumns];
+
+  QREPACK_INLINE Index end_row() const { return first_row + rows; }
+  QREPACK_INLINE Byte* row(Index n) { return codes[kRows + n - first_row]; }
+  QREPACK_INLINE const Byte* row(Index n) const { return codes[kRows + n - first_row]; }
+};
+
+struct Tile {
+  Index first_column;
+  Index columns;
+  Panel panels[2];
+
+  // The leading columns that fill whole vectors.
+  QREPACK_INLINE Index vector_columns() const { return columns - columns % Bytes::kSize; }
+};
+
+// A tile of a row-major matrix touches more rows than hardware prefetchers follow. Each tile therefore prefetches its
+// share of the next band of rows, in the order of the addresses: one step for each row that it handles.
+template <Index ElementBytes>
+class Lookahead {
+ public:
+  QREPACK_INLINE Lookahead(const Byte* tile_start, Index row_length, Index first_column)
+      : next_(address_of(tile_start) + (Panel::kRows * (row_length + first_column) - first_column) * ElementBytes) {}
+
+  QREPACK_INLINE void step() {
+    prefetch_range(next_, Panel::kColumns * ElementBytes);
+    next_ += Panel::kColumns * ElementBytes;
+  }
+
+ private:
+  std::uintptr_t next_;
+};
+
+// Where the second half starts for a writer that needs whole panels.
+QREPACK_INLINE Index aligned_second_half(Shape shape) {
+  return lesser(shape.n, round_up(ceil_div(shape.n, 2), Panel::kRows));
+}
+
+// Calls visit(tile) for each tile of a weight, in parallel. second_half must be at least half of the rows.
+template <class Visit>
+void for_each_tile(Shape shape, Index second_half, int threads, const Visit& visit) {
+  const Index bands = ceil_div(second_half, Panel::kRows);
+  const Index tiles_per_band = ceil_div(shape.k, Panel::kColumns);
+  parallel_for(bands * tiles_per_band, shape.n * shape.k / 2, threads, [&](Index begin, Index end) {
+    Tile tile;
+    for (Index index = begin; index < end; ++index) {
+      Panel &first = tile.panels[0], &second = tile.panels[1];
+      first.first_row = index / tiles_per_band * Panel::kRows;
+      first.rows = lesser(Panel::kRows, second_half - first.first_row);
+      second.first_row = lesser(shape.n, second_half + first.first_row);
+      second.rows = lesser(first.rows, shape.n - second.first_row);
+      tile.first_column = index % tiles_per_band * Panel::kColumns;
+      tile.columns = lesser(Panel::kColumns, shape.k - tile.first_column);
+      visit(tile);
+    }
+  });
+}
+
+}  // namespace qrepack::cpu::QREPACK_ISA

@@ -1,0 +1,49 @@
+"""Builds the native module with CMake. The metadata is in pyproject.toml."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+def find_tool(name: str) -> str | None:
+    # A virtual environment that is not activated still has its tools beside the interpreter.
+    return shutil.which(name) or shutil.which(name, path=str(Path(sys.executable).parent))
+
+
+def generator_arguments() -> list[str]:
+    ninja = find_tool("ninja")
+    # Outside a developer prompt, only CMake's Visual Studio generator finds MSVC.
+    if ninja is None or (sys.platform == "win32" and not shutil.which("cl") and "CXX" not in os.environ):
+        return []
+    return ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        cmake = find_tool("cmake")
+        if cmake is None:
+            raise RuntimeError("Building qrepack needs CMake 3.18 or newer: run `pip install cmake ninja`.")
+        destination = Path(self.get_ext_fullpath(extension.name)).resolve()
+        # A kept CMake cache would point at the tools of an isolated build environment that pip has since deleted.
+        with tempfile.TemporaryDirectory() as build:
+            configure = [
+                *generator_arguments(),
+                "-DCMAKE_BUILD_TYPE=Release",
+                f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE={destination.parent}",
+                f"-DPython_EXECUTABLE={sys.executable}",
+                f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+                *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+            ]
+            subprocess.run([cmake, "-S", str(Path(__file__).resolve().parent), "-B", build, *configure], check=True)
+            subprocess.run([cmake, "--build", build, "--config", "Release"], check=True)
+
+
+setup(ext_modules=[Extension("qrepack._native", sources=[])], cmdclass={"build_ext": CMakeBuild})
