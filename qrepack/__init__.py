@@ -1,0 +1,53 @@
+"""Load, move and save optimum-quanto weights at the speed of a memory copy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._errors import CheckpointError, LayoutError, QRepackError, QRepackWarning
+
+if TYPE_CHECKING:
+    from ._loading.report import LoadReport
+    from ._loading.requantize import requantize
+    from ._patching import patch, unpatch
+    from ._quanto.moves import to_device
+    from ._quanto.optimizations import disable_optimizations
+    from ._quanto.packed_weight import PackedWeight
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "LayoutError",
+    "LoadReport",
+    "PackedWeight",
+    "QRepackError",
+    "QRepackWarning",
+    "disable_optimizations",
+    "patch",
+    "requantize",
+    "to_device",
+    "unpatch",
+]
+
+# Imported on first use, since torch and quanto take seconds and the command line's help needs neither.
+_HOMES = {
+    "LoadReport": "._loading.report",
+    "PackedWeight": "._quanto.packed_weight",
+    "disable_optimizations": "._quanto.optimizations",
+    "patch": "._patching",
+    "requantize": "._loading.requantize",
+    "to_device": "._quanto.moves",
+    "unpatch": "._patching",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Layouts, kernels and device choice. Knows torch and the native module, and nothing of quanto."""

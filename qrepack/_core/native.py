@@ -1,0 +1,87 @@
+"""Loads the native module, and describes tensors and threads to it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch  # Before the native module, which then finds torch's OpenMP runtime already loaded.
+
+from .._errors import QRepackError
+
+try:
+    from .. import _native as lib
+except ImportError as error:
+    raise ImportError(
+        f"qrepack's native module did not load ({error}). It is built for one Python version and platform, and a "
+        "source folder has none until it is built: run `pip install .` with this Python, and start outside the "
+        "source folder, or use `pip install -e .`."
+    ) from error
+
+__all__ = ["lib"]
+
+FLOAT_TYPES = {
+    torch.bfloat16: lib.FloatType.bfloat16,
+    torch.float16: lib.FloatType.float16,
+    torch.float32: lib.FloatType.float32,
+}
+_ISA_VARIABLE = "QREPACK_CPU_ISA"
+_HUGE_PAGE_BYTES = 2 << 20
+_NO_BUFFER = lib.Buffer(0, 0)
+
+
+def _initial_isa() -> str:
+    supported = lib.supported_isas()
+    isa = os.environ.get(_ISA_VARIABLE) or supported[0]
+    if isa not in supported:
+        raise QRepackError(f"{_ISA_VARIABLE} is {isa!r}, but this CPU runs only {supported}. Unset it or pick one.")
+    return isa
+
+
+_default_isa = _initial_isa()
+_forced_isa: ContextVar[str | None] = ContextVar("qrepack_isa", default=None)
+
+
+def current_isa() -> str:
+    return _forced_isa.get() or _default_isa
+
+
+def set_default_isa(isa: str) -> None:
+    global _default_isa
+    _default_isa = isa
+
+
+@contextmanager
+def forced_isa(isa: str) -> Iterator[None]:
+    token = _forced_isa.set(isa)
+    try:
+        yield
+    finally:
+        _forced_isa.reset(token)
+
+
+def launch() -> lib.Launch:
+    return lib.Launch(current_isa(), torch.get_num_threads())
+
+
+def buffer(tensor: torch.Tensor | None) -> lib.Buffer:
+    """The memory of a contiguous tensor, which the caller keeps alive."""
+    return _NO_BUFFER if tensor is None else lib.Buffer(tensor.data_ptr(), tensor.nbytes)
+
+
+def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that is about to be filled completely."""
+    return _with_huge_pages(torch.empty(size, dtype=dtype, device=device))
+
+
+def copy_to(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
+    """A copy that shares no memory with `tensor`, and keeps its memory format."""
+    if tensor.nbytes >= _HUGE_PAGE_BYTES and tensor.is_cpu and device.type == "cpu" and tensor.layout == torch.strided:
+        return _with_huge_pages(torch.empty_like(tensor, device=device)).copy_(tensor)
+    return tensor.to(device, non_blocking=non_blocking, copy=True)
+
+
+def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE_BYTES:
+        lib.prefer_huge_pages(buffer(tensor))
+    return tensor

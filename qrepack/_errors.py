@@ -1,0 +1,30 @@
+import sys
+import warnings
+from pathlib import Path
+from types import FrameType
+
+
+class QRepackError(Exception):
+    """The base of qrepack's errors."""
+
+
+class LayoutError(QRepackError, ValueError):
+    """A layout cannot hold a weight, or cannot be used where it was asked for."""
+
+
+class CheckpointError(QRepackError, ValueError):
+    """A checkpoint or its quantization map does not fit the model."""
+
+
+class QRepackWarning(UserWarning):
+    """The category of qrepack's warnings."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into qrepack."""
+    package = Path(__file__).parent
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and package in Path(frame.f_code.co_filename).parents:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, QRepackWarning, stacklevel=level)

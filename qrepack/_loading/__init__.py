@@ -1,0 +1,1 @@
+"""`requantize`: fills a model from a state dict. Knows the bridge."""

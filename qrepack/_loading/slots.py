@@ -1,0 +1,75 @@
+"""The places of a model that a checkpoint fills, grouped by the ties between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._quanto.stored_weights import WeightSpec
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter or persistent buffer, under one of its names."""
+
+    key: str
+    table: dict[str, Any]
+    name: str
+    skeleton: Tensor
+    spec: WeightSpec | None
+
+    def frozen_keys(self) -> tuple[str, ...]:
+        return () if self.spec is None else self.spec.keys(self.key)
+
+
+def persistent_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor | None]]:
+    for name, parameter in module._parameters.items():
+        yield module._parameters, name, parameter
+    for name, buffer in module._buffers.items():
+        if name not in module._non_persistent_buffers_set:
+            yield module._buffers, name, buffer
+
+
+def find_slots(modules: dict[str, nn.Module]) -> tuple[list[list[Slot]], list[str]]:
+    """The groups of tied slots, most of them of one, and the keys of the parameters that are None."""
+    slots, empty_keys = {}, []
+    for path, module in modules.items():
+        for table, name, tensor in persistent_tensors(module):
+            key = f"{path}.{name}" if path else name
+            if tensor is None:
+                empty_keys.append(key)
+            else:
+                slots[key] = Slot(key, table, name, tensor, WeightSpec.of(module, name))
+
+    groups: dict[int, list[Slot]] = {}
+    for slot in slots.values():
+        groups.setdefault(id(slot.skeleton), []).append(slot)
+    for first_key, second_key in _declared_ties(modules):
+        if first_key in slots and second_key in slots:
+            first, second = groups[id(slots[first_key].skeleton)], groups[id(slots[second_key].skeleton)]
+            if first is not second and first[0].skeleton.shape == second[0].skeleton.shape:
+                first.extend(second)
+                groups.update((id(slot.skeleton), first) for slot in second)
+    return list({id(group): group for group in groups.values()}.values()), empty_keys
+
+
+def is_instance_of(module: nn.Module, library: str, class_name: str) -> bool:
+    """`isinstance` that does not import the library."""
+    return any(cls.__name__ == class_name and cls.__module__.startswith(library) for cls in type(module).__mro__)
+
+
+def _declared_ties(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str]]:
+    """The ties that transformers' models declare. accelerate's `init_empty_weights` leaves these untied."""
+    for path, module in modules.items():
+        if "config" not in vars(module) or not is_instance_of(module, "transformers", "PreTrainedModel"):
+            continue
+        model: Any = module
+        prefix = path and f"{path}."
+        if hasattr(model, "get_expanded_tied_weights_keys"):
+            yield from ((prefix + a, prefix + b) for b, a in model.get_expanded_tied_weights_keys().items())
+        elif getattr(model.config, "tie_word_embeddings", False) and model.get_output_embeddings() is not None:
+            # transformers 4
+            names = {id(child): name for name, child in model.named_modules()}
+            ends = [names.get(id(end)) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+            yield f"{prefix}{ends[0]}.weight", f"{prefix}{ends[1]}.weight"

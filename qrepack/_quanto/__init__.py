@@ -1,0 +1,1 @@
+"""The bridge to quanto: the only code that touches its private fields."""

@@ -1,0 +1,43 @@
+"""`torch.equal` for quantized weights. quanto's own is False for a subclass, or for one weight in two layouts."""
+
+from typing import Any
+
+import torch
+from optimum.quanto import QTensor
+from torch import Tensor
+
+from .._core.weight import Weight
+from .fields import read, why_unreadable
+
+
+def same_weight(input: Any, other: Any) -> bool:
+    if why_unreadable(input) or why_unreadable(other):
+        return torch.equal(_values(input), _values(other))
+    return same_stored_weight(read(input, Weight), read(other, Weight))
+
+
+def same_stored_weight(first: Weight, second: Weight) -> bool:
+    if first._traits() != second._traits() or first._activation_qtype != second._activation_qtype:
+        return False
+    if first._format == second._format and (first._plain_shift() is None or second._plain_shift() is None):
+        # A stock tensor has lost its exact shifts, so only what the matmul reads can be compared.
+        return all(map(same_bytes, (first.data, first.scale, first.shift), (second.data, second.scale, second.shift)))
+    return all(map(same_bytes, first.repack("plain")._tensors(), second.repack("plain")._tensors()))
+
+
+def same_bytes(first: Tensor | None, second: Tensor | None) -> bool:
+    """Unlike `torch.equal`, this takes float8, and a NaN equals itself."""
+    if first is None or second is None:
+        return first is second
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return torch.equal(_bytes(first), _bytes(second).to(first.device))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    # A single element counts as contiguous whatever its stride, which `view` then refuses.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, QTensor) else tensor

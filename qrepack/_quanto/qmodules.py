@@ -1,0 +1,84 @@
+"""Turns a module into quanto's quantized counterpart, without creating a weight."""
+
+import math
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+from optimum.quanto import AbsmaxOptimizer, MaxOptimizer, qtypes
+from optimum.quanto.nn import QConv2d, QLayerNorm, QLinear, QModuleMixin, quantize_module
+from torch import nn
+
+from .._core.devices import CPU
+
+QTYPE_NAMES = tuple(qtypes)
+ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
+
+_COUNTERPARTS = {nn.Linear: QLinear, nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm}
+_COUNTERPARTS |= {counterpart: counterpart for counterpart in _COUNTERPARTS.values()}
+
+
+class Quantization(NamedTuple):
+    """One entry of a quantization map."""
+
+    weights: str | None
+    activations: str | None
+
+
+def is_qmodule(module: nn.Module) -> bool:
+    return isinstance(module, QModuleMixin)
+
+
+def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.Module | None:
+    """The quantized module, which still holds the float weight, or None if quanto has no counterpart.
+
+    torch's own classes hand their state over. That keeps their hooks, and is many times faster than quanto's way.
+    """
+    if isinstance(module, nn.LayerNorm) and quantization.activations is None:
+        return module
+    # A `forward` that accelerate or torch.compile put on the instance would go on calling the float class's.
+    if type(module) in _COUNTERPARTS and not vars(module).keys() & {"forward", "_compiled_call_impl"}:
+        qmodule = module if is_qmodule(module) else _successor(module)
+        _configure(qmodule, quantization)
+    elif (qmodule := quantize_module(module, *quantization)) is None:
+        return None
+    vars(qmodule)["name"] = name
+    return qmodule
+
+
+def _successor(module: nn.Module) -> nn.Module:
+    """Shares the module's tables, so hook handles stay valid and no stray reference keeps the float weight alive."""
+    successor: nn.Module = object.__new__(_COUNTERPARTS[type(module)])
+    vars(successor).update(vars(module))
+    if module._load_state_dict_pre_hooks:  # These hold a weak reference to their module.
+        successor._load_state_dict_pre_hooks = OrderedDict()
+        for hook in module._load_state_dict_pre_hooks.values():
+            wrapped: Any = hook
+            successor._register_load_state_dict_pre_hook(wrapped.hook, wrapped.with_module)
+    return successor
+
+
+def _configure(module: Any, quantization: Quantization) -> None:
+    for hook in vars(module).get("_quantize_hooks", {}).values():
+        hook.remove()
+    weights = None if quantization.weights is None or type(module) is QLayerNorm else qtypes[quantization.weights]
+    activations = None if quantization.activations is None else qtypes[quantization.activations]
+    weight, hooks = module.weight, {}
+    if activations is not None:
+        if type(module) is QLinear:
+            hooks["input"] = module.register_forward_pre_hook(module.quantize_input)
+        hooks["output"] = module.register_forward_hook(module.quantize_output)
+    is_packed = weights is not None and weights.bits < 8
+    vars(module).update(
+        weight_qtype=weights,
+        weight_group_size=_group_size(math.prod(weight.shape[1:])) if is_packed else None,
+        activation_qtype=activations,
+        optimizer=None if weights is None else MaxOptimizer() if is_packed else AbsmaxOptimizer(),
+        _quantize_hooks=hooks,
+    )
+    for scale in ("input_scale", "output_scale"):
+        module._buffers[scale] = torch.ones((), dtype=torch.float32 if weight is None else weight.dtype, device=CPU)
+
+
+def _group_size(in_features: int) -> int | None:
+    return next((size for size in (128, 96, 64, 32) if in_features > 128 and in_features % size == 0), None)
