@@ -29,6 +29,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("repack", &repack, without_gil);
   module.def("convert_scales", &convert_scales, without_gil);
   module.def("dequantize", &dequantize, without_gil);
-  module.def("prefer_huge_pages", &cpu::prefer_huge_pages);
+  module.def("prefault", &cpu::prefault, without_gil);
   module.def("supported_isas", &cpu::supported_isas);
 }

@@ -2,18 +2,26 @@
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#include <unistd.h>
+
+#include "cpu/parallel.h"
 #endif
 
 namespace qrepack::cpu {
 
-void prefer_huge_pages([[maybe_unused]] Buffer buffer) {
-#if defined(MADV_HUGEPAGE)
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  if (buffer.bytes <= 0) return;
-  const auto address = reinterpret_cast<std::uintptr_t>(buffer.data);
-  const std::uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const std::uintptr_t end = (address + buffer.bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+void prefault([[maybe_unused]] Buffer buffer, [[maybe_unused]] int threads) {
+#if defined(__linux__)
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from Linux 5.14. Older headers lack the name.
+  static const Index page = sysconf(_SC_PAGESIZE);
+  const auto address = reinterpret_cast<std::intptr_t>(buffer.data);
+  const Index first = ceil_div(address, page), pages = (address + buffer.bytes) / page - first;
+  const auto at = [&](Index index) { return reinterpret_cast<void*>((first + index) * page); };
+
+  // Memory that the allocator reuses is backed already.
+  unsigned char resident = 0;
+  if (pages <= 0 || (mincore(at(pages / 2), 1, &resident) == 0 && (resident & 1))) return;
+  parallel_for(pages, buffer.bytes, threads,
+               [&](Index begin, Index end) { madvise(at(begin), (end - begin) * page, kPopulateWrite); });
 #endif
 }
 

@@ -4,8 +4,11 @@
 
 namespace qrepack::cpu {
 
-// Asks for huge pages behind a buffer that is about to be filled. Faulting in fresh small pages costs more than
-// repacking into them. Only a hint: it does nothing where the system has no such advice or refuses it.
-void prefer_huge_pages(Buffer buffer);
+// Backs a buffer that is about to be filled with memory, in one request per thread. Taking a fault on each fresh page
+// costs more than repacking into it. Only a hint: it does nothing where the system has no such request or refuses it.
+//
+// Huge pages are not asked for. They were faster at best, but slower than small ones in a virtual machine that returns
+// its free memory to the host, and the kernel may stall to compact memory for them.
+void prefault(Buffer buffer, int threads);
 
 }  // namespace qrepack::cpu

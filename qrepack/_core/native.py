@@ -26,7 +26,7 @@ FLOAT_TYPES = {
     torch.float32: lib.FloatType.float32,
 }
 _ISA_VARIABLE = "QREPACK_CPU_ISA"
-_HUGE_PAGE_BYTES = 2 << 20
+_PREFAULT_BYTES = 128 << 10
 _NO_BUFFER = lib.Buffer(0, 0)
 
 
@@ -71,17 +71,17 @@ def buffer(tensor: torch.Tensor | None) -> lib.Buffer:
 
 def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A tensor that is about to be filled completely."""
-    return _with_huge_pages(torch.empty(size, dtype=dtype, device=device))
+    return _prefaulted(torch.empty(size, dtype=dtype, device=device))
 
 
 def copy_to(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
     """A copy that shares no memory with `tensor`, and keeps its memory format."""
-    if tensor.nbytes >= _HUGE_PAGE_BYTES and tensor.is_cpu and device.type == "cpu" and tensor.layout == torch.strided:
-        return _with_huge_pages(torch.empty_like(tensor, device=device)).copy_(tensor)
+    if tensor.nbytes >= _PREFAULT_BYTES and tensor.is_cpu and device.type == "cpu" and tensor.layout == torch.strided:
+        return _prefaulted(torch.empty_like(tensor, device=device)).copy_(tensor)
     return tensor.to(device, non_blocking=non_blocking, copy=True)
 
 
-def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE_BYTES:
-        lib.prefer_huge_pages(buffer(tensor))
+def _prefaulted(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes >= _PREFAULT_BYTES:
+        lib.prefault(buffer(tensor), torch.get_num_threads())
     return tensor

@@ -72,6 +72,7 @@ class Filler:
             self._share(slot, donor)
         kept: dict[int, Slot] = {}
         for slot in plan.missing:
+            self._source.skip(slot.frozen_keys())  # The rest of an incomplete weight is not unexpected.
             if (twin := kept.setdefault(id(slot.skeleton), slot)) is slot:
                 self._keep(slot)
             else:

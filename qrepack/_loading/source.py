@@ -1,7 +1,7 @@
 """The caller's state dict, as a load sees it."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,10 @@ class Source:
             if isinstance(value, Tensor) and (value.requires_grad or type(value) is not Tensor)
             else value
         )
+
+    def skip(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._unread.pop(key, None)
 
     def take_under(self, prefix: str) -> dict[str, Any]:
         """Every entry of the mapping itself whose key starts with `prefix`."""

@@ -1,0 +1,62 @@
+"""Loading a FLUX-shaped checkpoint from the page cache, each time in a new process."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from optimum import quanto
+from safetensors.torch import load_file, save_file
+
+from qrepack import requantize
+
+from . import flux
+from .measuring import (
+    Row,
+    faster_than,
+    in_new_process,
+    medians,
+    peak_allocated_bytes,
+    seconds_of,
+    size_beside,
+    time_beside,
+)
+
+
+def _write_checkpoint(path: Path, scale: float) -> None:
+    save_file(flux.random_checkpoint(flux.skeleton(scale)), path)
+
+
+def _measure(meter: Callable[[Callable[[], Any]], float], loader: str, path: Path, scale: float) -> float:
+    model = flux.skeleton(scale)
+    quantization_map = flux.quantization_map(model)
+    if loader == "clone":
+        return meter(lambda: {key: tensor.clone() for key, tensor in load_file(path).items()})
+    if loader == "qrepack":
+        return meter(lambda: requantize(model, load_file(path), quantization_map, "cpu"))
+    torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8), 4)  # Compiles outside the measurement.
+    return meter(lambda: quanto.requantize(model, load_file(path), quantization_map, torch.device("cpu")))
+
+
+def run(scale: float, repeats: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "flux.safetensors")
+        in_new_process(_write_checkpoint, path, scale)
+        size = path.stat().st_size
+        steps = {
+            loader: partial(in_new_process, _measure, seconds_of, loader, path, scale)
+            for loader in ("clone", "qrepack", "quanto")
+        }
+        times = medians(steps, repeats)
+        what = f"load_file + requantize, {size / 1e9:.2f} GB"
+        rows = [
+            faster_than(what, times["qrepack"], "quanto", times["quanto"]),
+            time_beside(what, times["qrepack"], "load_file + clone", times["clone"]),
+        ]
+        if sys.platform == "linux":
+            allocated = in_new_process(_measure, peak_allocated_bytes, "qrepack", path, scale)
+            rows.append(size_beside("memory allocated during the load", allocated, "checkpoint", size))
+    return rows

@@ -1,0 +1,31 @@
+import os
+
+import ninja
+import pytest
+import torch
+from hypothesis import settings
+
+import qrepack
+from qrepack._core import native
+
+# quanto, the oracle of these tests, compiles its unpacking code with ninja.
+os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ["PATH"]])
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+# test_processes.py runs this folder in a process of its own.
+collect_ignore = [] if os.environ.get("QREPACK_TEST_SECOND_DEVICE") else ["second_device"]
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    torch.manual_seed(0)
+    yield
+    qrepack.unpatch()
+
+
+@pytest.fixture(scope="module", params=native.lib.supported_isas())
+def isa(request):
+    with native.forced_isa(request.param):
+        yield request.param

@@ -1,0 +1,35 @@
+"""Small random models from transformers and diffusers."""
+
+import torch
+from diffusers import FluxTransformer2DModel, PixArtTransformer2DModel
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+
+def tiny_llama():
+    config = LlamaConfig(
+        vocab_size=128,
+        hidden_size=256,
+        intermediate_size=384,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+    )
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def tiny_flux():
+    model = FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        num_attention_heads=2,
+        joint_attention_dim=256,
+        pooled_projection_dim=32,
+    )
+    return model.bfloat16()
+
+
+def tiny_pixart():
+    return PixArtTransformer2DModel(
+        num_attention_heads=2, attention_head_dim=24, num_layers=1, sample_size=8, cross_attention_dim=48
+    )

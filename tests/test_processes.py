@@ -1,0 +1,43 @@
+"""Whatever is fixed when a process starts: torch's CPU dispatch, the second device, and what gets imported."""
+
+import platform
+
+import pytest
+import torch
+
+from .support import host_device
+from .support.processes import assert_succeeds, run_python
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are x86 dispatches")
+@pytest.mark.parametrize("capability", ["avx2", "default"])
+def test_against_torch_under_another_dispatch(capability):
+    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+        pytest.skip("this CPU has no AVX2")
+    assert_succeeds("-m", "pytest", "-q", "tests/core/test_against_torch.py", ATEN_CPU_CAPABILITY=capability)
+
+
+@pytest.mark.skipif(not host_device.is_supported(), reason="this torch cannot define a device in Python")
+def test_second_device():
+    assert_succeeds("-m", "pytest", "-q", "tests/second_device", QREPACK_TEST_SECOND_DEVICE="1")
+
+
+def test_the_environment_can_force_the_portable_kernels():
+    code = "from qrepack._core import native; print(native.current_isa())"
+    assert assert_succeeds("-c", code, QREPACK_CPU_ISA="portable").strip() == "portable"
+    assert "QREPACK_CPU_ISA is 'mmx'" in run_python("-c", code, QREPACK_CPU_ISA="mmx").stderr
+
+
+def test_importing_changes_nothing_in_quanto():
+    code = """
+from tests.support.quanto_state import quanto_state
+before = quanto_state()
+from qrepack import *
+assert quanto_state() == before
+"""
+    assert_succeeds("-c", code)
+
+
+def test_a_missing_native_module_is_explained():
+    code = "import sys; sys.modules['qrepack._native'] = None; import qrepack._core.native"
+    assert "pip install ." in run_python("-c", code).stderr
