@@ -16,6 +16,8 @@ from .equality import same_weight
 from .fields import build, read, why_unreadable
 
 aten = torch.ops.aten
+# These arrive undecomposed in inference mode, where quanto would raise on one and dequantize for the other.
+_COMPOSITES_OF_A_MOVE = (aten.to, aten._has_compatible_shallow_copy_type)
 _TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
 
 
@@ -80,7 +82,7 @@ class Dequantize(torch.autograd.Function):
 def dispatch(stock: Callable[..., Any], op: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
     """Takes over moves, and leaves the rest to `stock`, quanto's own `__torch_dispatch__`."""
     tensor, kwargs = args[0] if args else None, kwargs or {}
-    if op.overloadpacket is aten.to:  # Arrives undecomposed only in inference mode.
+    if op.overloadpacket in _COMPOSITES_OF_A_MOVE:
         return op.decompose(*args, **kwargs)
     if op is aten._to_copy.default and not why_unreadable(tensor):
         return _to_copy(tensor, **kwargs)

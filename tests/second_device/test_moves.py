@@ -52,7 +52,7 @@ def test_round_trips_are_lossless(checkpoint, move, mode):
 
 def test_the_model_runs_there_as_quantos_plain_weights_do(checkpoint):
     with qrepack.disable_optimizations():
-        theirs = loaded(checkpoint, requantize=quanto.requantize)
+        theirs = loaded(checkpoint, device=DEVICE, requantize=quanto.requantize)
     assert_same_bits(output_of(loaded(checkpoint, device=DEVICE)), output_of(theirs))
 
 
