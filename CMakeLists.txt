@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.18)
 project(qrepack LANGUAGES CXX)
 
 option(QREPACK_OPENMP "Share torch's OpenMP threads where that is safe" ON)
-option(QREPACK_NATIVE_TESTS "Build the native tests, with sanitizers, instead of the Python module" OFF)
+option(QREPACK_NATIVE_TESTS "Build the native tests instead of the Python module" OFF)
+option(QREPACK_SANITIZE "Build with ASan and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,15 +13,16 @@ include_directories(csrc)
 
 # A fused multiply-add rounds once where quanto rounds twice.
 if(MSVC)
-  add_compile_options(/W3 /fp:precise)
+  set(cxx_flags /W3 /fp:precise)
   set(avx2_flags /arch:AVX2)
 else()
-  add_compile_options(-Wall -Wextra -ffp-contract=off)
+  set(cxx_flags -Wall -Wextra -ffp-contract=off)
   set(avx2_flags -mavx2 -mf16c)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 
-if(QREPACK_NATIVE_TESTS)
-  add_compile_options(-Werror -fsanitize=address,undefined -fno-sanitize-recover=all)
+if(QREPACK_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -39,6 +41,8 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_kernels(avx2 ${avx2_flags})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  add_kernels(neon)
 endif()
 
 # On Linux, torch and GCC both use libgomp, so they share one pool. Elsewhere a second OpenMP runtime in the process
@@ -54,10 +58,13 @@ endif()
 
 if(QREPACK_NATIVE_TESTS)
   add_executable(native_tests tests/native/kernels_test.cpp)
+  # CUDA code reads one memory through several types.
+  target_compile_options(native_tests PRIVATE -fno-strict-aliasing)
   target_link_libraries(native_tests PRIVATE qrepack_core)
 else()
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
   target_link_libraries(_native PRIVATE qrepack_core)
+  include(cmake/cuda.cmake)
 endif()

@@ -7,13 +7,18 @@ export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES := $(shell find csrc -type f)
 FORMATTED_SOURCES := $(NATIVE_SOURCES) $(wildcard tests/native/*)
+NATIVE_TESTS := -GNinja -DQREPACK_NATIVE_TESTS=ON --log-level=WARNING
+ARM_CXX := aarch64-linux-gnu-g++
+PTXAS_TARGETS ?= 80 86 90
+# A check that lacks its tool is skipped aloud, and fails in CI.
+missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 
-.PHONY: demo test lint test-python test-native test-quanto benchmarks format
+.PHONY: demo test lint test-python test-native test-neon test-ptxas test-quanto benchmarks gpu-check gpu-wheels format
 
 demo: $(VENV)/installed
 	$(BIN)/qrepack bench
 
-test: lint test-native test-quanto test-python
+test: lint test-native test-neon test-ptxas test-quanto test-python
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -24,7 +29,31 @@ lint: $(VENV)/installed
 test-python: $(VENV)/installed
 	$(BIN)/python -m pytest -q
 
+# The CPU kernels, and the source of the CUDA kernels run on the host, under ASan and UBSan.
 test-native: $(VENV)/installed
+	$(BIN)/cmake -S . -B build/sanitized $(NATIVE_TESTS) -DQREPACK_SANITIZE=ON -DCMAKE_CXX_FLAGS='-O1 -Werror'
+	$(BIN)/cmake --build build/sanitized
+	build/sanitized/native_tests
+
+test-neon: $(VENV)/installed
+ifeq ($(and $(shell command -v $(ARM_CXX)),$(shell command -v qemu-aarch64)),)
+	@$(call missing,$(ARM_CXX) and qemu-aarch64 (Debian: g++-aarch64-linux-gnu qemu-user))
+else
+	$(BIN)/cmake -S . -B build/arm $(NATIVE_TESTS) -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=$(ARM_CXX) -DCMAKE_CXX_FLAGS='-O2 -Werror' -DCMAKE_EXE_LINKER_FLAGS=-static -DQREPACK_OPENMP=OFF
+	$(BIN)/cmake --build build/arm
+	qemu-aarch64 build/arm/native_tests
+endif
+
+# Compiles the CUDA kernels, and fails if one spills registers or uses local memory.
+test-ptxas:
+ifeq ($(shell command -v nvcc),)
+	@$(call missing,nvcc)
+else
+	mkdir -p build
+	nvcc -std=c++17 -fmad=false -Icsrc -Werror all-warnings -Xptxas -warn-spills,-warn-lmem-usage,-Werror --threads 0 \
+		$(foreach sm,$(PTXAS_TARGETS),-gencode arch=compute_$(sm),code=sm_$(sm)) -c csrc/cuda/runtime.cu -o build/runtime.o
+endif
 
 test-quanto: $(VENV)/installed
 	$(BIN)/python scripts/quanto_suite.py
@@ -32,11 +61,18 @@ test-quanto: $(VENV)/installed
 benchmarks: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(OPTIONS)
 
+# Uses the machine's own Python and torch, and no network. docs/gpu.md has the details.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
+
+gpu-wheels:
+	$(PYTHON) -m pip download --no-deps --dest .wheels optimum-quanto==0.2.7
+
 format: $(VENV)/installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED_SOURCES)
 
-$(VENV)/installed: pyproject.toml setup.py CMakeLists.txt $(NATIVE_SOURCES)
+$(VENV)/installed: pyproject.toml setup.py CMakeLists.txt cmake/cuda.cmake $(NATIVE_SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'

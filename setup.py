@@ -26,12 +26,28 @@ def generator_arguments() -> list[str]:
     return ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
 
 
+def find_nvcc() -> str | None:
+    """Prefers an nvcc of torch's CUDA major version: a newer runtime may need a newer driver than torch does."""
+    homes = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    # Under build isolation there is no torch to ask.
+    probe = subprocess.run(
+        [sys.executable, "-c", "import torch; print(torch.version.cuda)"], capture_output=True, text=True
+    )
+    if (major := probe.stdout.partition(".")[0]).isdigit():
+        homes += sorted(Path("/usr/local").glob(f"cuda-{major}*"), reverse=True)
+    candidates = [*(shutil.which("nvcc", path=str(home / "bin")) for home in homes), shutil.which("nvcc")]
+    return next(filter(None, candidates), None) or shutil.which("nvcc", path="/usr/local/cuda/bin")
+
+
 class CMakeBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
         cmake = find_tool("cmake")
         if cmake is None:
             raise RuntimeError("Building qrepack needs CMake 3.18 or newer: run `pip install cmake ninja`.")
         destination = Path(self.get_ext_fullpath(extension.name)).resolve()
+        # Through the environment, so that CMake tries the compiler out and can go on without it.
+        if "CUDACXX" not in os.environ and (nvcc := find_nvcc()):
+            os.environ["CUDACXX"] = nvcc
         # A kept CMake cache would point at the tools of an isolated build environment that pip has since deleted.
         with tempfile.TemporaryDirectory() as build:
             configure = [

@@ -2,8 +2,7 @@
 
 #include <initializer_list>
 #include <stdexcept>
-
-#include "cpu/dispatch.h"
+#include <string>
 
 namespace qrepack {
 namespace {
@@ -42,18 +41,34 @@ void check_apart(Buffer written, std::initializer_list<Buffer> others) {
   }
 }
 
-void check_codes(const char* name, Stored codes, Shape shape) {
-  const Format& format = codes.format;
+void check_format(const Format& format) {
+  const int bits = format.bits, rows = format.block_rows, tiles = format.inner_k_tiles;
   if (format.layout == Layout::kPlain) {
-    require(format.bits == 2 || format.bits == 4, "plain codes must have 2 or 4 bits", format.bits);
+    require(bits == 2 || bits == 4 || bits == 8, "plain codes must have 2, 4 or 8 bits", bits);
   } else {
-    const int rows = format.block_rows;
-    require(format.bits == 4, "tinygemm_cpu codes must have 4 bits", format.bits);
-    require(rows == 16 || rows == 32 || rows == 64, "tinygemm_cpu blocks must have 16, 32 or 64 rows", rows);
-    require(shape.n % TinyGemmCpu::kRowMultiple == 0, "tinygemm_cpu needs a multiple of 16 rows", shape.n);
-    require(shape.k % 2 == 0, "tinygemm_cpu needs an even number of columns", shape.k);
+    require(bits == (format.layout == Layout::kMarlin8 ? 8 : 4), "marlin8 holds 8 bits and the other layouts 4", bits);
   }
-  check_buffer(name, codes.buffer, visit_layout(format, shape, [](auto layout) { return layout.bytes(); }));
+  if (format.layout == Layout::kTinyGemmCpu) {
+    require(rows == 16 || rows == 32 || rows == 64, "tinygemm_cpu blocks must have 16, 32 or 64 rows", rows);
+  }
+  if (format.layout == Layout::kTinyGemmCuda) {
+    require(tiles == 2 || tiles == 4 || tiles == 8, "tinygemm_cuda must have 2, 4 or 8 inner k tiles", tiles);
+  }
+}
+
+void check_multiple(Index count, Index multiple, const char* noun) {
+  if (count % multiple == 0) return;
+  throw std::invalid_argument("the layout needs a multiple of " + std::to_string(multiple) + " " + noun + ", got " +
+                              std::to_string(count));
+}
+
+void check_codes(const char* name, Stored codes, Shape shape) {
+  check_format(codes.format);
+  visit_layout(codes.format, shape, [&](auto layout) {
+    check_multiple(shape.n, layout.multiple().n, "rows");
+    check_multiple(shape.k, layout.multiple().k, "columns");
+    check_buffer(name, codes.buffer, layout.bytes());
+  });
 }
 
 Index size_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
@@ -61,6 +76,7 @@ Index size_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
 ScaleArray checked_scales(const char* name, Stored stored, Index element_bytes, Shape counts) {
   const ScaleOrder order =
       visit_layout(stored.format, counts, [&](auto layout) { return layout.scale_order(counts.n, counts.k); });
+  if (order.shuffle != RowShuffle::kNone) check_multiple(counts.n, ScaleOrder::kShuffledRows, "rows");
   check_buffer(name, stored.buffer, counts.n * counts.k * element_bytes << order.interleaved());
   return {stored.buffer.data, order};
 }
@@ -76,24 +92,29 @@ ScaleArray checked_shifts(const Scales& scales, Shape counts) {
   return shifts;
 }
 
-const cpu::Kernels& kernels_of(const Launch& launch) {
+void check_launch(const Launch& launch, std::initializer_list<Buffer> buffers) {
   require(launch.threads >= 1, "at least one thread is needed", launch.threads);
-  return cpu::kernels_for(launch.isa);
+  for (const Buffer buffer : buffers) {
+    const auto excess = Index(reinterpret_cast<std::uintptr_t>(buffer.data) % launch.kernels->alignment);
+    require(excess == 0, "buffers on a GPU must start 0 bytes past a multiple of 16", excess);
+  }
 }
+
+Buffer shift_buffer(const Scales& scales) { return scales.shift ? scales.shift->buffer : Buffer{}; }
 
 }  // namespace
 
 void repack(Stored source, Stored target, Shape shape, const Launch& launch) {
   check_shape(shape);
-  require(source.format.bits == 4, "the source's codes must have 4 bits", source.format.bits);
-  require(target.format.bits == 4, "the target's codes must have 4 bits", target.format.bits);
-  require(shape.n % 2 == 0, "repacking needs an even number of rows", shape.n);
+  const Format &from = source.format, &to = target.format;
+  require(from.bits == to.bits && from.is_int8 == to.is_int8, "both formats must hold the same kind of codes");
+  require(from.layout != Layout::kPlain || to.layout != Layout::kPlain, "plain to plain is a copy, not a repack");
   check_codes("source", source, shape);
   check_codes("target", target, shape);
   check_apart(target.buffer, {source.buffer});
-  const cpu::Kernels& kernels = kernels_of(launch);
-  if (target.buffer.bytes == 0) return;
-  kernels.repack({source.buffer.data, source.format, target.buffer.data, target.format, shape}, launch.threads);
+  check_launch(launch, {source.buffer, target.buffer});
+  if (target.buffer.bytes > 0)
+    launch.kernels->repack({source.buffer.data, from, target.buffer.data, to, shape}, launch);
 }
 
 void convert_scales(const Scales& source, Stored target_scale, Buffer target_shift, Index n, Index groups,
@@ -106,13 +127,13 @@ void convert_scales(const Scales& source, Stored target_scale, Buffer target_shi
   const ScaleArray target = checked_scales("target scale", target_scale, 2, counts);
   require(source.shift || !target.order.interleaved(), "interleaved scales need shifts");
   check_buffer("target shift", target_shift, source.shift && !target.order.interleaved() ? n * groups * 2 : 0);
-  const Buffer source_shift = source.shift ? source.shift->buffer : Buffer{};
+  const Buffer source_shift = shift_buffer(source);
   check_apart(target_scale.buffer, {source.scale.buffer, source_shift, target_shift});
   check_apart(target_shift, {source.scale.buffer, source_shift});
-  const cpu::Kernels& kernels = kernels_of(launch);
+  check_launch(launch, {source.scale.buffer, source_shift, target_scale.buffer, target_shift});
   if (n * groups == 0) return;
-  kernels.convert_scales({scale, shift, target, {target_shift.data, target.order}, source.type, n, groups},
-                         launch.threads);
+  launch.kernels->convert_scales({scale, shift, target, {target_shift.data, target.order}, source.type, n, groups},
+                                 launch);
 }
 
 void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape, Index groups, const Launch& launch) {
@@ -120,18 +141,22 @@ void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape,
   check_shape(shape);
   check_shape(counts);
   require(groups > 0 && shape.k % groups == 0, "the number of groups must divide the number of columns", groups);
-  require(scales.shift && scales.shift->format.layout == Layout::kPlain && scales.scale.format.layout == Layout::kPlain,
-          "dequantizing needs scales and shifts in the plain layout");
+  require(scales.shift.has_value() == (source.format.bits < 8),
+          "codes have shifts if they have under 8 bits, and only then");
+  require(
+      scales.scale.format.layout == Layout::kPlain && (!scales.shift || scales.shift->format.layout == Layout::kPlain),
+      "dequantizing needs scales and shifts in the plain layout");
   check_codes("source", source, shape);
   const ScaleArray scale = checked_scales("scale", scales.scale, size_of(scales.type), counts);
   const ScaleArray shift = checked_shifts(scales, counts);
   check_buffer("target", target, shape.n * shape.k * size_of(scales.type));
-  check_apart(target, {source.buffer, scales.scale.buffer, scales.shift->buffer});
-  const cpu::Kernels& kernels = kernels_of(launch);
+  check_apart(target, {source.buffer, scales.scale.buffer, shift_buffer(scales)});
+  check_launch(launch, {source.buffer, scales.scale.buffer, shift_buffer(scales), target});
   if (target.bytes == 0) return;
-  kernels.dequantize({source.buffer.data, source.format, scale.data, shift.data, scales.type, scales.zero_points,
-                      target.data, shape, groups},
-                     launch.threads);
+  const bool zero_points = scales.shift && scales.zero_points;
+  launch.kernels->dequantize({source.buffer.data, source.format, scale.data, shift.data, scales.type, zero_points,
+                              target.data, shape, groups, shape.k / groups},
+                             launch);
 }
 
 }  // namespace qrepack

@@ -2,21 +2,14 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
-#include "floats.h"
-#include "format.h"
+#include "kernels.h"
 
 namespace qrepack {
 
 struct Buffer {
   Byte* data;
   Index bytes;
-};
-
-struct Launch {
-  std::string isa;  // one of cpu::supported_isas()
-  int threads;
 };
 
 // Packed codes, or their scales or shifts, as a layout stores them.

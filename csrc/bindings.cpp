@@ -5,12 +5,19 @@
 #include "api.h"
 #include "cpu/dispatch.h"
 #include "cpu/pages.h"
+#include "cuda/runtime.h"
 
 namespace py = pybind11;
 using namespace qrepack;
 
 PYBIND11_MODULE(_native, module) {
-  py::enum_<Layout>(module, "Layout").value("plain", Layout::kPlain).value("tinygemm_cpu", Layout::kTinyGemmCpu);
+  py::enum_<Layout>(module, "Layout")
+      .value("plain", Layout::kPlain)
+      .value("tinygemm_cpu", Layout::kTinyGemmCpu)
+      .value("tinygemm_cuda", Layout::kTinyGemmCuda)
+      .value("awq", Layout::kAwq)
+      .value("marlin", Layout::kMarlin)
+      .value("marlin8", Layout::kMarlin8);
   py::enum_<FloatType>(module, "FloatType")
       .value("bfloat16", FloatType::kBFloat16)
       .value("float16", FloatType::kFloat16)
@@ -19,8 +26,12 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Buffer>(module, "Buffer").def(py::init([](std::uintptr_t address, Index bytes) {
     return Buffer{reinterpret_cast<Byte*>(address), bytes};
   }));
-  py::class_<Format>(module, "Format").def(py::init<Layout, int, int, bool>());
-  py::class_<Launch>(module, "Launch").def(py::init<std::string, int>());
+  py::class_<Format>(module, "Format").def(py::init<Layout, int, bool, int, bool, int>());
+  py::class_<Launch>(module, "Launch")
+      .def_static("cpu",
+                  [](const std::string& isa, int threads) { return Launch{&cpu::kernels_for(isa), threads, 0, 0}; })
+      .def_static("cuda",
+                  [](int device, std::uintptr_t stream) { return Launch{&cuda::kernels(), 1, device, stream}; });
   py::class_<Stored>(module, "Stored").def(py::init<Buffer, Format>());
   py::class_<Scales>(module, "Scales").def(py::init<Stored, std::optional<Stored>, FloatType, bool>());
   py::class_<Shape>(module, "Shape").def(py::init<Index, Index>());
@@ -31,4 +42,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("dequantize", &dequantize, without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
   module.def("supported_isas", &cpu::supported_isas);
+  module.attr("has_cuda") = cuda::kIsBuilt;
+  module.def("why_cuda_unavailable", &cuda::why_unavailable, without_gil);
 }

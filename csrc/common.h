@@ -6,7 +6,9 @@
 // The kernels are compiled once per instruction set, each time into a namespace of their own. A function outside
 // that namespace would be emitted by every compilation under one name, and the linker could keep the AVX2 copy for
 // all of them. So whatever the kernels share is always inlined, and they use no standard algorithm or container.
-#if defined(_MSC_VER)
+#if defined(__CUDACC__)
+#define QREPACK_INLINE __host__ __device__ __forceinline__
+#elif defined(_MSC_VER)
 #define QREPACK_INLINE __forceinline
 #else
 #define QREPACK_INLINE inline __attribute__((always_inline))

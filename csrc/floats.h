@@ -67,6 +67,13 @@ QREPACK_INLINE void visit_float_type(FloatType type, Visitor&& visitor) {
   return visitor(Float32{});
 }
 
+// The fp16 whose value is that of a float8_e4m3fn, divided by kFloat8Factor. Subnormals line up, so it is exact.
+constexpr float kFloat8Factor = 256;
+QREPACK_INLINE Float16::Bits float8_as_half(Byte bits) {
+  const int magnitude = bits & 0x7F, nan = magnitude == 0x7F ? 0x4000 : 0;
+  return Float16::Bits((bits & 0x80) << 8 | magnitude << 7 | nan);
+}
+
 // Tensors from a mapped file need not be aligned, so elements are copied, never dereferenced.
 template <class T>
 QREPACK_INLINE T load_element(const Byte* array, Index index) {

@@ -29,12 +29,12 @@ struct ScaleJob {
 struct DequantizeJob {
   const Byte* source;
   Format format;
-  const Byte *scale, *shift;  // In plain order.
+  const Byte *scale, *shift;  // In plain order. 8-bit codes have no shifts.
   FloatType type;
   bool zero_points;
   Byte* target;
   Shape shape;
-  Index groups;
+  Index groups, group_size;
 };
 
 }  // namespace qrepack

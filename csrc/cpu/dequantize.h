@@ -1,21 +1,22 @@
-// Any layout to floats. A group has at most 16 distinct values, so they are computed once and then looked up.
+// Any layout to floats. With 2 or 4 bits, a group has at most 16 distinct values: they are computed once, then looked
+// up.
 #pragma once
 
 #include "cpu/tiles/all.h"
-#include "jobs.h"
+#include "kernels.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
 
 template <class T>
 class Dequantizer {
  public:
-  explicit Dequantizer(const DequantizeJob& job) : job_(job), group_size_(job.shape.k / job.groups) {}
+  explicit Dequantizer(const DequantizeJob& job) : job_(job) {}
 
   void write(const Tile& tile) const {
     const Index end = tile.first_column + tile.columns;
     for (Index k = tile.first_column; k < end;) {
-      const Index group = k / group_size_;
-      const Index count = lesser(end, (group + 1) * group_size_) - k;
+      const Index group = k / job_.group_size;
+      const Index count = lesser(end, (group + 1) * job_.group_size) - k;
       for (const Panel& panel : tile.panels) {
         if (panel.rows == 0) continue;
         Lookahead<kBytes> lookahead(output(panel.first_row, k), job_.shape.k, k);
@@ -35,10 +36,14 @@ class Dequantizer {
 
   QREPACK_INLINE Byte* output(Index n, Index k) const { return job_.target + (n * job_.shape.k + k) * kBytes; }
 
+  QREPACK_INLINE Floats scale_of(Index group) const {
+    return Floats::all(T::widen(load_element<Bits>(job_.scale, group)));
+  }
+
   // Rounds after each operation, as quanto does.
   QREPACK_INLINE void fill_table(Index group, Byte* table) const {
     static constexpr Byte kCodes[kTableSize] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const Floats scale = Floats::all(T::widen(load_element<Bits>(job_.scale, group)));
+    const Floats scale = scale_of(group);
     if (job_.zero_points) {
       // quanto subtracts in int8, which wraps around.
       Byte differences[kTableSize];
@@ -55,7 +60,27 @@ class Dequantizer {
     }
   }
 
+  template <class Widen>
+  QREPACK_INLINE void write_products(Index group, const Byte* codes, Index count, Byte* to, Widen widen) const {
+    const Floats scale = scale_of(group);
+    Index i = 0;
+    for (; i + Floats::kSize <= count; i += Floats::kSize)
+      (scale * widen(codes + i)).template store<T>(to + i * kBytes);
+    const size_t rest = size_t(count) % Floats::kSize;
+    if (rest == 0) return;
+    Byte last_codes[Floats::kSize] = {}, last_values[Floats::kSize * kBytes];
+    std::memcpy(last_codes, codes + i, rest);
+    (scale * widen(last_codes)).template store<T>(last_values);
+    std::memcpy(to + i * kBytes, last_values, rest * kBytes);
+  }
+
   QREPACK_INLINE void write_run(Index group, const Byte* codes, Index count, Byte* to) const {
+    if (job_.format.bits == 8 && job_.format.is_int8) {
+      return write_products(group, codes, count, to, [](const Byte* from) { return Floats::from_int8(from); });
+    }
+    if (job_.format.bits == 8) {
+      return write_products(group, codes, count, to, [](const Byte* from) { return Floats::from_float8(from); });
+    }
     Byte table[kTableSize * kBytes];
     fill_table(group, table);
     const Lookup<T> lookup(table);
@@ -65,7 +90,6 @@ class Dequantizer {
   }
 
   const DequantizeJob job_;
-  const Index group_size_;
 };
 
 template <class T, class From>
@@ -78,9 +102,9 @@ void dequantize_tiles(From from, const DequantizeJob& job, int threads) {
   });
 }
 
-inline void dequantize_codes(const DequantizeJob& job, int threads) {
+inline void dequantize_codes(const DequantizeJob& job, const Launch& launch) {
   visit_layout(job.format, job.shape, [&](auto from) {
-    visit_float_type(job.type, [&](auto type) { dequantize_tiles<decltype(type)>(from, job, threads); });
+    visit_float_type(job.type, [&](auto type) { dequantize_tiles<decltype(type)>(from, job, launch.threads); });
   });
 }
 

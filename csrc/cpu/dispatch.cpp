@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "cpu/isas.h"
+
 #if defined(QREPACK_HAS_AVX2) && defined(_MSC_VER)
 #include <intrin.h>
 #elif defined(QREPACK_HAS_AVX2)
@@ -38,6 +40,9 @@ const std::vector<Isa>& isas() {
     std::vector<Isa> list;
 #if defined(QREPACK_HAS_AVX2)
     if (runs_avx2_and_f16c()) list.push_back({"avx2", &avx2::kKernels});
+#endif
+#if defined(QREPACK_HAS_NEON)
+    list.push_back({"neon", &neon::kKernels});
 #endif
     list.push_back({"portable", &portable::kKernels});
     return list;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/tiles/all.h"
-#include "jobs.h"
+#include "kernels.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
 
@@ -14,10 +14,10 @@ void repack_tiles(From from, const Byte* source, To to, Byte* target, int thread
   });
 }
 
-inline void repack_codes(const RepackJob& job, int threads) {
+inline void repack_codes(const RepackJob& job, const Launch& launch) {
   visit_layout(job.source_format, job.shape, [&](auto from) {
     visit_layout(job.target_format, job.shape,
-                 [&](auto to) { repack_tiles(from, job.source, to, job.target, threads); });
+                 [&](auto to) { repack_tiles(from, job.source, to, job.target, launch.threads); });
   });
 }
 

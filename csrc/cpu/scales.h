@@ -5,14 +5,14 @@
 
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
-#include "jobs.h"
+#include "kernels.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
 
 template <class T>
 class ScaleRun {
  public:
-  static constexpr Index kRows = 64;
+  static constexpr Index kRows = ScaleOrder::kShuffledRows;
 
   explicit ScaleRun(const ScaleJob& job) : job_(job) {}
 
@@ -26,6 +26,7 @@ class ScaleRun {
       Byte* to = start<Bits>(job_.target_scale);
       for (Index i = 0, rows = rows_; i < rows; ++i) store_element(to, i, scale_[i] | std::uint32_t{shift_[i]} << 16);
     } else {
+      if (job_.target_shift.order.form == ShiftForm::kNegated) negate();
       scatter(scale_, job_.target_scale);
       scatter(shift_, job_.target_shift);
     }
@@ -40,23 +41,40 @@ class ScaleRun {
   template <class Element>
   QREPACK_INLINE Byte* start(const ScaleArray& array) const {
     const ScaleOrder& order = array.order;
-    const bool row_major = order.row_stride > order.group_stride;
-    const Index next = order.index(first_row_ + kRows, row_major ? group_ * kRows : group_);
+    const Index next = order.index(first_row_ + kRows, order.row_major() ? group_ * kRows : group_);
     prefetch_range(address_of(array.data) + next * sizeof(Element), kRows * sizeof(Element) << order.interleaved());
     return array.data + order.index(first_row_, group_) * sizeof(Element);
+  }
+
+  // Calls visit(row, distance from the run's first element). Each loop has constants for the compiler to work with.
+  template <class Visit>
+  QREPACK_INLINE void for_each_row(const ScaleOrder& order, Visit visit) const {
+    const Index stride = order.row_stride;
+    const int rows = int(rows_);
+    if (order.shuffle == RowShuffle::kMarlinGroups) {
+      for (int i = 0; i < 8; ++i) {
+        for (int j = 0; j < 8; ++j) visit(8 * i + j, shuffled(RowShuffle::kMarlinGroups, 8 * i + j));
+      }
+    } else if (order.shuffle == RowShuffle::kMarlinOneGroup) {
+      for (int i = 0; i < kRows; ++i) visit(i, shuffled(RowShuffle::kMarlinOneGroup, i));
+    } else if (stride == 1) {
+      for (int i = 0; i < rows; ++i) visit(i, i);
+    } else if (stride == 2) {
+      for (int i = 0; i < rows; ++i) visit(i, 2 * i);
+    } else {
+      for (int i = 0; i < rows; ++i) visit(i, i * stride);
+    }
   }
 
   template <class Element>
   QREPACK_INLINE void gather(const ScaleArray& array, Element* values) const {
     const Byte* from = start<Element>(array);
-    const Index stride = array.order.row_stride;
-    for (Index i = 0, rows = rows_; i < rows; ++i) values[i] = load_element<Element>(from, i * stride);
+    for_each_row(array.order, [=](int row, Index place) { values[row] = load_element<Element>(from, place); });
   }
 
   QREPACK_INLINE void scatter(const Bits* values, const ScaleArray& array) const {
     Byte* to = start<Bits>(array);
-    const Index stride = array.order.row_stride;
-    for (Index i = 0, rows = rows_; i < rows; ++i) store_element(to, i * stride, values[i]);
+    for_each_row(array.order, [=](int row, Index place) { store_element(to, place, values[row]); });
   }
 
   // Leaves plain float shifts in shift_.
@@ -71,6 +89,11 @@ class ScaleRun {
     }
     gather(job_.shift, shift_);
     if (job_.shift.order.form == ShiftForm::kMid) reflect();
+    if (job_.shift.order.form == ShiftForm::kNegated) negate();
+  }
+
+  QREPACK_INLINE void negate() {
+    for (Bits& shift : shift_) shift ^= kSignBit;
   }
 
   // 8 * scale - x turns a shift into a mid, and a mid into a shift.
@@ -97,7 +120,8 @@ void convert_runs(const ScaleJob& job, int threads) {
   });
 }
 
-inline void convert_scale_arrays(const ScaleJob& job, int threads) {
+inline void convert_scale_arrays(const ScaleJob& job, const Launch& launch) {
+  const int threads = launch.threads;
   job.type == FloatType::kBFloat16 ? convert_runs<BFloat16>(job, threads) : convert_runs<Float16>(job, threads);
 }
 

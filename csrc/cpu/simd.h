@@ -1,15 +1,24 @@
 // The vector operations that the kernels are written in. Each header under simd/ provides:
 //
-//   Bytes      kSize bytes, as lanes of 16. Shuffles stay inside a lane.
-//   Floats     kSize floats, loaded from and stored as any type of floats.h.
-//   Lookup<T>  A table of 16 values of a float type, applied to Bytes::kSize codes at a time.
-//   prefetch
+//   Bytes          kSize bytes, as lanes of 16. Shuffles stay inside a lane.
+//     field        `width` bits of each byte, from bit `first` up
+//     evens_first  the bytes at even places, then those at odd ones
+//   zip_low, zip_high<Width>  the first or second halves of two vectors, interleaved in elements of 1, 4 or 8 bytes
+//   join_nibbles   of two vectors of values under 16
+//   Floats         kSize floats, loaded from and stored as any type of floats.h
+//   Lookup<T>      a table of 16 values of a float type, applied to Bytes::kSize codes at a time
 #pragma once
 
 #if defined(QREPACK_ISA_AVX2)
 #include "cpu/simd/avx2.h"
+#elif defined(QREPACK_ISA_NEON)
+#include "cpu/simd/neon.h"
 #else
 #include "cpu/simd/portable.h"
+#endif
+
+#if defined(_MSC_VER) && defined(_M_X64)
+#include <xmmintrin.h>
 #endif
 
 namespace qrepack::cpu::QREPACK_ISA {
@@ -21,20 +30,33 @@ constexpr int kCacheLine = 64;
 QREPACK_INLINE std::uintptr_t address_of(const Byte* at) { return reinterpret_cast<std::uintptr_t>(at); }
 
 QREPACK_INLINE void prefetch_range(std::uintptr_t begin, Index bytes) {
-  for (Index i = 0; i < bytes; i += kCacheLine) prefetch(begin + i);
+  for (Index i = 0; i < bytes; i += kCacheLine) {
+    [[maybe_unused]] const auto* line = reinterpret_cast<const char*>(begin + i);
+#if defined(__GNUC__)
+    __builtin_prefetch(line, 0, 2);  // Into L2, which leaves L1 to the tile.
+#elif defined(_M_X64)
+    _mm_prefetch(line, _MM_HINT_T1);
+#endif
+  }
 }
 
-// Interleaves the first half of the vectors with the second, `Rounds` times over. In each lane, one round takes byte
-// p of the 16 * Count to 2 * p mod (16 * Count - 1). So log2(r) rounds transpose a matrix of r rows.
-template <int Rounds, int Count>
+QREPACK_INLINE constexpr int log2_of(int power_of_two) {
+  int exponent = 0;
+  while (power_of_two >>= 1) ++exponent;
+  return exponent;
+}
+
+// Interleaves the first half of the vectors with the second, `Rounds` times over. Of the m elements in each lane of all
+// the vectors, one round takes element p to 2 * p mod (m - 1). So log2(r) rounds transpose a matrix of r rows.
+template <int Rounds, int Width, int Count>
 QREPACK_INLINE void riffle(Bytes (&vectors)[Count]) {
   if constexpr (Rounds > 0) {
     Bytes mixed[Count];
     for (int i = 0; i < Count / 2; ++i) {
-      mixed[2 * i] = zip_low(vectors[i], vectors[i + Count / 2]);
-      mixed[2 * i + 1] = zip_high(vectors[i], vectors[i + Count / 2]);
+      mixed[2 * i] = zip_low<Width>(vectors[i], vectors[i + Count / 2]);
+      mixed[2 * i + 1] = zip_high<Width>(vectors[i], vectors[i + Count / 2]);
     }
-    riffle<Rounds - 1>(mixed);
+    riffle<Rounds - 1, Width>(mixed);
     for (int i = 0; i < Count; ++i) vectors[i] = mixed[i];
   }
 }

@@ -18,9 +18,12 @@ struct Plain {
   int bits;
 
   QREPACK_INLINE Index byte_rows() const { return ceil_div(shape.n * bits, 8); }
+  QREPACK_INLINE static constexpr Shape multiple() { return {1, 1}; }
   QREPACK_INLINE Index bytes() const { return byte_rows() * shape.k; }
 
-  QREPACK_INLINE static ScaleOrder scale_order(Index, Index groups) { return {groups, 1, ShiftForm::kFloat}; }
+  QREPACK_INLINE static ScaleOrder scale_order(Index, Index groups) {
+    return {groups, 1, ShiftForm::kFloat, RowShuffle::kNone};
+  }
 
   QREPACK_INLINE Position locate(Index n, Index k) const {
     return {n % byte_rows() * shape.k + k, int(n / byte_rows()) * bits};

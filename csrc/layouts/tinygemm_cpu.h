@@ -16,8 +16,6 @@
 namespace qrepack {
 
 struct TinyGemmCpu {
-  static constexpr Index kRowMultiple = 16;
-
   Shape shape;
   int block_rows;
   bool pairs_halves;
@@ -34,12 +32,12 @@ struct TinyGemmCpu {
     QREPACK_INLINE Index byte(Index k, Index c) const { return first_byte + k * (rows / 2) + c; }
   };
 
+  QREPACK_INLINE static constexpr Shape multiple() { return {16, 2}; }
   QREPACK_INLINE Index bytes() const { return shape.n * shape.k / 2; }
 
-  QREPACK_INLINE static ScaleOrder scale_order(Index n, Index) { return {2, 2 * n, ShiftForm::kMid}; }
+  QREPACK_INLINE static ScaleOrder scale_order(Index n, Index) { return ScaleOrder::pairs(n); }
 
-  QREPACK_INLINE Block block_of(Index n) const {
-    const Index first = n - n % block_rows;
+  QREPACK_INLINE Block block_at(Index first) const {
     const Index rows = lesser(block_rows, shape.n - first);
     return {first, rows, first * shape.k / 2, pairs_halves && rows == block_rows};
   }

@@ -1,73 +1,86 @@
-"""Which layout can hold a weight, and which one a device wants."""
+"""Which formats can hold a weight, which of them a device can run, and which one it wants. All are pure functions."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from .formats import PLAIN, Format
-from .verification import local_tinygemm_cpu
+from .formats import AWQ, MARLIN8, PLAIN, Format
+
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+_TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
 
 
 class WeightTraits(NamedTuple):
-    """All that the choice of a layout depends on, of a weight."""
-
     qtype: str
-    bits: int
     shape: tuple[int, ...]
     group_size: int | None
     dtype: torch.dtype
-    zero_points: bool
+    zero_points: bool = False
+    quantized_activations: bool = False
 
 
-def why_not(layout: str, weight: WeightTraits) -> str | None:
-    """The rule that keeps a weight out of a layout, with the offending value, or None."""
-    if layout == "plain":
+class DeviceTraits(NamedTuple):
+    kind: str  # torch's device type, except that AMD's GPUs are "rocm".
+    tinygemm: Format | None = None  # What torch's int4 matmul reads there, if that has been confirmed.
+    has_quanto_kernels: bool = False  # Its AWQ and Marlin matmuls.
+    has_qrepack_kernels: bool = False
+
+
+def why_not_held(format: Format, weight: WeightTraits) -> str | None:
+    """The rule that keeps a weight out of a format, with the offending value, or None."""
+    if format.layout == "plain":
         return None
-    if weight.bits != 4:
-        return f"it holds 4-bit codes, and the weight is {weight.qtype}"
     if len(weight.shape) != 2:
         return f"it holds matrices, and the weight's shape is {list(weight.shape)}"
-    if weight.dtype not in (torch.bfloat16, torch.float16):
+    if weight.dtype not in _HALF_DTYPES:
         return f"it holds bfloat16 or float16 scales, and the weight's are {weight.dtype}"
-    n, k = weight.shape
-    if n % 16:
-        return f"it needs a multiple of 16 output features, and the weight has {n}"
-    if k % 2:
-        return f"it needs a multiple of 2 input features, and the weight has {k}"
+    return _why_not_multiples(weight, *format.multiples)
+
+
+def _why_not_multiples(weight: WeightTraits, outputs: int, inputs: int) -> str | None:
+    for count, multiple, side in zip(weight.shape, (outputs, inputs), ("output", "input"), strict=True):
+        if count % multiple:
+            return f"it needs a multiple of {multiple} {side} features, and the weight has {count}"
     return None
 
 
-def preferred_format(weight: WeightTraits, device: torch.device) -> Format:
-    """quanto's choice, less the cases in which that choice fails."""
-    suits_tinygemm = weight.dtype == torch.bfloat16 and weight.group_size == 128 and not weight.zero_points
-    if device.type == "cpu" and suits_tinygemm and not why_not("tinygemm_cpu", weight) and optimizations_enabled():
-        return local_tinygemm_cpu() or PLAIN[4]
-    return PLAIN[weight.bits]
+def why_not_run(format: Format, weight: WeightTraits, device: DeviceTraits) -> str | None:
+    """What keeps quanto's matmul from running a weight that the format holds, for inputs of every size, or None."""
+    if format.layout == "plain":
+        return None
+    n, k = weight.shape
+    group_size = weight.group_size or k
+    if format.interleaves_scales:
+        if device.tinygemm is None or device.tinygemm.layout != format.layout:
+            return "it runs on a CPU" if format.layout == "tinygemm_cpu" else "it needs NVIDIA sm80+ and CUDA 12.1+"
+        if format.layout == "tinygemm_cuda" and weight.dtype != torch.bfloat16:
+            return f"its matmul takes torch.bfloat16, and the weight is {weight.dtype}"
+        if group_size not in _TINYGEMM_GROUP_SIZES:
+            return f"its matmul takes groups of {list(_TINYGEMM_GROUP_SIZES)}, and the weight's have {group_size}"
+        return None
+    if not device.has_quanto_kernels:
+        return "it needs NVIDIA sm80+ and Linux"
+    if format.layout == "marlin8":
+        if weight.qtype != "qfloat8_e4m3fn" or weight.quantized_activations:
+            return "quanto's matmul takes only qfloat8_e4m3fn weights, with unquantized activations"
+        return None if n % 128 == 0 and k % 64 == 0 else _why_not_multiples(weight, 64, 128)
+    if weight.dtype != torch.float16:
+        return f"its matmul takes torch.float16, and the weight is {weight.dtype}"
+    if group_size != 128 and (format.layout == "awq" or group_size != k):
+        return f"its matmul takes groups of 128, and the weight's have {group_size}"
+    return _why_not_multiples(weight, *((128, 256) if format.layout == "awq" else (256, 128)))
 
 
-@dataclass
-class _Scope:
-    # A task started inside a block inherits its scope, and may outlive the block.
-    is_open: bool = True
-
-
-_plain_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("qrepack_plain_scopes", default=())
-
-
-def optimizations_enabled() -> bool:
-    return not any(scope.is_open for scope in _plain_scopes.get())
-
-
-@contextmanager
-def only_plain() -> Iterator[None]:
-    """Makes every device prefer the plain layout, in this thread or task."""
-    scope = _Scope()
-    _plain_scopes.set((*(outer for outer in _plain_scopes.get() if outer.is_open), scope))
-    try:
-        yield
-    finally:
-        scope.is_open = False
+def choose_format(weight: WeightTraits, device: DeviceTraits) -> Format:
+    """quanto's choice, less the cases in which that choice fails. Like quanto's, it is never marlin."""
+    candidate = None
+    if weight.qtype == "qfloat8_e4m3fn":
+        candidate = MARLIN8[weight.qtype]
+    elif weight.qtype == "qint4" and weight.group_size == 128:
+        if weight.dtype == torch.float16:
+            candidate = AWQ
+        elif not weight.zero_points:  # A mid would turn their exact zero into an approximate one.
+            candidate = device.tinygemm
+    if candidate is None or why_not_held(candidate, weight) or why_not_run(candidate, weight, device):
+        return PLAIN[weight.qtype]
+    return candidate

@@ -1,13 +1,26 @@
+"""Names devices, and finds out what each can do."""
+
+import sys
+import threading
+
 import torch
 
 from .._errors import QRepackError
+from .choice import DeviceTraits
+from .formats import TINYGEMM_CUDA
+from .verification import check_cpu, check_cuda
 
 DeviceLike = torch.device | str | int
 CPU = torch.device("cpu")
 
+_lock = threading.RLock()
+_described: dict[torch.device, DeviceTraits] = {}
+
 
 def resolve_device(device: DeviceLike) -> torch.device:
     """The device as tensors report it: "cuda" and 0 both become cuda:0."""
+    if isinstance(device, torch.device) and device in _described:
+        return device
     try:
         return torch.empty(0, device=device).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
@@ -16,3 +29,38 @@ def resolve_device(device: DeviceLike) -> torch.device:
             f"Cannot use the device {device!r}: {reason.rstrip('.')}. Pass one that this machine and this build of "
             "torch have, such as 'cpu'."
         ) from error
+
+
+def describe(device: torch.device) -> DeviceTraits:
+    """The first call for a device runs its first-use check."""
+    if (traits := _described.get(device)) is not None:
+        return traits
+    with _lock:
+        if device in _described:
+            return _described[device]
+        if device.type == "cpu":
+            traits = DeviceTraits("cpu", check_cpu(), has_qrepack_kernels=True)
+        elif device.type != "cuda" or torch.version.cuda is None:
+            traits = DeviceTraits("rocm" if device.type == "cuda" else device.type)
+        else:
+            describe(CPU)  # Its kernels are the GPU's reference.
+            traits = expected_of_nvidia(torch.cuda.get_device_capability(device), torch.version.cuda, sys.platform)
+            if _is_recording():
+                # The check synchronises, so it waits for a later call. Until then, torch's operators dequantize.
+                return traits._replace(has_qrepack_kernels=False)
+            traits = check_cuda(device, traits)
+        _described[device] = traits
+        return traits
+
+
+def expected_of_nvidia(capability: tuple[int, int], cuda_version: str, platform: str) -> DeviceTraits:
+    has_tensor_cores = capability >= (8, 0)
+    has_tinygemm = has_tensor_cores and tuple(map(int, cuda_version.split(".")[:2])) >= (12, 1)
+    return DeviceTraits(
+        "cuda", TINYGEMM_CUDA[2] if has_tinygemm else None, has_tensor_cores and platform == "linux", True
+    )
+
+
+def _is_recording() -> bool:
+    is_tracing = torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None
+    return is_tracing or torch.cuda.is_current_stream_capturing()

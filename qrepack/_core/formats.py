@@ -1,50 +1,91 @@
 """The table of layouts. A format is a layout with its parameters; docs/layouts.md gives the bytes."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 
 from .._errors import LayoutError
 from .native import lib
 
+_CODE_DTYPES = {
+    "qint8": torch.int8,
+    "qfloat8_e4m3fn": torch.float8_e4m3fn,
+    "qfloat8_e4m3fnuz": torch.float8_e4m3fnuz,
+    "qfloat8_e5m2": torch.float8_e5m2,
+}
+_BITS = {"qint2": 2, "qint4": 4, **dict.fromkeys(_CODE_DTYPES, 8)}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Format:
+    """Each exists once, in FORMATS."""
+
     layout: str
-    bits: int
+    qtype: str
+    multiples: tuple[int, int] = (1, 1)  # Of the output and input features.
     variant: str | None = None
     block_rows: int = 0
     pairs_halves: bool = False
+    inner_k_tiles: int | None = None
 
     @cached_property
     def key(self) -> str:
         """The format's name in `torch.ops.qrepack` calls."""
-        return f"{self.layout}/{self.variant or self.bits}"
+        return "/".join(str(part) for part in (self.layout, self.qtype, self.variant, self.inner_k_tiles) if part)
+
+    @cached_property
+    def bits(self) -> int:
+        return _BITS[self.qtype]
+
+    @cached_property
+    def plain(self) -> "Format":
+        return PLAIN[self.qtype]
+
+    @cached_property
+    def has_kernels(self) -> bool:
+        """The native code knows the values of only two kinds of byte."""
+        return self.bits < 8 or self.qtype in MARLIN8
+
+    @cached_property
+    def interleaves_scales(self) -> bool:
+        """Whether one tensor of (scale, mid) pairs stands for both the scales and the shifts."""
+        return self.layout in ("tinygemm_cpu", "tinygemm_cuda")
 
     @cached_property
     def native(self) -> lib.Format:
-        return lib.Format(lib.Layout.__members__[self.layout], self.bits, self.block_rows, self.pairs_halves)
+        layout, is_int8 = lib.Layout.__members__[self.layout], self.qtype == "qint8"
+        return lib.Format(layout, self.bits, is_int8, self.block_rows, self.pairs_halves, self.inner_k_tiles or 0)
 
     def storage(self, n: int, k: int) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and dtype of the codes of an [n, k] weight."""
         if self.layout == "plain":
-            return ((n * self.bits + 7) // 8, k), torch.uint8
-        return (n, k // 2), torch.uint8
-
-    @property
-    def interleaves_scales(self) -> bool:
-        """Whether one tensor of (scale, mid) pairs stands for both the scales and the shifts."""
-        return self.layout.startswith("tinygemm")
+            return ((n * self.bits + 7) // 8, k), _CODE_DTYPES.get(self.qtype, torch.uint8)
+        if self.layout == "tinygemm_cpu":
+            return (n, k // 2), torch.uint8
+        if self.inner_k_tiles:
+            return (n // 8, k // (16 * self.inner_k_tiles), 32, self.inner_k_tiles // 2), torch.int32
+        if self.layout == "awq":
+            return (n // 4, k), torch.int16
+        return (k // 16, n * self.bits // 2), torch.int32
 
     def scale_shape(self, n: int, groups: int) -> tuple[int, ...]:
-        return (groups, n, 2) if self.interleaves_scales else (n * groups, 1)
+        if self.layout == "plain":
+            return n * groups, 1
+        return (groups, n, 2) if self.interleaves_scales else (groups, n)
+
+    def __reduce__(self) -> Any:
+        return format_named, (self.key,)
 
 
-PLAIN = {bits: Format("plain", bits) for bits in (2, 4, 8)}
+def format_named(key: str) -> Format:
+    return FORMATS[key]
 
+
+PLAIN = {qtype: Format("plain", qtype) for qtype in _BITS}
 TINYGEMM_CPU = {
-    variant: Format("tinygemm_cpu", 4, variant, block_rows, pairs_halves)
+    variant: Format("tinygemm_cpu", "qint4", (16, 2), variant, block_rows, pairs_halves)
     for variant, block_rows, pairs_halves in [
         ("avx512", 64, True),
         ("avx2", 32, True),
@@ -54,14 +95,28 @@ TINYGEMM_CPU = {
         ("avx512_msvc", 64, False),
     ]
 }
+TINYGEMM_CUDA = {tiles: Format("tinygemm_cuda", "qint4", (8, 16 * tiles), inner_k_tiles=tiles) for tiles in (2, 4, 8)}
+AWQ = Format("awq", "qint4", (4, 64))
+MARLIN = Format("marlin", "qint4", (64, 16))
+MARLIN8 = {qtype: Format("marlin8", qtype, (64, 16)) for qtype in ("qint8", "qfloat8_e4m3fn")}
 
-FORMATS = {format.key: format for format in (*PLAIN.values(), *TINYGEMM_CPU.values())}
+# A layout's first format is its default.
+FORMATS = {
+    format.key: format
+    for format in (*PLAIN.values(), *TINYGEMM_CPU.values(), *TINYGEMM_CUDA.values(), AWQ, MARLIN, *MARLIN8.values())
+}
 LAYOUTS = tuple(dict.fromkeys(format.layout for format in FORMATS.values()))
 
 
-def find_variant(layout: str, variant: str) -> Format:
-    variants = {format.variant: format for format in FORMATS.values() if format.layout == layout and format.variant}
-    if variant not in variants:
-        accepted = f"Use one of {list(variants)}" if variants else "It has none: leave the argument out"
-        raise LayoutError(f"The {layout} layout has no variant {variant!r}. {accepted}.")
-    return variants[variant]
+@cache
+def find_format(layout: str, qtype: str, variant: str | None, inner_k_tiles: int | None) -> Format:
+    formats = [format for format in FORMATS.values() if format.layout == layout]
+    if not formats:
+        raise LayoutError(f"There is no layout {layout!r}. Use one of {list(LAYOUTS)}.")
+    for field, value in (("qtype", qtype), ("variant", variant), ("inner_k_tiles", inner_k_tiles)):
+        accepted = list(dict.fromkeys(getattr(format, field) for format in formats))
+        if value is not None and value not in accepted:
+            remedy = "It has none: leave the argument out" if accepted == [None] else f"It takes {accepted}"
+            raise LayoutError(f"The {layout} layout does not take the {field} {value!r}. {remedy}.")
+        formats = [format for format in formats if value in (None, getattr(format, field))]
+    return formats[0]

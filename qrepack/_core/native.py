@@ -60,8 +60,24 @@ def forced_isa(isa: str) -> Iterator[None]:
         _forced_isa.reset(token)
 
 
-def launch() -> lib.Launch:
-    return lib.Launch(current_isa(), torch.get_num_threads())
+def cpu_launch() -> lib.Launch:
+    return lib.Launch.cpu(current_isa(), torch.get_num_threads())
+
+
+def cuda_launch(device: torch.device) -> lib.Launch:
+    """Use it inside `torch.cuda.device(device)`, which restores the current device afterwards."""
+    return lib.Launch.cuda(device.index, torch.cuda.current_stream(device).cuda_stream)
+
+
+def why_cuda_unavailable(device: torch.device) -> str:
+    with torch.cuda.device(device):
+        return lib.why_cuda_unavailable(device.index)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat uint8 view, or a copy if the tensor is not contiguous."""
+    # A single element counts as contiguous whatever its stride, which `view` then refuses.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def buffer(tensor: torch.Tensor | None) -> lib.Buffer:

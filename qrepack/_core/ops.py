@@ -11,27 +11,43 @@ from torch import Tensor
 
 from .._errors import LayoutError
 from . import native
-from .formats import FORMATS, PLAIN
+from .formats import FORMATS
 from .native import buffer, lib
 
 _library = torch.library.Library("qrepack", "DEF")
 _Output = TypeVar("_Output")
+_CUDA_ALIGNMENT = 16
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor
 
 
 def _define(schema: str, allocate: Callable[..., _Output], fill: Callable[..., None]) -> Callable[..., _Output]:
     name = schema.partition("(")[0]
 
-    def kernel(*arguments: Any) -> _Output:
-        dense = [argument.contiguous() if isinstance(argument, Tensor) else argument for argument in arguments]
-        output = allocate(*dense)
+    def run(launch: lib.Launch, arguments: list[Any]) -> _Output:
+        output = allocate(*arguments)
         try:
-            fill(output, *dense)
+            fill(launch, output, *arguments)
         except ValueError as error:
             raise LayoutError(f"The weight's tensors do not fit its shape: {error}. Is it the right qtype?") from None
         return output
 
+    def on_cpu(*arguments: Any) -> _Output:
+        return run(native.cpu_launch(), [a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
+
+    def on_cuda(*arguments: Any) -> _Output:
+        device, *others = {argument.device for argument in arguments if isinstance(argument, Tensor)}
+        if others:
+            raise LayoutError(f"A weight's tensors must be on one device, and these are on {device} and {others[0]}.")
+        with torch.cuda.device(device):
+            return run(native.cuda_launch(device), [_aligned(a) if isinstance(a, Tensor) else a for a in arguments])
+
     _library.define(schema)
-    _library.impl(name, kernel, "CPU")
+    _library.impl(name, on_cpu, "CPU")
+    _library.impl(name, on_cuda, "CUDA")
     torch.library.register_fake(f"qrepack::{name}", allocate, lib=_library)
     operator: Callable[..., _Output] = getattr(torch.ops.qrepack, name).default
     return operator
@@ -53,8 +69,8 @@ def _allocate_codes(data: Tensor, source: str, target: str, n: int, k: int) -> T
     return native.empty(*FORMATS[target].storage(n, k), data.device)
 
 
-def _fill_codes(output: Tensor, data: Tensor, source: str, target: str, n: int, k: int) -> None:
-    lib.repack(_stored(data, source), _stored(output, target), lib.Shape(n, k), native.launch())
+def _fill_codes(launch: lib.Launch, output: Tensor, data: Tensor, source: str, target: str, n: int, k: int) -> None:
+    lib.repack(_stored(data, source), _stored(output, target), lib.Shape(n, k), launch)
 
 
 repack = _define(
@@ -71,6 +87,7 @@ def _allocate_scales(
 
 
 def _fill_scales(
+    launch: lib.Launch,
     output: list[Tensor],
     scale: Tensor,
     scale_format: str,
@@ -82,7 +99,7 @@ def _fill_scales(
 ) -> None:
     source = _scales(scale, scale_format, shift, shift_format)
     target_shift = buffer(output[1] if len(output) == 2 else None)
-    lib.convert_scales(source, _stored(output[0], target), target_shift, n, groups, native.launch())
+    lib.convert_scales(source, _stored(output[0], target), target_shift, n, groups, launch)
 
 
 # Gives [scale, shift], or one tensor if the target interleaves them or no shift is passed.
@@ -94,19 +111,30 @@ convert_scales = _define(
 )
 
 
-def _allocate_floats(data: Tensor, format: str, scale: Tensor, shift: Tensor, n: int, k: int, groups: int) -> Tensor:
+def _allocate_floats(
+    data: Tensor, format: str, scale: Tensor, shift: Tensor | None, n: int, k: int, groups: int
+) -> Tensor:
     return native.empty((n, k), scale.dtype, data.device)
 
 
 def _fill_floats(
-    output: Tensor, data: Tensor, format: str, scale: Tensor, shift: Tensor, n: int, k: int, groups: int
+    launch: lib.Launch,
+    output: Tensor,
+    data: Tensor,
+    format: str,
+    scale: Tensor,
+    shift: Tensor | None,
+    n: int,
+    k: int,
+    groups: int,
 ) -> None:
-    scales = _scales(scale, PLAIN[4].key, shift, PLAIN[4].key)
-    lib.dequantize(_stored(data, format), scales, buffer(output), lib.Shape(n, k), groups, native.launch())
+    plain = FORMATS[format].plain.key
+    scales = _scales(scale, plain, shift, plain)
+    lib.dequantize(_stored(data, format), scales, buffer(output), lib.Shape(n, k), groups, launch)
 
 
 dequantize = _define(
-    "dequantize(Tensor data, str format, Tensor scale, Tensor shift, SymInt n, SymInt k, SymInt groups) -> Tensor",
+    "dequantize(Tensor data, str format, Tensor scale, Tensor? shift, SymInt n, SymInt k, SymInt groups) -> Tensor",
     _allocate_floats,
     _fill_floats,
 )

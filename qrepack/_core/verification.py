@@ -1,11 +1,9 @@
-"""The first-use check. torch's layouts are undocumented, so none is trusted until torch itself has confirmed it."""
+"""The first-use checks. torch's layouts are undocumented, so none is trusted until torch itself has confirmed it."""
 
 import platform
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,28 +11,84 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .._errors import warn
 from . import native, ops
-from .formats import PLAIN, TINYGEMM_CPU, Format
+from .choice import DeviceTraits
+from .formats import FORMATS, PLAIN, TINYGEMM_CPU, TINYGEMM_CUDA, Format
 from .torch_dequantize import dequantize_bits
 
-# Every variant gets whole blocks, and all but neon a short one.
-_N, _K, _GROUP_SIZE = 176, 64, 32
-_GROUPS = _K // _GROUP_SIZE
-_lock = threading.RLock()
+_GROUP_SIZE = 32
 
 
-def local_tinygemm_cpu() -> Format | None:
+class _Sample:
+    """A small qint4 weight. It is hashed, to leave the random generator alone, and its values are exact in bfloat16."""
+
+    def __init__(self, n: int, k: int) -> None:
+        self.n, self.k, self.groups = n, k, k // _GROUP_SIZE
+        self.codes = ((torch.arange(n * k) * 2654435761 % 2**32) >> 28).to(torch.uint8).view(n, k)
+        self.plain = self.codes[: n // 2] | self.codes[n // 2 :] << 4
+        group = torch.arange(n * self.groups).view(-1, 1)
+        self.scale, self.shift = (1 + group % 7).bfloat16(), (group % 61).bfloat16()
+        self.values = dequantize_bits(self.plain.view(-1, _GROUP_SIZE), 4, len(group), self.scale, self.shift).view(
+            n, k
+        )
+
+    def pack(self, format: Format, device: torch.device | None = None) -> list[Tensor]:
+        """The codes, then the scales."""
+        source, scale, shift = PLAIN["qint4"].key, self.scale.to(device), self.shift.to(device)
+        data = ops.repack(self.plain.to(device), source, format.key, self.n, self.k)
+        return [data, *ops.convert_scales(scale, source, shift, source, format.key, self.n, self.groups)]
+
+    def comes_back(self, format: Format, data: Tensor, *scales: Tensor) -> bool:
+        key, plain_key = format.key, format.plain.key
+        scale, shift = ops.convert_scales(scales[0], key, scales[-1], key, plain_key, self.n, self.groups)
+        plain = ops.repack(data, key, plain_key, self.n, self.k)
+        values = ops.dequantize(data, key, scale, shift, self.n, self.k, self.groups)
+        return _same([plain, scale, shift, values], [self.plain, self.scale, self.shift, self.values])
+
+    def is_read_by(self, matmul: Callable[..., Tensor], data: Tensor, pairs: Tensor) -> bool:
+        identity = torch.eye(self.k, dtype=torch.bfloat16, device=data.device)
+        return _same([matmul(identity, data, _GROUP_SIZE, pairs).t()], [self.values])
+
+
+def _same(found: list[Tensor], expected: list[Tensor]) -> bool:
+    return all(
+        first.shape == second.shape and torch.equal(native.as_bytes(first.cpu()), native.as_bytes(second.cpu()))
+        for first, second in zip(found, expected, strict=True)
+    )
+
+
+def _holds(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, RuntimeError, TypeError):  # An operator has changed, or a kernel does not launch.
+        return False
+
+
+@contextmanager
+def _real_tensors() -> Iterator[None]:
+    """Sets aside whatever the caller is inside of: a dispatch mode, a default device or autocast."""
+    with _disable_current_modes(), torch.device("cpu"), torch._C._DisableAutocast():
+        yield
+
+
+def check_cpu() -> Format | None:
     """The variant that torch's matmul reads in this process, or None if qrepack cannot write it."""
-    with _lock:
-        return _check_cpu()
-
-
-@cache
-def _check_cpu() -> Format | None:
     expected, first_isa = TINYGEMM_CPU[_expected_variant()], native.current_isa()
-    with _real_cpu_tensors():
+
+    def agrees(format: Format) -> bool:
+        data, pairs = sample.pack(format)
+        return (
+            _holds(lambda: _same([data], [torch._convert_weight_to_int4pack_for_cpu(sample.codes.int(), 2)]))
+            and _holds(lambda: sample.is_read_by(torch._weight_int4pack_mm_for_cpu, data, pairs))
+            and sample.comes_back(format, data, pairs)
+        )
+
+    with _real_tensors():
+        sample = _Sample(176, 64)  # Every variant gets whole blocks, and all but neon a short one.
         for isa in dict.fromkeys([first_isa, "portable"]):
             with native.forced_isa(isa):
-                found = next(filter(_agrees_with_torch, [expected, *TINYGEMM_CPU.values()]), None)
+                found = next(filter(agrees, [expected, *TINYGEMM_CPU.values()]), None)
             if found is not None:
                 break
     if isa != first_isa:
@@ -61,37 +115,61 @@ def _expected_variant() -> str:
     return capability if capability in ("avx512", "avx2") else "default"
 
 
-@contextmanager
-def _real_cpu_tensors() -> Iterator[None]:
-    """Sets aside whatever the caller is inside of: fake tracing, a default device or autocast."""
-    with _disable_current_modes(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        yield
+def check_cuda(device: torch.device, expected: DeviceTraits) -> DeviceTraits:
+    """`expected`, less whatever fails on the device."""
+    traits = expected
+    with _real_tensors():
+        sample = _Sample(192, 256)
+        if traits.tinygemm and not _holds(lambda: _torch_reads_tinygemm_cuda(sample, device)):
+            traits = traits._replace(tinygemm=None)
+            warn(
+                f"qrepack's tinygemm_cuda layout does not match torch {torch.__version__} on {device}. qint4/bf16 "
+                "weights stay in the plain layout there, whose matmul is slower. Please report this."
+            )
+        if reason := native.why_cuda_unavailable(device):
+            if native.lib.has_cuda:
+                warn(
+                    f"qrepack's CUDA kernels cannot run on {device} ({reason}), so the CPU repacks for it. Rebuild "
+                    "qrepack with an nvcc that the driver supports, and with this GPU in TORCH_CUDA_ARCH_LIST."
+                )
+        elif _holds(lambda: _cuda_kernels_agree(sample, device)):
+            return traits
+        else:
+            warn(
+                f"qrepack's CUDA kernels gave wrong results on {device}, so the CPU repacks for it. Please report this."
+            )
+    return traits._replace(has_qrepack_kernels=False)
 
 
-def _sample() -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scales and shifts. They are hashed, to leave the random generator alone, and exact in bfloat16."""
-    codes = ((torch.arange(_N * _K) * 2654435761 % 2**32) >> 28).view(_N, _K)
-    group = torch.arange(_N * _GROUPS).view(-1, 1)
-    return codes, (1 + group % 7).bfloat16(), (group % 61).bfloat16()
-
-
-def _agrees_with_torch(format: Format) -> bool:
-    codes, scale, shift = _sample()
-    plain = (codes[: _N // 2] | codes[_N // 2 :] << 4).to(torch.uint8)
-    values = dequantize_bits(plain.view(-1, _GROUP_SIZE), 4, _N * _GROUPS, scale, shift).view(_N, _K)
-    source, target = PLAIN[4].key, format.key
-    data = ops.repack(plain, source, target, _N, _K)
-    (pairs,) = ops.convert_scales(scale, source, shift, source, target, _N, _GROUPS)
-    identity = torch.eye(_K, dtype=torch.bfloat16)
-    try:
-        if not torch.equal(data, torch._convert_weight_to_int4pack_for_cpu(codes.int(), 2)):
+def _torch_reads_tinygemm_cuda(sample: _Sample, device: torch.device) -> bool:
+    two_per_byte = (sample.codes[:, ::2] << 4 | sample.codes[:, 1::2]).to(device)
+    for tiles, format in TINYGEMM_CUDA.items():
+        data, pairs = (tensor.to(device) for tensor in sample.pack(format))
+        if not _same([data], [torch._convert_weight_to_int4pack(two_per_byte, tiles)]):
             return False
-        product = torch._weight_int4pack_mm_for_cpu(identity, data, _GROUP_SIZE, pairs)
-    except (AttributeError, RuntimeError, TypeError):  # This torch has changed or dropped the operators.
-        return False
-    return (
-        torch.equal(product.t(), values)
-        and torch.equal(ops.repack(data, target, source, _N, _K), plain)
-        and torch.equal(ops.dequantize(data, target, scale, shift, _N, _K, _GROUPS), values)
-        and all(map(torch.equal, ops.convert_scales(pairs, target, pairs, target, source, _N, _GROUPS), (scale, shift)))
-    )
+        if not sample.is_read_by(torch._weight_int4pack_mm, data, pairs):
+            return False
+    return True
+
+
+def _cuda_kernels_agree(sample: _Sample, device: torch.device) -> bool:
+    for format in FORMATS.values():
+        if format.layout == "plain":
+            continue
+        if format.bits == 4:
+            packed = sample.pack(format, device)
+            if not (_same(packed, sample.pack(format)) and sample.comes_back(format, *packed)):
+                return False
+        elif not _same(_byte_results(sample, format, device), _byte_results(sample, format, torch.device("cpu"))):
+            return False
+    return True
+
+
+def _byte_results(sample: _Sample, format: Format, device: torch.device) -> list[Tensor]:
+    """Takes the sample's packed bytes as 8-bit codes, without the two that are NaN as float8. Covers fp16 as well."""
+    key, plain_key, n, k = format.key, format.plain.key, sample.n, sample.k // 2
+    codes = (sample.plain - (sample.plain % 128 == 127).to(torch.uint8)).to(device)
+    scale = (sample.scale[:n] / 3).half().to(device)
+    data = ops.repack(codes, plain_key, key, n, k)
+    shuffled = ops.convert_scales(scale, plain_key, None, plain_key, key, n, 1)
+    return [data, *shuffled, ops.repack(data, key, plain_key, n, k), ops.dequantize(data, key, scale, None, n, k, 1)]

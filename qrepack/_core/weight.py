@@ -1,8 +1,8 @@
 """One quantized weight, in any layout, on any device."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,11 +10,14 @@ from typing_extensions import Self
 
 from .._errors import LayoutError
 from . import native, ops
-from .choice import WeightTraits, preferred_format, why_not
-from .devices import CPU, DeviceLike, resolve_device
-from .formats import LAYOUTS, PLAIN, Format, find_variant
+from .choice import WeightTraits, choose_format, why_not_held
+from .devices import CPU, DeviceLike, describe, resolve_device
+from .formats import Format, find_format
+from .switch import optimizations_enabled
 from .torch_dequantize import dequantize_bits, dequantize_bytes
-from .verification import local_tinygemm_cpu
+from .transfer import Transfer
+
+_BLOCKING = Transfer()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +28,6 @@ class Weight:
     scale: Tensor
     shift: Tensor | None
     shape: torch.Size
-    qtype: str
     group_size: int | None
     _format: Format
     _stride: tuple[int, ...]
@@ -39,7 +41,17 @@ class Weight:
 
     @property
     def variant(self) -> str | None:
+        """Of tinygemm_cpu."""
         return self._format.variant
+
+    @property
+    def inner_k_tiles(self) -> int | None:
+        """Of tinygemm_cuda."""
+        return self._format.inner_k_tiles
+
+    @property
+    def qtype(self) -> str:
+        return self._format.qtype
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,15 +64,17 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors() if tensor is not None)
+        return sum(tensor.nbytes for tensor in self._tensors())
 
     def __repr__(self) -> str:
-        layout = f"{self.layout}/{self.variant}" if self.variant else self.layout
-        return f"{type(self).__name__}({self.qtype}, {list(self.shape)}, {self.dtype}, {layout}, {self.device})"
+        return f"{type(self).__name__}({self._format.key}, {list(self.shape)}, {self.dtype}, {self.device})"
 
-    def repack(self, layout: str, *, variant: str | None = None) -> Self:
-        """This weight in another layout, on the same device. By default, the variant is the one that torch runs."""
-        return self._converted(self._find_format(layout, variant), self.device)
+    def repack(self, layout: str, *, variant: str | None = None, inner_k_tiles: int | None = None) -> Self:
+        """This weight in another layout, on the same device.
+
+        tinygemm_cpu takes `variant`, by default the one that torch runs. tinygemm_cuda takes `inner_k_tiles` (2).
+        """
+        return self._converted(self._find_format(layout, variant, inner_k_tiles), self.device)
 
     def to(
         self, device: DeviceLike, layout: str | None = None, *, non_blocking: bool = False, copy: bool = False
@@ -70,109 +84,135 @@ class Weight:
         With `copy`, the result never shares memory with this weight.
         """
         device = resolve_device(device)
-        format = preferred_format(self._traits(), device) if layout is None else self._find_format(layout, None)
-        if copy and (format, device) == (self._format, self.device):
-            return self._sent(device, non_blocking)
-        return self._converted(format, device, non_blocking)
+        format = self._wanted_by(device) if layout is None else self._find_format(layout)
+        return self._converted(format, device, copy, Transfer(non_blocking))
 
     def dequantize(self) -> Tensor:
         """The weight's values. Every layout gives the same bits."""
-        if self._format.bits == 8:
-            return dequantize_bytes(self.data, self.scale)
-        if not (self.data.is_cpu and self._has_kernel_scales()):
-            plain = self._converted(PLAIN[self._format.bits], self.device)
-            assert plain.shift is not None
-            values = dequantize_bits(plain.data, self._format.bits, self._plain_rows(), plain.scale, plain.shift)
-            return values.reshape(self.shape)
-        local_tinygemm_cpu()
-        if self.layout == "plain":
-            rows = self._plain_rows()
-            scale, shift, counts = self.scale, self.shift, (rows, math.prod(self.shape) // max(rows, 1), 1)
-        else:
-            (scale, shift), counts = self._scales_in(PLAIN[4]), (self.shape[0], self.shape[1], self._groups())
-        return ops.dequantize(self.data, self._format.key, scale, shift, *counts).view(self.shape)
+        format = self._format
+        if not (self._suits_kernels() and describe(self.device).has_qrepack_kernels):
+            plain = self._converted(format.plain, self.device)
+            if plain.shift is None:
+                return dequantize_bytes(plain.data, plain.scale)
+            rows = self.shape[0] * self._groups()
+            return dequantize_bits(plain.data, format.bits, rows, plain.scale, plain.shift).reshape(self.shape)
+        n, groups = self.shape[0], self._groups()
+        k = math.prod(self.shape[1:])
+        if format is format.plain and n * format.bits % 8:  # Its bytes pair groups, not whole rows.
+            n, k, groups = n * groups, k // groups, 1
+        scale, shift = self._scales_in(format.plain)
+        return ops.dequantize(self.data, format.key, scale, shift, n, k, groups).view(self.shape)
 
-    def _tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        return self.data, self.scale, self.shift, self._original_shift
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (self.data, self.scale, self.shift, self._original_shift) if tensor is not None]
 
-    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        data, scale, shift, original = (None if tensor is None else function(tensor) for tensor in self._tensors())
-        assert data is not None
-        assert scale is not None
-        return replace(self, data=data, scale=scale, shift=shift, _original_shift=original)
+    def _holding(self, tensors: Iterable[Tensor]) -> Self:
+        """The same weight over replacements for `_tensors()`."""
+        data, scale, *shifts = tensors
+        shift = None if self.shift is None else shifts[0]
+        return self._with(self._format, data, scale, shift, None if self._original_shift is None else shifts[-1])
+
+    def _with(self, format: Format, data: Tensor, scale: Tensor, shift: Tensor | None, original: Tensor | None) -> Self:
+        cls = type(self)
+        return cls(
+            data, scale, shift, self.shape, self.group_size, format, self._stride, self._activation_qtype, original
+        )
 
     def _plain_shift(self) -> Tensor | None:
         """The shifts as the plain layout has them, if they are at hand."""
-        return self.shift if self.layout == "plain" else self._original_shift
+        return self.shift if self._format is self._format.plain else self._original_shift
 
     def _traits(self) -> WeightTraits:
         shift = self._plain_shift()
         zero_points = shift is not None and not shift.is_floating_point()
-        return WeightTraits(self.qtype, self._format.bits, self.shape, self.group_size, self.dtype, zero_points)
+        has_activations = self._activation_qtype is not None
+        return WeightTraits(self.qtype, self.shape, self.group_size, self.dtype, zero_points, has_activations)
 
     def _groups(self) -> int:
-        return 1 if self.group_size is None else math.prod(self.shape[1:]) // self.group_size
+        return 1 if self.group_size is None else max(1, math.prod(self.shape[1:]) // self.group_size)
 
-    def _plain_rows(self) -> int:
-        return self.shape[0] * self._groups()
-
-    def _has_kernel_scales(self) -> bool:
-        """Whether the scales are as the kernels take them. quanto gives a weight of one row a scale per column."""
-        shift, rows = self._plain_shift(), self._plain_rows()
-        if shift is None:
+    def _suits_kernels(self) -> bool:
+        if self._format is not self._format.plain:
             return True
-        per_group = shift.numel() == rows and (self.layout != "plain" or self.scale.numel() == rows)
-        return per_group and self.dtype in native.FLOAT_TYPES and shift.dtype in (self.dtype, torch.uint8)
+        # quanto gives a weight of one row a scale per column, or a single one.
+        if self.scale.numel() != self.shape[0] * self._groups() or self.dtype not in native.FLOAT_TYPES:
+            return False
+        if self.shift is None:  # Unpacked codes pass their memory format on to their values.
+            return self._format.has_kernels and self.data.ndim == 2 and self.data.is_contiguous()
+        return self.shift.numel() == self.scale.numel() and self.shift.dtype in (self.dtype, torch.uint8)
 
-    def _find_format(self, layout: str, variant: str | None) -> Format:
-        if layout not in LAYOUTS:
-            raise LayoutError(f"There is no layout {layout!r}. Use one of {list(LAYOUTS)}.")
-        if reason := why_not(layout, self._traits()):
+    def _wanted_by(self, device: torch.device) -> Format:
+        return choose_format(self._traits(), describe(device)) if optimizations_enabled() else self._format.plain
+
+    def _find_format(self, layout: str, variant: str | None = None, inner_k_tiles: int | None = None) -> Format:
+        if layout == "tinygemm_cpu" and variant is None:
+            if (local := describe(CPU).tinygemm) is None:
+                raise LayoutError("No variant of tinygemm_cpu matches this torch. Keep the weight plain, or name one.")
+            variant = local.variant
+        format = find_format(layout, self.qtype, variant, inner_k_tiles)
+        if format is not format.plain and (reason := why_not_held(format, self._traits())):
             raise LayoutError(f"The {layout} layout cannot hold this weight: {reason}. Keep it plain.")
-        if variant is not None:
-            return find_variant(layout, variant)
-        if layout == "plain":
-            return PLAIN[self._format.bits]
-        if format := local_tinygemm_cpu():
-            return format
-        raise LayoutError("No variant of tinygemm_cpu matches this torch. Keep the weight plain, or name a variant.")
+        return format
 
-    def _converted(self, format: Format, device: torch.device, non_blocking: bool = False) -> Self:
-        """Crosses to another device once, and repacks on whichever side can."""
-        if format == self._format:
-            return self if device == self.device else self._sent(device, non_blocking)
-        workplace = device if device.type == "meta" else self.device if self.data.is_meta else CPU
-        # The kernels read the bytes at once, so that copy has to block.
-        arrived = self if workplace == self.device else self._sent(workplace, non_blocking=False)
+    def _converted(
+        self, format: Format, device: torch.device, copy: bool = False, transfer: Transfer = _BLOCKING
+    ) -> Self:
+        """Crosses to another device once, and repacks on the faster side."""
+        home = self.device
+        if format is self._format:
+            return self if device == home and not copy else self._holding(transfer.send(self._tensors(), device))
+        workplace = _workplace(home, device)
+        arrived = (
+            self if workplace == home else self._holding(transfer.send(self._tensors(), workplace, to_repack=True))
+        )
         repacked = arrived._repacked(format)
-        return repacked if device == workplace else repacked._sent(device, non_blocking)
-
-    def _sent(self, device: torch.device, non_blocking: bool) -> Self:
-        return self._map(lambda tensor: native.copy_to(tensor, device, non_blocking))
+        if device != workplace:
+            return repacked._holding(transfer.send(repacked._tensors(), device))
+        if not copy and arrived is self:
+            return repacked
+        # What was sent to be repacked is not for keeping. See Note [Stream order of a load].
+        shared = set(map(id, arrived._tensors()))
+        return repacked._holding(native.copy_to(t, device) if id(t) in shared else t for t in repacked._tensors())
 
     def _repacked(self, format: Format) -> Self:
-        """Shares no memory with this weight."""
-        local_tinygemm_cpu()
+        """Scales and shifts that keep their form are shared with this weight."""
         n, k = self.shape
         data = ops.repack(self.data, self._format.key, format.key, n, k)
         scale, shift = self._scales_in(format)
+        if format is format.plain:
+            return self._with(format, data.view(-1, self.group_size) if self.group_size else data, scale, shift, None)
         original = self._plain_shift()
-        original = None if original is None else original.clone()
-        if format.layout == "plain":
-            data = data.view(self._plain_rows() // 2, self.group_size or k)
-            shift, original = shift if original is None else original, None
-        return replace(self, data=data, scale=scale, shift=shift, _format=format, _original_shift=original)
+        if format.interleaves_scales:
+            if original is None and self.shift is not None:
+                _, original = self._scales_in(format.plain)
+        elif original is not None and original.is_floating_point():
+            original = None  # Negation loses nothing.
+        return self._with(format, data, scale, shift, original)
 
     def _scales_in(self, format: Format) -> tuple[Tensor, Tensor | None]:
-        if format.layout == self.layout:
-            return self.scale.clone(), None if self.shift is None else self.shift.clone()
-        counts, source = (self.shape[0], self._groups()), self._format.key
-        shift = self._plain_shift()
+        own = self._format
+        if format is own or (format.interleaves_scales and own.interleaves_scales):
+            return self.scale, self.shift
+        shift, shift_format = self._plain_shift(), own.plain
+        is_ready = shift is not None and format is own.plain
         if shift is None:
-            stored = self.scale if self._format.interleaves_scales else self.shift
-            converted = ops.convert_scales(self.scale, source, stored, source, format.key, *counts)
-        elif format.layout == "plain":
-            converted = [*ops.convert_scales(self.scale, source, None, source, format.key, *counts), shift]
-        else:
-            converted = ops.convert_scales(self.scale, source, shift, PLAIN[4].key, format.key, *counts)
-        return converted[0], converted[1] if len(converted) == 2 else None
+            shift, shift_format = self.scale if own.interleaves_scales else self.shift, own
+        scale, *shifts = ops.convert_scales(
+            self.scale,
+            own.key,
+            None if is_ready else shift,
+            shift_format.key,
+            format.key,
+            self.shape[0],
+            self._groups(),
+        )
+        return scale, shift if is_ready else next(iter(shifts), None)
+
+
+def _workplace(source: torch.device, target: torch.device) -> torch.device:
+    """A GPU with kernels if either side is one, and otherwise the CPU. On `meta` there is nothing to compute."""
+    describe(CPU)
+    for device in (target, source):
+        if device.type == "meta":
+            return device
+    return next((side for side in (target, source) if side != CPU and describe(side).has_qrepack_kernels), CPU)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from .._core import native
+from .._core.transfer import Transfer
 from .._core.weight import Weight
 from .._quanto.equality import same_bytes, same_stored_weight
 from .._quanto.fields import QUANTIZED_WEIGHTS, read, why_unreadable
@@ -52,8 +52,8 @@ def _donor(slot: Slot, stored: list[Slot], source: Source) -> Slot | None:
 class Filler:
     """Collects the new tensors. The model gets none of them before `commit`."""
 
-    def __init__(self, source: Source, device: torch.device) -> None:
-        self._source, self._device = source, device
+    def __init__(self, source: Source, device: torch.device, transfer: Transfer) -> None:
+        self._source, self._device, self._transfer = source, device, transfer
         self._values: dict[Slot, Tensor] = {}
         self.layouts: dict[str, str] = {}
         self.bytes = 0
@@ -85,7 +85,7 @@ class Filler:
     def _build(self, slot: Slot, stored: Weight | Tensor) -> None:
         self.bytes += stored.nbytes
         if isinstance(stored, Weight):
-            weight = stored.to(self._device, copy=True)
+            weight = stored._converted(stored._wanted_by(self._device), self._device, True, self._transfer)
             self.layouts[_module_name(slot)] = weight.layout
             self._assign(slot, wrap(weight))
         elif isinstance(stored, QUANTIZED_WEIGHTS):
@@ -96,7 +96,7 @@ class Filler:
     def _copy(self, stored: Tensor, skeleton: Tensor) -> Tensor:
         """With the skeleton's strides, as in quanto: kernels round differently in other memory formats."""
         if stored.layout != torch.strided or stored.stride() == skeleton.stride():
-            return native.copy_to(stored, self._device)
+            return self._transfer.send([stored], self._device)[0]
         template = torch.empty_strided(skeleton.shape, skeleton.stride(), device="meta")
         return torch.empty_like(template, dtype=stored.dtype, device=self._device).copy_(stored)
 

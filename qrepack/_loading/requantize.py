@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from .._core.devices import CPU, DeviceLike, resolve_device
+from .._core.transfer import transfer_for_load
 from .._errors import CheckpointError, warn
 from .._quanto.tensors import inference
 from .buffers import place_unsaved_buffers
@@ -56,9 +57,10 @@ def requantize(
         _warn_of_quantized_donors(plans, source)
         place_unsaved_buffers(modules, device)
 
-        filler = Filler(source, device)
-        for plan in plans:
-            filler.fill(plan)
+        with transfer_for_load(device) as transfer:
+            filler = Filler(source, device, transfer)
+            for plan in plans:
+                filler.fill(plan)
         filler.commit()
         set_extra_state(state_owners, source)
 

@@ -6,6 +6,7 @@ import torch
 from optimum.quanto import QTensor
 from torch import Tensor
 
+from .._core.native import as_bytes
 from .._core.weight import Weight
 from .fields import read, why_unreadable
 
@@ -19,7 +20,7 @@ def same_weight(input: Any, other: Any) -> bool:
 def same_stored_weight(first: Weight, second: Weight) -> bool:
     if first._traits() != second._traits() or first._activation_qtype != second._activation_qtype:
         return False
-    if first._format == second._format and (first._plain_shift() is None or second._plain_shift() is None):
+    if first._format is second._format and (first._plain_shift() is None or second._plain_shift() is None):
         # A stock tensor has lost its exact shifts, so only what the matmul reads can be compared.
         return all(map(same_bytes, (first.data, first.scale, first.shift), (second.data, second.scale, second.shift)))
     return all(map(same_bytes, first.repack("plain")._tensors(), second.repack("plain")._tensors()))
@@ -31,12 +32,7 @@ def same_bytes(first: Tensor | None, second: Tensor | None) -> bool:
         return first is second
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    return torch.equal(_bytes(first), _bytes(second).to(first.device))
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    # A single element counts as contiguous whatever its stride, which `view` then refuses.
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return torch.equal(as_bytes(first), as_bytes(second).to(first.device))
 
 
 def _values(tensor: Tensor) -> Tensor:

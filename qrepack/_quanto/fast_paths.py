@@ -5,9 +5,11 @@ from functools import partial, wraps
 from typing import Any
 
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
+from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
+from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
 
-from .._core.choice import optimizations_enabled
+from .._core.switch import optimizations_enabled
 from .equality import same_weight
 from .fields import why_unreadable
 from .overrides import Override
@@ -17,6 +19,12 @@ _Function = Callable[..., Any]
 CREATE_PARAMETERS = {
     WeightQBitsTensor: "qtype axis group_size size stride data scale shift requires_grad",
     WeightQBytesTensor: "qtype axis size stride data scale activation_qtype requires_grad",
+}
+_TO_PLAIN = {
+    TinyGemmWeightQBitsTensor: "weight_qbits_tensor",
+    AWQWeightQBitsTensor: "weight_qbits_tensor",
+    MarlinInt4WeightQBitsTensor: "weight_qbits_tensor",
+    MarlinF8QBytesTensor: "weight_qbytes_tensor",
 }
 
 
@@ -69,7 +77,7 @@ TENSOR_OVERRIDES = [
     *(Override(cls, "create", parameters, partial(_create, cls)) for cls, parameters in CREATE_PARAMETERS.items()),
     *(Override(cls, "optimize", "self", _if_readable(optimized)) for cls in CREATE_PARAMETERS),
     *(Override(cls, "__torch_dispatch__", "op types args kwargs", _dispatch) for cls in CREATE_PARAMETERS),
-    Override(WeightQBitsTensor, "dequantize", "self", _if_readable(Dequantize.apply)),
-    Override(TinyGemmWeightQBitsTensor, "weight_qbits_tensor", "self", _if_readable(stock_plain)),
+    *(Override(cls, "dequantize", "self", _if_readable(Dequantize.apply)) for cls in (WeightQBitsTensor, *_TO_PLAIN)),
+    *(Override(cls, name, "self", _if_readable(stock_plain)) for cls, name in _TO_PLAIN.items()),
     Override(QTensor, "equal", "self other", _equal),
 ]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from optimum.quanto import WeightQBitsTensor
 from torch.utils._contextlib import context_decorator
 
-from .._core.choice import only_plain, optimizations_enabled
+from .._core.switch import only_plain, optimizations_enabled
 from .._core.weight import Weight
 from .fast_paths import CREATE_PARAMETERS, build_plain
 from .fields import build, read, why_unreadable

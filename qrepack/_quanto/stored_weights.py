@@ -72,5 +72,5 @@ class WeightSpec:
         data = checked(self.keys(key)[0], [codes_shape], [qtypes[self.qtype].dtype if self.bits == 8 else torch.uint8])
         scale = checked(key + _SCALE, scale_shapes, _SCALE_DTYPES)
         shift = None if self.bits == 8 else checked(key + _SHIFT, [scale.shape], [scale.dtype, torch.uint8])
-        format, stride = PLAIN[self.bits], skeleton.stride()
-        return Weight(data, scale, shift, shape, self.qtype, self.group_size, format, stride, self.activation_qtype)
+        format, stride = PLAIN[self.qtype], skeleton.stride()
+        return Weight(data, scale, shift, shape, self.group_size, format, stride, self.activation_qtype)

@@ -7,18 +7,23 @@ from typing import Any
 
 import torch
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
+from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
+from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
 from torch import Tensor
+from torch.nn import functional
 
+from .._core.choice import why_not_run
+from .._core.devices import describe
 from .._core.weight import Weight
 from .._errors import LayoutError
 from .equality import same_weight
-from .fields import build, read, why_unreadable
+from .fields import INNER_TENSORS, LABELS, assemble, build, labels_as_text, labels_from_text, read, why_unreadable
+from .linear import awq_linear, contiguous_linear, marlin8_linear
 
 aten = torch.ops.aten
 # These arrive undecomposed in inference mode, where quanto would raise on one and dequantize for the other.
 _COMPOSITES_OF_A_MOVE = (aten.to, aten._has_compatible_shallow_copy_type)
-_TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
 
 
 @contextmanager
@@ -36,26 +41,24 @@ def inference(enabled: bool) -> Iterator[None]:
 
 def wrap(weight: Weight) -> Any:
     """The quanto tensor that runs this weight."""
-    if weight.layout == "plain":
-        return build(weight, PlainQBytesTensor if weight._format.bits == 8 else PlainQBitsTensor)
-    if not weight.data.is_cpu:
+    format = weight._format
+    if format is format.plain:
+        return build(weight, PlainQBytesTensor if format.bits == 8 else PlainQBitsTensor)
+    if reason := why_not_run(format, weight._traits(), describe(weight.device)):
         raise LayoutError(
-            f"quanto runs the {weight.layout} layout only on the CPU, and this weight is on {weight.device}. "
+            f"quanto cannot run the {weight.layout} layout on {weight.device}: {reason}. "
             f"Call `.to({str(weight.device)!r})` first, which picks a layout that runs there."
         )
-    group_size = weight.group_size or weight.shape[1]
-    if group_size not in _TINYGEMM_GROUP_SIZES:
-        raise LayoutError(
-            f"torch's tinygemm matmul takes groups of {list(_TINYGEMM_GROUP_SIZES)}, and this weight's have "
-            f"{group_size}. Call `.repack('plain')` first."
-        )
-    return build(weight.repack(weight.layout), TinyGemmTensor)
+    # Another CPU's variant would be misread.
+    return build(weight.repack(weight.layout) if weight.variant else weight, _CLASSES[weight.layout])
 
 
 def stock_plain(tensor: Any) -> Any:
     """A tensor of exactly quanto's plain class, as state dicts and pickles want."""
-    plain = read(tensor, Weight).repack("plain")
-    return build(plain, WeightQBytesTensor if plain._format.bits == 8 else WeightQBitsTensor)
+    weight = read(tensor, Weight)
+    # Sharing only the shifts would make tied weights look half tied to whoever saves them.
+    plain = weight._converted(weight._format.plain, weight.device, copy=weight.layout != "plain")
+    return build(plain, WeightQBytesTensor if plain.shift is None else WeightQBitsTensor)
 
 
 def moved(tensor: Any, device: torch.device, *, non_blocking: bool = False, copy: bool = False) -> Any:
@@ -125,6 +128,9 @@ class Repackable(QTensor):
     """What the classes below share. Each also derives from the quanto class that `_stock` names."""
 
     _stock: Any
+    _linear: Any = None
+
+    weight_qbits_tensor = weight_qbytes_tensor = stock_plain
 
     def dequantize(self) -> Any:
         return Dequantize.apply(self)
@@ -143,43 +149,67 @@ class Repackable(QTensor):
         optimize = read(self, Weight).layout != "plain"
         return unpickle, (stock_plain(self), optimize, self.requires_grad, isinstance(self, torch.nn.Parameter))
 
+    def __tensor_flatten__(self) -> tuple[list[str], dict[str, str]]:
+        return [name for name in INNER_TENSORS if name in vars(self)], labels_as_text(self)
+
     @classmethod
-    def __tensor_unflatten__(cls, inner: dict[str, Any], meta: Any, size: Any, stride: Any) -> Any:
-        stock_inner = {name: tensor for name, tensor in inner.items() if name != "_original_shift"}
-        tensor = cls._stock.__tensor_unflatten__(stock_inner, meta, size, stride)
-        tensor.__class__ = cls
-        vars(tensor).update(inner)
-        return tensor
+    def __tensor_unflatten__(cls, inner: dict[str, Any], meta: dict[str, str], size: Any, stride: Any) -> Any:
+        labels = labels_from_text(meta)
+        dtype = inner["_scale" if "_scale" in inner else "_scale_shift"].dtype
+        return assemble(cls, labels.pop("_size"), labels.pop("_stride"), dtype, **inner, **labels)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.equal:
             return same_weight(*args, **kwargs or {})
+        if func is functional.linear and cls._linear is not None:
+            return cls._linear(
+                lambda *operands: cls._stock.__torch_function__(func, types, operands), *args, **kwargs or {}
+            )
         return cls._stock.__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is aten.detach.default:
-            with inference(args[0].is_inference()):
-                return build(read(args[0], Weight)._map(Tensor.detach), cls)
-        return dispatch(cls._stock.__torch_dispatch__, op, types, args, kwargs)
+        if op is not aten.detach.default:
+            return dispatch(cls._stock.__torch_dispatch__, op, types, args, kwargs)
+        tensor = args[0]
+        fields = {name: value for name, value in vars(tensor).items() if name in INNER_TENSORS or name in LABELS}
+        with torch._C.DisableTorchFunctionSubclass(), inference(tensor.is_inference()):
+            return assemble(cls, tensor.shape, tensor.stride(), tensor.dtype, **fields)
 
 
 class PlainQBitsTensor(Repackable, WeightQBitsTensor):
     _stock = WeightQBitsTensor
-    weight_qbits_tensor = stock_plain
 
 
 class PlainQBytesTensor(Repackable, WeightQBytesTensor):
     _stock = WeightQBytesTensor
-    weight_qbytes_tensor = stock_plain
 
 
 class TinyGemmTensor(Repackable, TinyGemmWeightQBitsTensor):
     _stock = TinyGemmWeightQBitsTensor
-    _original_shift: Tensor | None = None
-    weight_qbits_tensor = stock_plain
+    _linear = staticmethod(contiguous_linear)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names, meta = super().__tensor_flatten__()
-        return names if self._original_shift is None else [*names, "_original_shift"], meta
+
+class AWQTensor(Repackable, AWQWeightQBitsTensor):
+    _stock = AWQWeightQBitsTensor
+    _linear = staticmethod(awq_linear)
+
+
+class MarlinTensor(Repackable, MarlinInt4WeightQBitsTensor):
+    _stock = MarlinInt4WeightQBitsTensor
+    _linear = staticmethod(contiguous_linear)
+
+
+class Marlin8Tensor(Repackable, MarlinF8QBytesTensor):
+    _stock = MarlinF8QBytesTensor
+    _linear = staticmethod(marlin8_linear)
+
+
+_CLASSES = {
+    "tinygemm_cpu": TinyGemmTensor,
+    "tinygemm_cuda": TinyGemmTensor,
+    "awq": AWQTensor,
+    "marlin": MarlinTensor,
+    "marlin8": Marlin8Tensor,
+}

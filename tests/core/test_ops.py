@@ -5,7 +5,7 @@ from qrepack import LayoutError
 from qrepack._core import native, ops
 from tests.support.weights import assert_same_bits, sample
 
-PLAIN, PACKED = "plain/4", "tinygemm_cpu/avx2"
+PLAIN, PACKED = "plain/qint4", "tinygemm_cpu/qint4/avx2"
 
 
 def test_schemas_and_fake_kernels():
@@ -52,5 +52,5 @@ def test_mixed_dtypes_are_refused():
 
 def test_threads_follow_torch(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
-    monkeypatch.setattr(native.lib, "Launch", lambda *arguments: arguments)
-    assert native.launch()[1] == 7
+    monkeypatch.setattr(native.lib.Launch, "cpu", lambda *arguments: arguments)
+    assert native.cpu_launch()[1] == 7

@@ -3,7 +3,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from qrepack import LayoutError, QRepackWarning
-from qrepack._core import native, ops, verification
+from qrepack._core import devices, native, ops, verification
 from tests.support import reference
 from tests.support.models import checkpoint_of, layout_of, loaded, mlp
 from tests.support.weights import assert_same_state, sample
@@ -12,22 +12,22 @@ from tests.support.weights import assert_same_state, sample
 @pytest.fixture(autouse=True)
 def _first_use():
     isa = native.current_isa()
-    verification._check_cpu.cache_clear()
+    devices._described.clear()
     yield
-    verification._check_cpu.cache_clear()
+    devices._described.clear()
     native.set_default_isa(isa)
 
 
 def test_the_check_leaves_the_random_generator_alone():
     state = torch.get_rng_state()
-    assert verification.local_tinygemm_cpu()
+    assert devices.describe(devices.CPU).tinygemm
     assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("context", [FakeTensorMode, lambda: torch.device("meta"), torch.inference_mode])
 def test_the_check_uses_real_tensors_wherever_it_runs(context):
     with context():
-        assert verification.local_tinygemm_cpu()
+        assert devices.describe(devices.CPU).tinygemm
 
 
 def test_a_wrong_guess_warns_once_and_takes_the_variant_that_matches(monkeypatch):
@@ -53,7 +53,7 @@ def test_an_unknown_torch_layout_keeps_weights_plain(monkeypatch, operator):
     original = getattr(torch, operator)
     monkeypatch.setattr(torch, operator, lambda *arguments: original(*arguments).flip(0))
     with pytest.warns(QRepackWarning, match="stay in the plain layout"):
-        verification.local_tinygemm_cpu()
+        assert devices.describe(devices.CPU).tinygemm is None
     checkpoint = checkpoint_of(mlp())
     model = loaded(checkpoint)
     assert layout_of(model[0].weight) == "plain"

@@ -58,7 +58,7 @@ def test_to_quanto_never_runs_another_cpus_variant(variant):
     [
         (lambda: sample((1000, 256)), "multiple of 16 output features.*1000"),
         (lambda: sample((16, 33), None), "multiple of 2 input features.*33"),
-        (lambda: sample(bits=2), "4-bit.*qint2"),
+        (lambda: sample(bits=2), "qint2.*qint4"),
         (lambda: sample(dtype=torch.float32), "torch.float32"),
         (lambda: sample((16, 8, 4, 4), None), r"matrices.*\[16, 8, 4, 4\]"),
     ],

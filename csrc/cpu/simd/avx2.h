@@ -10,7 +10,12 @@ namespace qrepack::cpu::avx2 {
 
 QREPACK_INLINE __m128i load_lane(const Byte* from) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)); }
 QREPACK_INLINE void store_lane(Byte* to, __m128i lane) { _mm_storeu_si128(reinterpret_cast<__m128i*>(to), lane); }
-QREPACK_INLINE void prefetch(std::uintptr_t at) { _mm_prefetch(reinterpret_cast<const char*>(at), _MM_HINT_T1); }
+QREPACK_INLINE __m128i load_half_lane(const Byte* from) {
+  return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+}
+QREPACK_INLINE __m128i evens_first_order() {
+  return _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+}
 
 struct Bytes {
   static constexpr int kSize = 32;
@@ -28,18 +33,32 @@ struct Bytes {
     store_lane(to + lane_stride, _mm256_extracti128_si256(v, 1));
   }
 
-  // `width` bits of each byte, starting at `first`.
+  QREPACK_INLINE Bytes flipped(Byte bits) const { return {_mm256_xor_si256(v, _mm256_set1_epi8(char(bits)))}; }
+  QREPACK_INLINE Bytes evens_first() const {
+    return {_mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(evens_first_order()))};
+  }
   QREPACK_INLINE Bytes field(int first, int width) const {
     return {_mm256_and_si256(_mm256_srli_epi16(v, first), _mm256_set1_epi8(char((1 << width) - 1)))};
   }
 };
 
-// Both arguments hold values under 16.
 QREPACK_INLINE Bytes join_nibbles(Bytes low, Bytes high) {
   return {_mm256_or_si256(low.v, _mm256_slli_epi16(high.v, 4))};
 }
-QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) { return {_mm256_unpacklo_epi8(a.v, b.v)}; }
-QREPACK_INLINE Bytes zip_high(Bytes a, Bytes b) { return {_mm256_unpackhi_epi8(a.v, b.v)}; }
+
+template <int Width>
+QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) {
+  if constexpr (Width == 1) return {_mm256_unpacklo_epi8(a.v, b.v)};
+  if constexpr (Width == 4) return {_mm256_unpacklo_epi32(a.v, b.v)};
+  return {_mm256_unpacklo_epi64(a.v, b.v)};
+}
+
+template <int Width>
+QREPACK_INLINE Bytes zip_high(Bytes a, Bytes b) {
+  if constexpr (Width == 1) return {_mm256_unpackhi_epi8(a.v, b.v)};
+  if constexpr (Width == 4) return {_mm256_unpackhi_epi32(a.v, b.v)};
+  return {_mm256_unpackhi_epi64(a.v, b.v)};
+}
 
 struct Floats {
   static constexpr int kSize = 8;
@@ -47,7 +66,18 @@ struct Floats {
 
   static QREPACK_INLINE Floats all(float value) { return {_mm256_set1_ps(value)}; }
   static QREPACK_INLINE Floats from_codes(const Byte* from) {
-    return {_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))))};
+    return {_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load_half_lane(from)))};
+  }
+  static QREPACK_INLINE Floats from_int8(const Byte* from) {
+    return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_half_lane(from)))};
+  }
+  // See float8_as_half. Extending the sign puts it in the top two bits, and the lower of them stays set only for a NaN.
+  static QREPACK_INLINE Floats from_float8(const Byte* from) {
+    const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_half_lane(from)), 7);
+    const __m128i ones = _mm_set1_epi16(0x7F << 7), spare = _mm_set1_epi16(0x4000);
+    const __m128i nan = _mm_and_si128(_mm_cmpeq_epi16(_mm_and_si128(shifted, ones), ones), spare);
+    const __m128i half = _mm_or_si128(_mm_andnot_si128(spare, shifted), nan);
+    return {_mm256_mul_ps(_mm256_cvtph_ps(half), _mm256_set1_ps(kFloat8Factor))};
   }
 
   template <class T>
@@ -97,9 +127,8 @@ template <class T>
 class Lookup {
  public:
   QREPACK_INLINE explicit Lookup(const Byte* table) {
-    const __m128i evens_first = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-    const __m128i first = _mm_shuffle_epi8(load_lane(table), evens_first);
-    const __m128i second = _mm_shuffle_epi8(load_lane(table + 16), evens_first);
+    const __m128i first = _mm_shuffle_epi8(load_lane(table), evens_first_order());
+    const __m128i second = _mm_shuffle_epi8(load_lane(table + 16), evens_first_order());
     low_ = _mm256_broadcastsi128_si256(_mm_unpacklo_epi64(first, second));
     high_ = _mm256_broadcastsi128_si256(_mm_unpackhi_epi64(first, second));
   }
@@ -108,8 +137,8 @@ class Lookup {
     // The zips work inside lanes, so the middle quarters swap places beforehand.
     const __m256i index = _mm256_permute4x64_epi64(Bytes::load(codes).v, 0xD8);
     const Bytes low{_mm256_shuffle_epi8(low_, index)}, high{_mm256_shuffle_epi8(high_, index)};
-    zip_low(low, high).store(to);
-    zip_high(low, high).store(to + Bytes::kSize);
+    zip_low<1>(low, high).store(to);
+    zip_high<1>(low, high).store(to + Bytes::kSize);
   }
 
  private:
@@ -124,7 +153,7 @@ class Lookup<Float32> {
 
   QREPACK_INLINE void apply(const Byte* codes, Byte* to) const {
     for (int i = 0; i < Bytes::kSize; i += Floats::kSize) {
-      const __m256i index = _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + i)));
+      const __m256i index = _mm256_cvtepu8_epi32(load_half_lane(codes + i));
       const __m256 in_second = _mm256_castsi256_ps(_mm256_slli_epi32(index, 28));
       const Floats values{_mm256_blendv_ps(_mm256_permutevar8x32_ps(first_, index),
                                            _mm256_permutevar8x32_ps(second_, index), in_second)};

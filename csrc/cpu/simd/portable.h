@@ -1,15 +1,11 @@
 // Standard C++ only, in fixed-size loops that compilers can vectorise for the target's baseline.
 #pragma once
 
+#include <type_traits>
+
 #include "floats.h"
 
 namespace qrepack::cpu::portable {
-
-QREPACK_INLINE void prefetch([[maybe_unused]] std::uintptr_t at) {
-#if defined(__GNUC__)
-  __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
-#endif
-}
 
 struct Bytes {
   static constexpr int kSize = 16;
@@ -20,7 +16,18 @@ struct Bytes {
   QREPACK_INLINE void store(Byte* to) const { std::memcpy(to, v, kSize); }
   QREPACK_INLINE void store_lanes(Byte* to, Index) const { store(to); }
 
-  // `width` bits of each byte, starting at `first`.
+  QREPACK_INLINE Bytes flipped(Byte bits) const {
+    Bytes result;
+    for (int i = 0; i < kSize; ++i) result.v[i] = v[i] ^ bits;
+    return result;
+  }
+
+  QREPACK_INLINE Bytes evens_first() const {
+    Bytes result;
+    for (int i = 0; i < kSize / 2; ++i) result.v[i] = v[2 * i], result.v[kSize / 2 + i] = v[2 * i + 1];
+    return result;
+  }
+
   QREPACK_INLINE Bytes field(int first, int width) const {
     const std::uint64_t mask = 0x0101010101010101u * ((1u << width) - 1);
     Bytes result;
@@ -29,23 +36,32 @@ struct Bytes {
   }
 };
 
-// Both arguments hold values under 16.
 QREPACK_INLINE Bytes join_nibbles(Bytes low, Bytes high) {
   Bytes result;
   for (int i = 0; i < Bytes::kSize; ++i) result.v[i] = Byte(low.v[i] | high.v[i] << 4);
   return result;
 }
 
+template <int Width>
 QREPACK_INLINE Bytes zip_half(Bytes a, Bytes b, int half) {
+  using Element = std::conditional_t<Width == 1, Byte, std::conditional_t<Width == 4, std::uint32_t, std::uint64_t>>;
   Byte both[2 * Bytes::kSize];
-  for (int i = 0; i < Bytes::kSize; ++i) {
-    both[2 * i] = a.v[i];
-    both[2 * i + 1] = b.v[i];
+  for (int i = 0; i < Bytes::kSize / Width; ++i) {
+    store_element(both, 2 * i, load_element<Element>(a.v, i));
+    store_element(both, 2 * i + 1, load_element<Element>(b.v, i));
   }
   return load_element<Bytes>(both, half);
 }
-QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) { return zip_half(a, b, 0); }
-QREPACK_INLINE Bytes zip_high(Bytes a, Bytes b) { return zip_half(a, b, 1); }
+
+template <int Width>
+QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) {
+  return zip_half<Width>(a, b, 0);
+}
+
+template <int Width>
+QREPACK_INLINE Bytes zip_high(Bytes a, Bytes b) {
+  return zip_half<Width>(a, b, 1);
+}
 
 struct Floats {
   static constexpr int kSize = 1;
@@ -53,6 +69,10 @@ struct Floats {
 
   static QREPACK_INLINE Floats all(float value) { return {value}; }
   static QREPACK_INLINE Floats from_codes(const Byte* from) { return {float(*from)}; }
+  static QREPACK_INLINE Floats from_int8(const Byte* from) { return {float(std::int8_t(*from))}; }
+  static QREPACK_INLINE Floats from_float8(const Byte* from) {
+    return {Float16::widen(float8_as_half(*from)) * kFloat8Factor};
+  }
 
   template <class T>
   static QREPACK_INLINE Floats load(const Byte* from) {

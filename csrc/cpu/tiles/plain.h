@@ -8,7 +8,10 @@ namespace qrepack::cpu::QREPACK_ISA {
 
 template <>
 struct Tiles<Plain> {
-  static Index second_half(Plain layout) { return lesser(layout.shape.n, layout.byte_rows() * (4 / layout.bits)); }
+  static Index second_half(Plain layout) {
+    if (layout.bits == 8) return aligned_second_half(layout.shape);
+    return lesser(layout.shape.n, layout.byte_rows() * (4 / layout.bits));
+  }
 
   static void read(Plain layout, const Byte* data, Tile& tile) {
     const Panel &first = tile.panels[0], &second = tile.panels[1];
@@ -18,25 +21,33 @@ struct Tiles<Plain> {
     for (Panel& panel : tile.panels) read_panel(layout, data, tile, panel);
   }
 
-  // For 4 bits and an even number of rows.
+  // For 8 bits, or for 4 bits and an even number of rows.
   static void write(Plain layout, Byte* data, const Tile& tile) {
     const Panel &first = tile.panels[0], &second = tile.panels[1];
-    const Index columns = tile.columns, vector_columns = tile.vector_columns();
-    const Byte *low = first.row(first.first_row), *high = second.row(second.first_row);
-    Byte* to = data + layout.locate(first.first_row, tile.first_column).byte;
-    Lookahead<1> lookahead(to, layout.shape.k, tile.first_column);
-    for (Index rows = first.rows; rows > 0; --rows) {
-      lookahead.step();
-      Index k = 0;
-      for (; k < vector_columns; k += Bytes::kSize) {
-        join_nibbles(Bytes::load(low + k), Bytes::load(high + k)).store(to + k);
-      }
-      for (; k < columns; ++k) to[k] = Byte(low[k] | high[k] << 4);
-      low += Panel::kColumns, high += Panel::kColumns, to += layout.shape.k;
-    }
+    if (layout.bits == 4) return write_rows<true>(layout, data, tile, first, second);
+    for (const Panel& panel : tile.panels) write_rows<false>(layout, data, tile, panel, panel);
   }
 
  private:
+  template <bool TwoNibbles>
+  static void write_rows(Plain layout, Byte* data, const Tile& tile, const Panel& first, const Panel& second) {
+    if (first.rows == 0) return;
+    const Index columns = tile.columns, vector_columns = tile.vector_columns();
+    const Byte *low = first.row(first.first_row), *high = second.row(second.first_row);
+    Index byte = layout.locate(first.first_row, tile.first_column).byte;
+    Lookahead<1> lookahead(data + byte, layout.shape.k, tile.first_column);
+    for (Index rows = first.rows; rows > 0; --rows) {
+      Byte* to = data + byte;
+      lookahead.step();
+      Index k = 0;
+      for (; k < vector_columns; k += Bytes::kSize) {
+        (TwoNibbles ? join_nibbles(Bytes::load(low + k), Bytes::load(high + k)) : Bytes::load(low + k)).store(to + k);
+      }
+      for (; k < columns; ++k) to[k] = TwoNibbles ? Byte(low[k] | high[k] << 4) : low[k];
+      low += Panel::kColumns, high += Panel::kColumns, byte += layout.shape.k;
+    }
+  }
+
   static void read_both_nibbles(Plain layout, const Byte* data, Tile& tile) {
     Panel &first = tile.panels[0], &second = tile.panels[1];
     const Index columns = tile.columns, vector_columns = tile.vector_columns();

@@ -58,7 +58,7 @@ struct Tiles<TinyGemmCpu> {
           const Byte* from = block + kBlock.byte(k, strip);
           Bytes vectors[kWidth];
           for (int i = 0; i < kWidth; ++i) vectors[i] = Bytes::load_lanes(from + i * kVectorStride, kLaneStride);
-          riffle<4>(vectors);
+          riffle<log2_of(kLaneBytes), 1>(vectors);
           for (int i = 0; i < kWidth; ++i) {
             vectors[i].field(0, 4).store(rows + kBlock.low_row(strip + i) * Panel::kColumns + k);
             vectors[i].field(4, 4).store(rows + kBlock.high_row(strip + i) * Panel::kColumns + k);
@@ -76,7 +76,7 @@ struct Tiles<TinyGemmCpu> {
             vectors[i] = join_nibbles(Bytes::load(rows + kBlock.low_row(strip + i) * Panel::kColumns + k),
                                       Bytes::load(rows + kBlock.high_row(strip + i) * Panel::kColumns + k));
           }
-          riffle<kWidth == 16 ? 4 : 3>(vectors);
+          riffle<log2_of(kWidth), 1>(vectors);
           Byte* to = block + kBlock.byte(k, strip);
           for (int i = 0; i < kWidth; ++i) vectors[i].store_lanes(to + i * kVectorStride, kLaneStride);
         }
@@ -95,7 +95,7 @@ struct Tiles<TinyGemmCpu> {
   static QREPACK_INLINE void for_each_block(TinyGemmCpu layout, AnyTile& tile, const Visit& visit) {
     for (auto& panel : tile.panels) {
       for (Index n = panel.first_row; n < panel.end_row();) {
-        const Block block = layout.block_of(n);
+        const Block block = layout.block_at(n & -Index{layout.block_rows});
         const bool halves = block.pairs_halves;
         if (block.rows == 64) {
           halves ? visit(Strips<64, true>{}, block, panel) : visit(Strips<64, false>{}, block, panel);

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "kernels.h"
+
+namespace qrepack::cpu {
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace neon {
+extern const Kernels kKernels;
+}
+
+}  // namespace qrepack::cpu

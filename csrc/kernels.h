@@ -1,0 +1,24 @@
+#pragma once
+
+#include "jobs.h"
+
+namespace qrepack {
+
+struct Launch;
+
+// The kernels of one instruction set, or of CUDA.
+struct Kernels {
+  void (*repack)(const RepackJob&, const Launch&);
+  void (*convert_scales)(const ScaleJob&, const Launch&);
+  void (*dequantize)(const DequantizeJob&, const Launch&);
+  Index alignment;  // Of every buffer, in bytes.
+};
+
+struct Launch {
+  const Kernels* kernels;
+  int threads;            // CPU only
+  int device;             // CUDA only
+  std::uintptr_t stream;  // CUDA only
+};
+
+}  // namespace qrepack

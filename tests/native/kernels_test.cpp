@@ -1,0 +1,254 @@
+// Every kernel of every instruction set, and the CUDA source on the host, against the reference. Buffers have their
+// exact size, so that ASan sees any stray access, and outputs start poisoned.
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <stdexcept>
+#include <string>
+
+#include "api.h"
+#include "cpu/dispatch.h"
+#include "host_grid.h"
+#include "reference.h"
+
+namespace {
+
+using namespace qrepack;
+using reference::Bytes;
+
+struct Backend {
+  std::string name;
+  Launch launch;
+  Byte poison;
+};
+
+constexpr Format plain(int bits, bool is_int8 = false) { return {Layout::kPlain, bits, is_int8, 0, false, 0}; }
+constexpr Format tinygemm_cpu(int rows, bool halves) { return {Layout::kTinyGemmCpu, 4, false, rows, halves, 0}; }
+constexpr Format tinygemm_cuda(int tiles) { return {Layout::kTinyGemmCuda, 4, false, 0, false, tiles}; }
+constexpr Format marlin8(bool is_int8) { return {Layout::kMarlin8, 8, is_int8, 0, false, 0}; }
+constexpr Format kAwq = {Layout::kAwq, 4, false, 0, false, 0}, kMarlin = {Layout::kMarlin, 4, false, 0, false, 0};
+
+// Each family holds one kind of code.
+const std::vector<std::vector<Format>> kFamilies = {
+    {plain(4), tinygemm_cpu(64, true), tinygemm_cpu(64, false), tinygemm_cpu(32, true), tinygemm_cpu(32, false),
+     tinygemm_cpu(16, false), tinygemm_cuda(2), tinygemm_cuda(4), tinygemm_cuda(8), kAwq, kMarlin},
+    {plain(8, true), marlin8(true)},
+    {plain(8, false), marlin8(false)},
+    {plain(2)},
+};
+
+// Halves on and off the blocks' edges, short last blocks, partial tiles, and rows that are no multiple of 16 bytes.
+const std::vector<Shape> kShapes = {{256, 256}, {192, 384}, {64, 16},   {320, 144}, {128, 160}, {16, 2},
+                                    {48, 128},  {176, 130}, {208, 192}, {8, 32},    {136, 128}, {4, 64},
+                                    {132, 192}, {1, 1},     {5, 33},    {127, 24},  {255, 128}, {512, 640}};
+
+std::vector<Backend> backends;
+std::mt19937 generator;
+int passed = 0, failed = 0;
+
+void expect(bool holds, const std::string& what) {
+  ++(holds ? passed : failed);
+  if (!holds && failed <= 20) std::printf("FAILED %s\n", what.c_str());
+}
+
+std::string name_of(const Format& format) {
+  return std::to_string(int(format.layout)) + "/" +
+         std::to_string(format.bits + format.block_rows + format.inner_k_tiles);
+}
+
+std::string name_of(Shape shape) { return " " + std::to_string(shape.n) + "x" + std::to_string(shape.k) + " on "; }
+
+Bytes random_bytes(Index count, int bits = 8) {
+  Bytes bytes(count);
+  for (Byte& byte : bytes) byte = Byte(generator() % (1u << bits));
+  return bytes;
+}
+
+Buffer buffer(Bytes& bytes) { return {bytes.data(), Index(bytes.size())}; }
+
+template <class T>
+float value_at(const Bytes& array, Index index) {
+  return T::widen(load_element<typename T::Bits>(array.data(), index));
+}
+
+bool same(float a, float b) { return (a != a && b != b) || bit_cast<std::uint32_t>(a) == bit_cast<std::uint32_t>(b); }
+
+// Half are any bit pattern. The rest are close to each other, so that their sums round.
+template <class T>
+Bytes random_floats(Index count) {
+  Bytes array = random_bytes(count * sizeof(typename T::Bits));
+  for (Index i = 0; i < count; ++i) {
+    if (generator() % 2) store_element(array.data(), i, T::narrow(float(generator() % 4096) / 1000));
+  }
+  return array;
+}
+
+void test_repack(const std::vector<Format>& family, Shape shape) {
+  const Bytes codes = random_bytes(shape.n * shape.k, family[0].bits);
+  std::vector<std::pair<Format, Bytes>> packings;
+  for (const Format& format : family) {
+    if (reference::holds(format, shape)) packings.emplace_back(format, reference::pack(format, shape, codes));
+  }
+  for (auto& [from, source] : packings) {
+    for (auto& [to, expected] : packings) {
+      if (from.layout == Layout::kPlain && to.layout == Layout::kPlain) continue;
+      for (const Backend& backend : backends) {
+        Bytes target(expected.size(), backend.poison);
+        repack({buffer(source), from}, {buffer(target), to}, shape, backend.launch);
+        expect(target == expected, "repack " + name_of(from) + " to " + name_of(to) + name_of(shape) + backend.name);
+      }
+    }
+  }
+}
+
+template <class T>
+void test_dequantize(FloatType type, const Format& format, Shape shape, Index groups, bool zero_points) {
+  const Bytes codes = random_bytes(shape.n * shape.k, format.bits);
+  Bytes source = reference::pack(format, shape, codes), scale = random_floats<T>(shape.n * groups);
+  Bytes shift = zero_points ? random_bytes(shape.n * groups) : random_floats<T>(shape.n * groups);
+  Scales scales = {{buffer(scale), plain(4)}, {}, type, zero_points};
+  if (format.bits < 8) scales.shift = {buffer(shift), plain(4)};
+  std::vector<float> expected(codes.size());
+  for (size_t i = 0; i < codes.size(); ++i) {
+    const Index group = i / (shape.k / groups);
+    const float factor = value_at<T>(scale, group);
+    if (format.bits == 8) {
+      expected[i] = factor * (format.is_int8 ? std::int8_t(codes[i]) : reference::float8(codes[i]));
+    } else if (zero_points) {
+      expected[i] = factor * std::int8_t(codes[i] - shift[group]);
+    } else {
+      expected[i] = reference::rn<T>(factor * codes[i]) - value_at<T>(shift, group);
+    }
+    expected[i] = reference::rn<T>(expected[i]);
+  }
+  for (const Backend& backend : backends) {
+    Bytes target(codes.size() * sizeof(typename T::Bits), backend.poison);
+    dequantize({buffer(source), format}, scales, buffer(target), shape, groups, backend.launch);
+    bool all = true;
+    for (size_t i = 0; i < codes.size(); ++i) all &= same(value_at<T>(target, i), expected[i]);
+    expect(all, "dequantize " + name_of(format) + name_of(shape) + backend.name);
+  }
+}
+
+enum class Shifts { kNone, kOwn, kPlain, kZeroPoints };
+
+template <class T>
+void test_scales(FloatType type, const Format& from, const Format& to, Index n, Index groups, Shifts shifts) {
+  using reference::is_tinygemm, reference::recode_shift, reference::scale_index;
+  const Index count = n * groups;
+  const bool zero_points = shifts == Shifts::kZeroPoints, in_pairs = shifts == Shifts::kOwn && is_tinygemm(from);
+  const Format shift_format = shifts == Shifts::kOwn ? from : plain(4);
+  Bytes scale = random_floats<T>(count << is_tinygemm(from));
+  Bytes own_shift = zero_points ? random_bytes(count) : random_floats<T>(count);
+  Bytes& shift = in_pairs ? scale : own_shift;
+  Scales scales = {{buffer(scale), from}, {}, type, zero_points};
+  if (shifts != Shifts::kNone) scales.shift = {buffer(shift), shift_format};
+
+  for (const Backend& backend : backends) {
+    Bytes new_scale(2 * count << is_tinygemm(to), backend.poison);
+    Bytes new_shift(scales.shift && !is_tinygemm(to) ? 2 * count : 0, backend.poison);
+    convert_scales(scales, {buffer(new_scale), to}, buffer(new_shift), n, groups, backend.launch);
+    bool all = true;
+    for (Index i = 0; i < count; ++i) {
+      const auto index = [&](const Format& format) { return scale_index(format, n, groups, i / groups, i % groups); };
+      const float factor = value_at<T>(scale, index(from));
+      all &= same(value_at<T>(new_scale, index(to)), factor);
+      if (!scales.shift) continue;
+      const float plain_shift =
+          zero_points ? reference::rn<T>(factor * shift[i])
+                      : recode_shift<T>(shift_format, factor, value_at<T>(shift, index(shift_format) + in_pairs));
+      const float found = is_tinygemm(to) ? value_at<T>(new_scale, index(to) + 1) : value_at<T>(new_shift, index(to));
+      all &= same(found, recode_shift<T>(to, factor, plain_shift));
+    }
+    expect(all, "scales " + name_of(from) + " to " + name_of(to) + name_of(Shape{n, groups}) + backend.name);
+  }
+}
+
+void test_all_scales() {
+  const Format formats[] = {plain(4), tinygemm_cuda(2), kAwq, kMarlin};
+  for (const Shape counts : {Shape{64, 1}, {192, 3}, {128, 35}, {8, 1}, {72, 17}}) {
+    for (const Format& from : formats) {
+      for (const Format& to : formats) {
+        if (!reference::holds(from, {counts.n, 128}) || !reference::holds(to, {counts.n, 128})) continue;
+        for (const Shifts shifts : {Shifts::kNone, Shifts::kOwn, Shifts::kPlain, Shifts::kZeroPoints}) {
+          if (shifts == Shifts::kNone && reference::is_tinygemm(to)) continue;
+          test_scales<BFloat16>(FloatType::kBFloat16, from, to, counts.n, counts.k, shifts);
+          test_scales<Float16>(FloatType::kFloat16, from, to, counts.n, counts.k, shifts);
+        }
+      }
+    }
+  }
+}
+
+// The last tile of a weight of over 2^32 bytes. Only the pages that it touches are ever backed.
+void test_cuda_indexes_with_64_bits(const Format& from, const Format& to) {
+  const Shape shape = {1 << 17, (1 << 16) + 128};
+  const auto allocate = [&] {
+    return std::unique_ptr<Byte, void (*)(void*)>(static_cast<Byte*>(std::malloc(shape.n * shape.k / 2)), std::free);
+  };
+  const auto source = allocate(), target = allocate();
+  const Index source_bit = reference::bit_of(from, shape, shape.n - 1, shape.k - 1);
+  const Index target_bit = reference::bit_of(to, shape, shape.n - 1, shape.k - 1);
+  source.get()[source_bit / 8] = Byte(11 << source_bit % 8);
+  const RepackJob job = {source.get(), from, target.get(), to, shape};
+  HostGrid<false>::run_block<cuda::RepackKernel>(job, unsigned(cuda::RepackKernel::blocks(job) - 1));
+  expect((target.get()[target_bit / 8] >> target_bit % 8 & 15) == 11, "64-bit " + name_of(from) + " to " + name_of(to));
+}
+
+template <class Call>
+void expect_refused(const std::string& what, Call call) {
+  try {
+    call();
+    expect(false, "refusing " + what);
+  } catch (const std::invalid_argument&) {
+    expect(true, what);
+  }
+}
+
+void test_refusals() {
+  Bytes a(4096 + 16), b(4096);
+  const Buffer source = {a.data(), 4096}, target = buffer(b);
+  const Launch &cpu = backends.front().launch, &gpu = backends.back().launch;
+  expect_refused("a short buffer", [&] { repack({{a.data(), 4095}, plain(4)}, {target, kAwq}, {64, 128}, cpu); });
+  expect_refused("a null buffer", [&] { repack({{nullptr, 4096}, plain(4)}, {target, kAwq}, {64, 128}, cpu); });
+  expect_refused("an overlap", [&] { repack({source, plain(4)}, {source, kAwq}, {64, 128}, cpu); });
+  expect_refused("a bad shape", [&] { repack({source, plain(4)}, {target, kMarlin}, {32, 256}, cpu); });
+  expect_refused("a negative shape", [&] { repack({source, plain(4)}, {target, kAwq}, {-64, -128}, cpu); });
+  expect_refused("an overflow",
+                 [&] { repack({source, plain(4)}, {target, kAwq}, {Index{1} << 40, Index{1} << 40}, cpu); });
+  expect_refused("mixed widths", [&] { repack({source, plain(4)}, {target, marlin8(false)}, {64, 128}, cpu); });
+  expect_refused("bad tiles", [&] { repack({source, plain(4)}, {target, tinygemm_cuda(0)}, {64, 128}, cpu); });
+  expect_refused("misalignment", [&] { repack({{a.data() + 4, 4096}, plain(4)}, {target, kAwq}, {64, 128}, gpu); });
+}
+
+}  // namespace
+
+int main() {
+  for (const std::string& isa : cpu::supported_isas())
+    backends.push_back({isa, {&cpu::kernels_for(isa), 3, 0, 0}, 0xCD});
+  backends.push_back({"cuda-source-forward", {&cuda::KernelTable<HostGrid<false>>::get(), 1, 0, 0}, 0x00});
+  backends.push_back({"cuda-source-reversed", {&cuda::KernelTable<HostGrid<true>>::get(), 1, 0, 0}, 0xFF});
+  for (const Backend& backend : backends) std::printf("testing %s\n", backend.name.c_str());
+
+  for (const auto& family : kFamilies) {
+    for (const Shape shape : kShapes) {
+      test_repack(family, shape);
+      for (const Format& format : family) {
+        if (!reference::holds(format, shape) || shape.n > 320) continue;
+        Index groups = 1 + generator() % 12;
+        while (shape.k % groups != 0) --groups;
+        test_dequantize<BFloat16>(FloatType::kBFloat16, format, shape, groups, generator() % 2);
+        test_dequantize<Float16>(FloatType::kFloat16, format, shape, 1, generator() % 2);
+        test_dequantize<Float32>(FloatType::kFloat32, format, shape, groups, generator() % 2);
+      }
+    }
+  }
+  test_all_scales();
+  for (const Format& format : {tinygemm_cpu(32, true), tinygemm_cuda(2), kAwq, kMarlin}) {
+    test_cuda_indexes_with_64_bits(plain(4), format);
+    test_cuda_indexes_with_64_bits(format, plain(4));
+  }
+  test_refusals();
+  std::printf("native: %d passed, %d failed\n", passed, failed);
+  return failed != 0;
+}
