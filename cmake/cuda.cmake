@@ -2,11 +2,11 @@
 #   QREPACK_CUDA           1 makes a missing nvcc an error, 0 leaves the kernels out
 #   TORCH_CUDA_ARCH_LIST   the architectures, as torch spells them
 
-# The default: each of these that nvcc knows, and PTX for the oldest, which any newer GPU can compile.
+# The default: sm_80 and what nvcc knows after it, and PTX for sm_75, which that and any newer GPU can compile.
 function(default_architectures result)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
   string(REGEX MATCHALL "[0-9]+" known "${known}")
-  set(architectures 80-real 80-virtual)
+  set(architectures 75-virtual 80-real)
   foreach(number ${known})
     # Code for X.0 also runs on X.y. 8.6 and 8.9 get their own, as they are the common consumer cards.
     if(number MATCHES "^(86|89)$" OR (number GREATER 80 AND number MATCHES "0$"))

@@ -22,6 +22,17 @@ def test_second_device():
     assert_succeeds("-m", "pytest", "-q", "tests/second_device", QREPACK_TEST_SECOND_DEVICE="1")
 
 
+@pytest.mark.skipif(not host_device.is_supported(), reason="this torch cannot define a device in Python")
+def test_the_gpu_tests_on_a_simulated_gpu():
+    assert " passed" in assert_succeeds("-m", "pytest", "-q", "tests/gpu", QREPACK_TEST_GPU="simulated")
+
+
+def test_the_gpu_tests_fail_when_a_gpu_is_required_and_absent():
+    result = run_python("-m", "pytest", "-qx", "tests/gpu", QREPACK_TEST_GPU="required", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1
+    assert "no CUDA device" in result.stdout
+
+
 def test_the_environment_can_force_the_portable_kernels():
     code = "from qrepack._core import native; print(native.current_isa())"
     assert assert_succeeds("-c", code, QREPACK_CPU_ISA="portable").strip() == "portable"

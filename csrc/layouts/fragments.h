@@ -43,7 +43,8 @@ struct Fragmented : Spec {
 
   // The first byte of the block that starts at row n and column k.
   QREPACK_INLINE Index block_byte(Index n, Index k) const {
-    constexpr Index kRows = Spec::block().n, kColumns = Spec::block().k;
+    // Unsigned, so that the divisions are plain shifts.
+    constexpr std::uint64_t kRows = Spec::block().n, kColumns = Spec::block().k;
     const Index index = Spec::kRowsOutermost ? n / kRows * (shape.k / kColumns) + k / kColumns
                                              : k / kColumns * (shape.n / kRows) + n / kRows;
     return index * kBlockBytes;

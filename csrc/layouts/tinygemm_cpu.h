@@ -37,9 +37,12 @@ struct TinyGemmCpu {
 
   QREPACK_INLINE static ScaleOrder scale_order(Index n, Index) { return ScaleOrder::pairs(n); }
 
-  QREPACK_INLINE Block block_at(Index first) const {
-    const Index rows = lesser(block_rows, shape.n - first);
-    return {first, rows, first * shape.k / 2, pairs_halves && rows == block_rows};
+  QREPACK_INLINE Block block_at(Index first_row) const {
+    return block_at(first_row, lesser(block_rows, shape.n - first_row));
+  }
+
+  QREPACK_INLINE Block block_at(Index first_row, Index rows) const {
+    return {first_row, rows, first_row * (shape.k >> 1), pairs_halves && rows == block_rows};
   }
 };
 

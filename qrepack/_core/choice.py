@@ -66,8 +66,10 @@ def why_not_run(format: Format, weight: WeightTraits, device: DeviceTraits) -> s
         return None if n % 128 == 0 and k % 64 == 0 else _why_not_multiples(weight, 64, 128)
     if weight.dtype != torch.float16:
         return f"its matmul takes torch.float16, and the weight is {weight.dtype}"
-    if group_size != 128 and (format.layout == "awq" or group_size != k):
+    if group_size != 128:
         return f"its matmul takes groups of 128, and the weight's have {group_size}"
+    if format.layout == "marlin" and k == group_size:
+        return "its matmul ignores the shifts of a weight with one group per row"
     return _why_not_multiples(weight, *((128, 256) if format.layout == "awq" else (256, 128)))
 
 

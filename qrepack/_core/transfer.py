@@ -13,14 +13,18 @@ from . import native
 
 
 class Transfer:
+    # Whether what was sent `to_repack` may stay in a model.
+    is_keepable = True
+
     def __init__(self, non_blocking: bool = False) -> None:
         self._non_blocking = non_blocking
 
     def send(self, tensors: Sequence[Tensor], device: torch.device, *, to_repack: bool = False) -> list[Tensor]:
         """Copies that share no memory with `tensors`. With `to_repack`, a kernel reads them next, and then they go."""
-        # A CPU kernel does not wait for a stream.
-        non_blocking = self._non_blocking and not (to_repack and device.type == "cpu")
-        return [native.copy_to(tensor, device, non_blocking) for tensor in tensors]
+        # Copies to a GPU arrive in order, so waiting for the last waits for all.
+        early = self._non_blocking or (device.type == "cuda" and all(tensor.is_cpu for tensor in tensors))
+        last = len(tensors) - 1
+        return [native.copy_to(t, device, early if i < last else self._non_blocking) for i, t in enumerate(tensors)]
 
 
 class StagedUpload(Transfer):
@@ -36,6 +40,7 @@ class StagedUpload(Transfer):
     `streams` is `torch.cuda`, or a stand-in for it.
     """
 
+    is_keepable = False
     SLOTS = 4
     SLOT_BYTES = 16 << 20
     _ALIGNMENT = 256

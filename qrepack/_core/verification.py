@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._errors import warn
 from . import native, ops
 from .choice import DeviceTraits
-from .formats import FORMATS, PLAIN, TINYGEMM_CPU, TINYGEMM_CUDA, Format
+from .formats import FORMATS, PLAIN, TINYGEMM_CPU, Format
 from .torch_dequantize import dequantize_bits
 
 _GROUP_SIZE = 32
@@ -21,15 +21,14 @@ _GROUP_SIZE = 32
 class _Sample:
     """A small qint4 weight. It is hashed, to leave the random generator alone, and its values are exact in bfloat16."""
 
-    def __init__(self, n: int, k: int) -> None:
+    def __init__(self, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> None:
         self.n, self.k, self.groups = n, k, k // _GROUP_SIZE
         self.codes = ((torch.arange(n * k) * 2654435761 % 2**32) >> 28).to(torch.uint8).view(n, k)
         self.plain = self.codes[: n // 2] | self.codes[n // 2 :] << 4
         group = torch.arange(n * self.groups).view(-1, 1)
-        self.scale, self.shift = (1 + group % 7).bfloat16(), (group % 61).bfloat16()
-        self.values = dequantize_bits(self.plain.view(-1, _GROUP_SIZE), 4, len(group), self.scale, self.shift).view(
-            n, k
-        )
+        self.scale, self.shift = (1 + group % 7).to(dtype), (group % 61).to(dtype)
+        grouped = self.plain.view(-1, _GROUP_SIZE)
+        self.values = dequantize_bits(grouped, 4, len(group), self.scale, self.shift).view(n, k)
 
     def pack(self, format: Format, device: torch.device | None = None) -> list[Tensor]:
         """The codes, then the scales."""
@@ -119,8 +118,9 @@ def check_cuda(device: torch.device, expected: DeviceTraits) -> DeviceTraits:
     """`expected`, less whatever fails on the device."""
     traits = expected
     with _real_tensors():
-        sample = _Sample(192, 256)
-        if traits.tinygemm and not _holds(lambda: _torch_reads_tinygemm_cuda(sample, device)):
+        # The kernels take other paths when half of the rows is not a multiple of 64.
+        samples, tinygemm = [_Sample(256, 256), _Sample(192, 256, torch.float16)], traits.tinygemm
+        if tinygemm and not _holds(lambda: _torch_reads_tinygemm_cuda(samples[0], tinygemm, device)):
             traits = traits._replace(tinygemm=None)
             warn(
                 f"qrepack's tinygemm_cuda layout does not match torch {torch.__version__} on {device}. qint4/bf16 "
@@ -132,7 +132,7 @@ def check_cuda(device: torch.device, expected: DeviceTraits) -> DeviceTraits:
                     f"qrepack's CUDA kernels cannot run on {device} ({reason}), so the CPU repacks for it. Rebuild "
                     "qrepack with an nvcc that the driver supports, and with this GPU in TORCH_CUDA_ARCH_LIST."
                 )
-        elif _holds(lambda: _cuda_kernels_agree(sample, device)):
+        elif _holds(lambda: all(_cuda_kernels_agree(sample, device) for sample in samples)):
             return traits
         else:
             warn(
@@ -141,35 +141,44 @@ def check_cuda(device: torch.device, expected: DeviceTraits) -> DeviceTraits:
     return traits._replace(has_qrepack_kernels=False)
 
 
-def _torch_reads_tinygemm_cuda(sample: _Sample, device: torch.device) -> bool:
+def _torch_reads_tinygemm_cuda(sample: _Sample, format: Format, device: torch.device) -> bool:
     two_per_byte = (sample.codes[:, ::2] << 4 | sample.codes[:, 1::2]).to(device)
-    for tiles, format in TINYGEMM_CUDA.items():
-        data, pairs = (tensor.to(device) for tensor in sample.pack(format))
-        if not _same([data], [torch._convert_weight_to_int4pack(two_per_byte, tiles)]):
-            return False
-        if not sample.is_read_by(torch._weight_int4pack_mm, data, pairs):
-            return False
-    return True
+    data, pairs = (tensor.to(device) for tensor in sample.pack(format))
+    theirs = torch._convert_weight_to_int4pack(two_per_byte, format.inner_k_tiles or 0)
+    return _same([data], [theirs]) and sample.is_read_by(torch._weight_int4pack_mm, data, pairs)
 
 
 def _cuda_kernels_agree(sample: _Sample, device: torch.device) -> bool:
+    cpu = torch.device("cpu")
     for format in FORMATS.values():
-        if format.layout == "plain":
+        if format is format.plain:
             continue
         if format.bits == 4:
             packed = sample.pack(format, device)
             if not (_same(packed, sample.pack(format)) and sample.comes_back(format, *packed)):
                 return False
-        elif not _same(_byte_results(sample, format, device), _byte_results(sample, format, torch.device("cpu"))):
+        elif not _same(_byte_results(sample, format, device), _byte_results(sample, format, cpu)):
             return False
-    return True
+    return _same(_plain_values(sample, device), _plain_values(sample, cpu))
+
+
+def _plain_values(sample: _Sample, device: torch.device) -> list[Tensor]:
+    """With scales that make every step round, with zero-points, and with the sample's bytes taken as 2-bit codes."""
+    data, n, k = sample.plain.to(device), sample.n, sample.k
+    values = []
+    for scale in (sample.scale / 3, sample.scale.float() / 3):
+        for shift in (sample.shift.to(scale.dtype) / 7, (sample.shift % 16).to(torch.uint8)):
+            sides = scale.to(device), shift.to(device)
+            values.append(ops.dequantize(data, PLAIN["qint4"].key, *sides, n, k, sample.groups))
+            values.append(ops.dequantize(data, PLAIN["qint2"].key, *sides, 2 * n, k, sample.groups // 2))
+    return values
 
 
 def _byte_results(sample: _Sample, format: Format, device: torch.device) -> list[Tensor]:
-    """Takes the sample's packed bytes as 8-bit codes, without the two that are NaN as float8. Covers fp16 as well."""
+    """Takes the sample's packed bytes as 8-bit codes, without the two that are NaN as float8."""
     key, plain_key, n, k = format.key, format.plain.key, sample.n, sample.k // 2
     codes = (sample.plain - (sample.plain % 128 == 127).to(torch.uint8)).to(device)
-    scale = (sample.scale[:n] / 3).half().to(device)
+    scale = (sample.scale[:n] / 3).to(device)
     data = ops.repack(codes, plain_key, key, n, k)
     shuffled = ops.convert_scales(scale, plain_key, None, plain_key, key, n, 1)
     return [data, *shuffled, ops.repack(data, key, plain_key, n, k), ops.dequantize(data, key, scale, None, n, k, 1)]

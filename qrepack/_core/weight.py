@@ -160,19 +160,23 @@ class Weight:
         """Crosses to another device once, and repacks on the faster side."""
         home = self.device
         if format is self._format:
-            return self if device == home and not copy else self._holding(transfer.send(self._tensors(), device))
+            return self if device == home and not copy else self._sent(device, transfer)
         workplace = _workplace(home, device)
-        arrived = (
-            self if workplace == home else self._holding(transfer.send(self._tensors(), workplace, to_repack=True))
-        )
+        arrived = self if workplace == home else self._sent(workplace, transfer, to_repack=True)
         repacked = arrived._repacked(format)
         if device != workplace:
-            return repacked._holding(transfer.send(repacked._tensors(), device))
-        if not copy and arrived is self:
+            return repacked._sent(device, transfer)
+        may_share = not copy if arrived is self else transfer.is_keepable
+        if may_share:
             return repacked
-        # What was sent to be repacked is not for keeping. See Note [Stream order of a load].
         shared = set(map(id, arrived._tensors()))
         return repacked._holding(native.copy_to(t, device) if id(t) in shared else t for t in repacked._tensors())
+
+    def _sent(self, device: torch.device, transfer: Transfer, to_repack: bool = False) -> Self:
+        # A CPU kernel waits for no stream, and one reads these bytes next, or in any later `state_dict()`.
+        if device.type == "cpu" and (to_repack or self._format is not self._format.plain):
+            transfer = _BLOCKING
+        return self._holding(transfer.send(self._tensors(), device, to_repack=to_repack))
 
     def _repacked(self, format: Format) -> Self:
         """Scales and shifts that keep their form are shared with this weight."""

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._core.devices import describe
+from .._errors import QRepackError
+
 # quanto's own `linear` for the weight's class.
 StockLinear = Callable[[Tensor, Any, Tensor | None], Tensor]
 
@@ -14,6 +17,12 @@ StockLinear = Callable[[Tensor, Any, Tensor | None], Tensor]
 def contiguous_linear(stock: StockLinear, input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """The kernels refuse or misread other strides."""
     return stock(input.contiguous(), weight, bias)
+
+
+def marlin_linear(stock: StockLinear, input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+    """quanto's kernel runs on the current device, wherever its tensors are."""
+    with torch.cuda.device_of(input):
+        return contiguous_linear(stock, input, weight, bias)
 
 
 def marlin8_linear(stock: StockLinear, input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -30,6 +39,11 @@ def awq_linear(stock: StockLinear, input: Tensor, weight: Any, bias: Tensor | No
         return stock(input, weight, bias)
     with torch.cuda.device(input.device):
         if torch.cuda.is_current_stream_capturing():  # The default stream cannot be captured.
+            if not describe(input.device).has_qrepack_kernels:
+                raise QRepackError(
+                    "An awq weight can run in a CUDA graph only with qrepack's CUDA kernels. Rebuild qrepack with "
+                    "nvcc, or load the model under `disable_optimizations()`."
+                )
             return functional.linear(input, weight.dequantize(), bias)
         return on_default_stream(lambda: stock(input, weight, bias), torch.cuda)
 

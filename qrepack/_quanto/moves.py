@@ -58,6 +58,12 @@ def _module_inside(subject: Any) -> nn.Module:
 
 
 def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) -> None:
+    if device.type == "cuda" and not non_blocking:
+        # Waiting once lets the Python of each weight overlap the copy of the one before.
+        try:
+            return _move_module(module, device, non_blocking=True)
+        finally:
+            torch.cuda.current_stream(device).synchronize()
     ties = _dense_ties(module)
     moved_ties: dict[int, Tensor] = {}
 

@@ -19,7 +19,7 @@ from .._core.weight import Weight
 from .._errors import LayoutError
 from .equality import same_weight
 from .fields import INNER_TENSORS, LABELS, assemble, build, labels_as_text, labels_from_text, read, why_unreadable
-from .linear import awq_linear, contiguous_linear, marlin8_linear
+from .linear import awq_linear, contiguous_linear, marlin8_linear, marlin_linear
 
 aten = torch.ops.aten
 # These arrive undecomposed in inference mode, where quanto would raise on one and dequantize for the other.
@@ -109,13 +109,12 @@ def _to_copy(
             f"The dtype of a quantized weight cannot be changed, here from {tensor.dtype} to {dtype}. "
             "Quantize the model in the dtype that it should run in."
         )
-    result = moved(tensor, device or tensor.device, non_blocking=non_blocking, copy=True)
-    if memory_format not in (None, torch.preserve_format) and isinstance(result, PlainQBytesTensor):
-        # Only unpacked codes have a memory format.
-        with inference(False):
-            weight = read(result, Weight)
-            return wrap(replace(weight, data=weight.data.contiguous(memory_format=memory_format)))
-    return result
+    with inference(False):
+        weight = read(tensor, Weight)
+        # Only unpacked codes have a memory format. It changes before the move, whose result may still be in flight.
+        if memory_format not in (None, torch.preserve_format) and weight._format.bits == 8 and weight.layout == "plain":
+            weight = replace(weight, data=weight.data.contiguous(memory_format=memory_format))
+        return wrap(weight.to(device or weight.device, non_blocking=non_blocking, copy=True))
 
 
 def unpickle(plain: Any, optimize: bool, requires_grad: bool, is_parameter: bool) -> Any:
@@ -198,7 +197,7 @@ class AWQTensor(Repackable, AWQWeightQBitsTensor):
 
 class MarlinTensor(Repackable, MarlinInt4WeightQBitsTensor):
     _stock = MarlinInt4WeightQBitsTensor
-    _linear = staticmethod(contiguous_linear)
+    _linear = staticmethod(marlin_linear)
 
 
 class Marlin8Tensor(Repackable, MarlinF8QBytesTensor):

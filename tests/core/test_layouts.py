@@ -7,30 +7,91 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qrepack import PackedWeight
 from tests.support import reference
-from tests.support.weights import assert_is_sample, assert_same_bits, from_parts, sample
+from tests.support.weights import (
+    FOUR_BIT_FORMATS,
+    assert_every_target_packs_sample,
+    assert_marlin8_round_trip,
+    assert_packs_sample,
+    assert_same_bits,
+    byte_sample,
+    format_name,
+    from_parts,
+    sample,
+)
 
 VARIANTS = list(reference.TINYGEMM_CPU_VARIANTS)
 HALF_TYPES = [torch.bfloat16, torch.float16]
 
 
+HASHES = (torch.arange(192 * 384) * 2654435761 % 2**32).view(192, 384)
+
+
+def digest_of(tensor):
+    return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()[:16]
+
+
 @pytest.mark.parametrize(
-    ("layout", "variant", "digest"),
+    ("layout", "options", "digest"),
     [
-        ("plain", None, "3d674e7c46c12688"),
-        ("tinygemm_cpu", "avx512", "6c30ee4c86be7162"),
-        ("tinygemm_cpu", "avx2", "1bafcff53379afa2"),
-        ("tinygemm_cpu", "default", "efd122809966eb22"),
-        ("tinygemm_cpu", "neon", "8af087fef36a0412"),
-        ("tinygemm_cpu", "sve256", "efd122809966eb22"),
+        ("plain", {}, "3d674e7c46c12688"),
+        ("tinygemm_cpu", {"variant": "avx512"}, "6c30ee4c86be7162"),
+        ("tinygemm_cpu", {"variant": "avx2"}, "1bafcff53379afa2"),
+        ("tinygemm_cpu", {"variant": "default"}, "efd122809966eb22"),
+        ("tinygemm_cpu", {"variant": "neon"}, "8af087fef36a0412"),
+        ("tinygemm_cpu", {"variant": "sve256"}, "efd122809966eb22"),
+        ("tinygemm_cuda", {}, "21f053ab758209ee"),
+        ("tinygemm_cuda", {"inner_k_tiles": 8}, "111e1cd6d57e2743"),
+        ("awq", {}, "fb5e4ef23f10a0bc"),
+        ("marlin", {}, "024aa525515dcf54"),
     ],
 )
-def test_digests(isa, layout, variant, digest):
-    codes = ((torch.arange(192 * 384) * 2654435761 % 2**32) >> 28).to(torch.uint8).view(192, 384)
+def test_digests(isa, layout, options, digest):
     side = torch.ones(192 * 3, 1, dtype=torch.bfloat16)
-    weight = from_parts(codes, side, side, 128).weight.repack("tinygemm_cpu", variant="avx512_msvc")
-    data = weight.repack(layout, variant=variant).data
-    assert hashlib.sha256(data.numpy().tobytes()).hexdigest()[:16] == digest
+    weight = from_parts((HASHES >> 28).byte(), side, side, 128).weight.repack("tinygemm_cpu", variant="avx512_msvc")
+    assert digest_of(weight.repack(layout, **options).data) == digest
+
+
+def test_the_marlin8_digest(isa):
+    stock = byte_sample("qfloat8_e4m3fn", HASHES.shape)
+    stock._data.view(torch.uint8).copy_(HASHES >> 24)
+    assert digest_of(PackedWeight.from_quanto(stock).repack("marlin8").data) == "83a9f38ee7c8e972"
+
+
+@pytest.mark.parametrize("format", FOUR_BIT_FORMATS, ids=format_name)
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize(("shape", "group_size"), [((192, 384), 128), ((128, 128), None)])
+def test_every_pair(isa, format, dtype, zero_points, shape, group_size):
+    source = sample(shape, group_size, dtype, zero_points=zero_points)
+    assert_every_target_packs_sample(source.weight.repack(format[0], **format[1]), source)
+
+
+@given(
+    blocks=st.integers(1, 40),
+    spans=st.integers(1, 5),
+    format=st.sampled_from([("tinygemm_cuda", 8, 32), ("awq", 4, 64), ("marlin", 64, 16)]),
+)
+def test_the_smallest_multiples(isa, blocks, spans, format):
+    layout, rows, columns = format
+    source = sample((rows * blocks, columns * spans), columns)
+    assert_packs_sample(source.weight.repack(layout), source)
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qfloat8_e4m3fn"])
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("shape", [(64, 16), (192, 400), (256, 256)], ids=str)
+def test_marlin8(isa, qtype, dtype, shape):
+    assert_marlin8_round_trip(byte_sample(qtype, shape, dtype), "cpu")
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"])
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, torch.float32])
+def test_plain_dequantize_of_every_byte(isa, qtype, dtype):
+    stock = byte_sample(qtype, (37, 259), dtype)
+    stock._data.view(torch.uint8)[:, :256] = torch.arange(256)
+    assert_same_bits(PackedWeight.from_quanto(stock).dequantize(), stock.dequantize())
 
 
 @given(
@@ -46,10 +107,8 @@ def test_chains_of_variants(isa, blocks, groups, group_size, chain, dtype, zero_
     weight = source.weight
     for variant in chain:
         weight = weight.repack("tinygemm_cpu", variant=variant)
-        assert_same_bits(weight.data, reference.pack_tinygemm_cpu(source.codes, variant))
-        assert_same_bits(weight.scale, reference.tinygemm_pairs(source.scale, source.shift, 16 * blocks))
-        assert_same_bits(weight.dequantize(), reference.dequantize(source.codes, source.scale, source.shift))
-        assert_is_sample(weight, source)
+        assert weight.variant == variant
+        assert_packs_sample(weight, source)
 
 
 @given(
@@ -78,10 +137,8 @@ def test_every_scale_bit_pattern(isa, dtype, zero_points):
         shift[::2] = scale.roll(1500 if dtype == torch.float16 else 200)[::2]  # Close enough for the sum to round.
     codes = (torch.arange(2**16 * 32) % 16).to(torch.uint8).view(256, -1)
     source = from_parts(codes, scale, shift, 32)
-    packed = source.weight.repack("tinygemm_cpu")
-    assert_same_bits(packed.scale, reference.tinygemm_pairs(scale, shift, 256))
-    assert_same_bits(packed.dequantize(), source.stock.dequantize())
-    assert_is_sample(packed, source)
+    assert_same_bits(source.weight.dequantize(), source.stock.dequantize())
+    assert_packs_sample(source.weight.repack("awq").repack("tinygemm_cpu"), source)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
@@ -89,9 +146,6 @@ def test_the_number_of_threads_changes_nothing(isa, threads):
     source, before = sample((1040, 4224)), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        packed = source.weight.repack("tinygemm_cpu", variant="avx2")
-        assert_same_bits(packed.data, reference.pack_tinygemm_cpu(source.codes, "avx2"))
-        assert_same_bits(packed.dequantize(), reference.dequantize(source.codes, source.scale, source.shift))
-        assert_is_sample(packed, source)
+        assert_packs_sample(source.weight.repack("tinygemm_cpu"), source)
     finally:
         torch.set_num_threads(before)

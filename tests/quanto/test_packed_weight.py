@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -66,6 +67,36 @@ def test_to_quanto_never_runs_another_cpus_variant(variant):
 def test_what_a_layout_cannot_hold(source, message):
     with pytest.raises(LayoutError, match=message):
         source().weight.repack("tinygemm_cpu")
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "shape", "message"),
+    [
+        ("tinygemm_cuda", {}, (12, 128), "multiple of 8 output features.*12"),
+        ("tinygemm_cuda", {"inner_k_tiles": 8}, (8, 64), "multiple of 128 input features.*64"),
+        ("tinygemm_cuda", {"inner_k_tiles": 3}, (8, 64), r"inner_k_tiles 3.*\[2, 4, 8\]"),
+        ("awq", {}, (4, 96), "multiple of 64 input features.*96"),
+        ("awq", {"variant": "avx2"}, (4, 64), "It has none"),
+        ("marlin", {}, (96, 128), "multiple of 64 output features.*96"),
+        ("marlin8", {}, (64, 128), "qint4.*qint8"),
+    ],
+)
+def test_what_the_gpu_layouts_cannot_hold(layout, options, shape, message):
+    with pytest.raises(LayoutError, match=message):
+        sample(shape, None).weight.repack(layout, **options)
+
+
+@pytest.mark.parametrize("layout", ["tinygemm_cuda", "awq", "marlin"])
+def test_to_quanto_says_where_a_layout_runs(layout):
+    with pytest.raises(LayoutError, match=f"cannot run the {layout} layout on cpu.*NVIDIA"):
+        sample().weight.repack(layout).to_quanto()
+
+
+def test_a_packed_weight_pickles_with_its_variant():
+    source = sample()
+    again = pickle.loads(pickle.dumps(source.weight.repack("tinygemm_cpu", variant="neon")))
+    assert again.variant == "neon"
+    assert_is_sample(again, source)
 
 
 def test_bad_requests_name_what_is_accepted():

@@ -95,5 +95,17 @@ def test_compile_works_where_it_does_for_quanto():
     assert_same_bits(output_of(torch.compile(model, backend="eager"), inputs), output_of(model, inputs))
 
 
+def test_only_unpacked_codes_take_a_memory_format():
+    def build():
+        return torch.nn.Sequential(torch.nn.Conv2d(32, 4, 3))
+
+    for qtype in ("qint4", "qint8"):
+        model = loaded(checkpoint_of(build(), qtype), build)
+        values = model[0].weight.dequantize().detach()
+        moved = model[0].weight.to(memory_format=torch.channels_last).dequantize()
+        assert moved.is_contiguous(memory_format=torch.channels_last) == (qtype == "qint8")
+        assert_same_bits(moved, values)
+
+
 def test_repr_names_the_layout():
     assert "tinygemm_cpu" in repr(sample().weight.to("cpu").to_quanto())

@@ -13,6 +13,9 @@ from torch.utils import backend_registration, dlpack
 
 # Bytes copied, by (source, destination), such as ("cpu", "sim:0").
 traffic = Counter()
+# If set, qrepack's operators run the CPU's kernels on the device's memory, and are counted.
+has_qrepack_kernels = False
+kernel_calls = Counter()
 
 _DLPACK_EXTENSION_DEVICE = 12
 _aten = torch.ops.aten
@@ -63,7 +66,9 @@ def _copy_from(source, destination, non_blocking=False):
 
 def _run_on_host(op, *args, **kwargs):
     if op.namespace == "qrepack":
-        raise NotImplementedError(f"{op} has no kernel for the sim device")
+        if not has_qrepack_kernels:
+            raise NotImplementedError(f"{op} has no kernel for the sim device")
+        kernel_calls[op.name()] += 1
     originals = {}
 
     def lower(value):

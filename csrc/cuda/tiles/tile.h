@@ -27,7 +27,7 @@ struct SharedTile {
   static constexpr int kPitch = kTileColumns + kVectorBytes;
 
   // Adds up, offset(a + b) == offset(a) + offset(b), as long as the rows do not carry into the next 16.
-  QREPACK_INLINE static constexpr int offset(int row, int column) {
+  QREPACK_INLINE static constexpr int offset(unsigned row, unsigned column) {
     return row * kPitch + row / 16 * kVectorBytes + column;
   }
 
@@ -59,7 +59,7 @@ struct Tile {
   }
 
   // How far into the second slab the second half starts.
-  QREPACK_INLINE int skew() const { return int(partner_row % kSlabRows); }
+  QREPACK_INLINE int skew() const { return int(partner_row) & (kSlabRows - 1); }
 
   QREPACK_INLINE Slab slab(int index) const {
     const Index first = index == 0 ? first_row : partner_row - skew() + (index - 1) * kSlabRows;

@@ -1,0 +1,99 @@
+import pytest
+import torch
+
+from qrepack._core import devices, native
+from qrepack._core.choice import DeviceTraits, WeightTraits, choose_format, why_not_run
+from qrepack._core.formats import MARLIN, MARLIN8, TINYGEMM_CPU, TINYGEMM_CUDA
+
+CPU = DeviceTraits("cpu", TINYGEMM_CPU["avx2"])
+AMPERE = devices.expected_of_nvidia((8, 6), "12.8", "linux")
+WINDOWS = devices.expected_of_nvidia((8, 9), "12.8", "win32")
+BF16 = WeightTraits("qint4", (3072, 3072), 128, torch.bfloat16)
+FP16 = BF16._replace(dtype=torch.float16)
+FP8 = WeightTraits("qfloat8_e4m3fn", (3072, 3072), None, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("weight", "device", "layout"),
+    [
+        (BF16, CPU, "tinygemm_cpu"),
+        (BF16._replace(shape=(1000, 3072)), CPU, "plain"),
+        (BF16._replace(shape=(1000, 3072)), AMPERE, "tinygemm_cuda"),
+        (BF16._replace(shape=(1004, 3072)), AMPERE, "plain"),
+        (BF16._replace(shape=(64, 128), group_size=None), AMPERE, "plain"),
+        (BF16._replace(shape=(64, 64, 4, 4)), AMPERE, "plain"),
+        (BF16._replace(group_size=64), AMPERE, "plain"),
+        (BF16._replace(zero_points=True), AMPERE, "plain"),
+        (BF16._replace(qtype="qint2"), AMPERE, "plain"),
+        (BF16._replace(dtype=torch.float32), CPU, "plain"),
+        (BF16, WINDOWS, "tinygemm_cuda"),
+        (BF16, AMPERE._replace(has_qrepack_kernels=False), "tinygemm_cuda"),
+        (BF16, devices.expected_of_nvidia((8, 0), "11.8", "linux"), "plain"),
+        (FP16, CPU, "plain"),
+        (FP16, AMPERE, "awq"),
+        (FP16._replace(zero_points=True), AMPERE, "awq"),
+        (FP16._replace(shape=(192, 1024)), AMPERE, "plain"),
+        (FP16._replace(shape=(128, 896)), AMPERE, "plain"),
+        (FP16, WINDOWS, "plain"),
+        (FP8, AMPERE, "marlin8"),
+        (FP8._replace(shape=(64, 128)), AMPERE, "marlin8"),
+        (FP8._replace(shape=(128, 64)), AMPERE, "marlin8"),
+        (FP8._replace(shape=(64, 64)), AMPERE, "plain"),
+        (FP8._replace(quantized_activations=True), AMPERE, "plain"),
+        (FP8._replace(dtype=torch.float32), AMPERE, "plain"),
+        (FP8._replace(qtype="qfloat8_e5m2"), AMPERE, "plain"),
+        (FP8._replace(qtype="qint8"), AMPERE, "plain"),
+        (FP8, CPU, "plain"),
+    ],
+)
+def test_the_choice(weight, device, layout):
+    assert choose_format(weight, device).layout == layout
+
+
+@pytest.mark.parametrize("weight", [BF16, FP16, FP8])
+def test_other_accelerators_get_plain(weight, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(devices, "_described", {})
+    others = [devices.describe(torch.device(kind, 0)) for kind in ("cuda", "mps", "xpu")]
+    assert others[0].kind == "rocm"
+    for device in [*others, devices.expected_of_nvidia((7, 5), "12.8", "linux")]:
+        assert choose_format(weight, device).layout == "plain"
+
+
+@pytest.mark.parametrize(
+    ("format", "weight", "reason"),
+    [
+        (MARLIN, BF16, "torch.float16"),
+        (MARLIN, FP16._replace(shape=(128, 256)), "multiple of 256 output features"),
+        (MARLIN, FP16._replace(group_size=64), "groups of 128"),
+        (MARLIN, FP16._replace(shape=(256, 128)), "ignores the shifts"),
+        (MARLIN8["qint8"], FP8._replace(qtype="qint8"), "only qfloat8_e4m3fn"),
+        (TINYGEMM_CUDA[8], FP16, "torch.bfloat16"),
+        (TINYGEMM_CPU["avx2"], BF16, "on a CPU"),
+    ],
+)
+def test_what_quanto_cannot_run(format, weight, reason):
+    assert reason in why_not_run(format, weight, AMPERE)
+
+
+def test_the_gpus_check_waits_until_a_capture_is_over(monkeypatch):
+    checked, capturing = [], [True]
+    monkeypatch.setattr(devices, "_described", {})
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing[0])
+    monkeypatch.setattr(devices, "check_cuda", lambda device, traits: checked.append(device) or traits)
+    gpu = torch.device("cuda", 0)
+    assert not devices.describe(gpu).has_qrepack_kernels
+    capturing[0] = False
+    with torch._subclasses.FakeTensorMode():
+        assert not devices.describe(gpu).has_qrepack_kernels
+    assert checked == []
+    assert devices.describe(gpu).has_qrepack_kernels
+    assert devices.describe(gpu).has_qrepack_kernels
+    assert checked == [gpu]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
+def test_without_a_driver_the_cuda_runtime_gives_a_reason():
+    assert ("cudaError" if native.lib.has_cuda else "without nvcc") in native.lib.why_cuda_unavailable(0)
