@@ -1,19 +1,31 @@
 """`patch` and `unpatch`."""
 
 from contextlib import AbstractContextManager, ExitStack
+from types import FunctionType
 from typing import Any
 
 import optimum.quanto
 
+from ._loading.module_code import overrides_load_state_dict
+from ._loading.requantize import requantize
 from ._quanto.fast_paths import TENSOR_OVERRIDES
 from ._quanto.overrides import Layer, Override, lock
 
+_stock_requantize = FunctionType(optimum.quanto.requantize.__code__, optimum.quanto.requantize.__globals__)
 
-def _requantize(model: Any, state_dict: Any, quantization_map: Any, device: Any = None) -> None:
+
+def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, device: Any) -> None:
+    if overrides_load_state_dict(model):  # quanto's way calls it, and still gets the fast weights.
+        _stock_requantize(model, state_dict, quantization_map, device)
+    else:
+        requantize(model, state_dict, quantization_map, device, strict=False)
+
+
+def _trampoline(model: Any, state_dict: Any, quantization_map: Any, device: Any = None) -> None:
     # This body runs with the globals of quanto's module.
-    from qrepack import requantize
+    from qrepack._patching import patched_requantize
 
-    requantize(model, state_dict, quantization_map, device, strict=False)
+    patched_requantize(model, state_dict, quantization_map, device)
 
 
 _PATCH = Layer(
@@ -26,7 +38,7 @@ _PATCH = Layer(
             optimum.quanto.requantize,
             "__code__",
             "model state_dict quantization_map device",
-            lambda original: _requantize.__code__,
+            lambda original: _trampoline.__code__,
         ),
     ],
 )

@@ -141,3 +141,34 @@ def test_quantized_diffusers_model(patch_and_forbid_slow_paths, tmp_path):
     model = QuantizedFlux.from_pretrained(tmp_path)
     assert_same_state(model.state_dict(), saved.state_dict())
     assert layout_of(model.transformer_blocks[0].attn.to_q.weight) == "tinygemm_cpu"
+
+
+def test_a_load_in_two_steps():
+    checkpoint, model = checkpoint_of(mlp()), on_meta(mlp)
+    qrepack.patch()
+    with pytest.warns(qrepack.QRepackWarning, match="NaN"):
+        quanto.requantize(model, {}, checkpoint.map)
+    assert output_of(model).isnan().all()
+    model.load_state_dict(checkpoint.state)
+    assert_same_bits(output_of(model), output_of(loaded(checkpoint)))
+
+
+def test_a_models_own_load_state_dict_is_called_or_named():
+    class Renaming(torch.nn.Sequential):
+        def load_state_dict(self, state, **options):
+            return super().load_state_dict({key.replace("beta", "bias"): t for key, t in state.items()}, **options)
+
+    checkpoint = checkpoint_of(mlp())
+    with pytest.warns(qrepack.QRepackWarning, match="Renaming overrides load_state_dict"):
+        loaded(checkpoint, lambda: Renaming(*mlp()))
+    legacy = checkpoint._replace(state={key.replace("bias", "beta"): t for key, t in checkpoint.state.items()})
+    qrepack.patch()
+    assert_same_state(loaded(legacy, lambda: Renaming(*mlp()), None, quanto.requantize).state_dict(), checkpoint.state)
+
+
+@pytest.mark.parametrize("qtype", ["qint4", "qint8"])
+def test_an_unfrozen_model_still_compiles(qtype):
+    model, inputs = mlp(torch.float32), torch.randn(3, 256)
+    quanto.quantize(model, weights=qtype)
+    qrepack.patch()
+    assert_same_bits(output_of(torch.compile(model, backend="eager"), inputs), output_of(model, inputs))

@@ -1,6 +1,8 @@
-"""Non-persistent buffers, such as a rotary embedding's `inv_freq`. No checkpoint has them."""
+"""Tensors that no checkpoint has: non-persistent buffers, such as a rotary `inv_freq`, and plain attributes."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -8,24 +10,51 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .slots import is_instance_of
 
+_REMEDY = (
+    "Assign it before loading, or build the model under accelerate's `init_empty_weights()`, which leaves it real."
+)
+_default_dtype_lock = threading.Lock()
 
-def place_unsaved_buffers(modules: dict[str, nn.Module], device: torch.device) -> None:
-    """Moves them to the device, after rebuilding those that are on `meta`."""
-    twins = _Twins(modules)
-    placed: dict[int, tuple[Tensor, Tensor]] = {}  # The original stays alive, so that its id is not reused.
+
+def place_unsaved_tensors(
+    modules: dict[str, nn.Module], device: torch.device, loaded: Mapping[int, Tensor], new_dtype: torch.dtype | None
+) -> None:
+    """Moves the buffers to the device, and rebuilds whatever is on `meta`.
+
+    `loaded` has the new tensors by the id of the skeleton's, for buffers that are another name for one of them.
+    `new_dtype` is the checkpoint's dtype, if the skeleton was built in another.
+    """
+    twins = _Twins(modules, new_dtype)
+    placed, originals = dict(loaded), []
     for path, module in modules.items():
+        prefix = path and f"{path}."
         for name in sorted(module._non_persistent_buffers_set):
             buffer = module._buffers.get(name)
-            if buffer is None:
-                continue
-            if id(buffer) not in placed:
-                key = f"{path}.{name}" if path else name
-                values = twins.rebuild(key, buffer) if buffer.is_meta and device.type != "meta" else buffer
-                placed[id(buffer)] = buffer, values.to(device, buffer.dtype)
-            module._buffers[name] = placed[id(buffer)][1]
+            if buffer is not None and id(buffer) not in placed:
+                originals.append(buffer)  # It stays alive, so that its id is not reused.
+                values = twins.rebuild(prefix + name, buffer) if buffer.is_meta and device.type != "meta" else buffer
+                if values is None:
+                    raise CheckpointError(
+                        f"{prefix}{name}: expected values in this non-persistent buffer, found it on the meta device. "
+                        f"No checkpoint holds it, and the model's library cannot rebuild it. {_REMEDY}"
+                    ) from twins.failure
+                placed[id(buffer)] = values.to(device)
+            if buffer is not None:
+                module._buffers[name] = placed[id(buffer)]
+        if device.type != "meta":
+            _rebuild_attributes(module, prefix, twins)
+
+
+def _rebuild_attributes(module: nn.Module, prefix: str, twins: "_Twins") -> None:
+    """These only warn, since one may be a cache. They stay on the CPU, where `Module.to` would leave them."""
+    for name, value in [item for item in vars(module).items() if type(item[1]) is Tensor and item[1].is_meta]:
+        if (values := twins.rebuild(prefix + name, value)) is not None:
+            vars(module)[name] = values
+        elif not module._forward_pre_hooks:  # weight_norm and its like compute their attribute in one.
+            warn(f"{prefix}{name} is a tensor on the meta device that no checkpoint holds. {_REMEDY}")
 
 
 class _WeightsOnMeta(TorchFunctionMode):
@@ -33,6 +62,17 @@ class _WeightsOnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **{**(kwargs or {}), "device": "meta"} if func is torch.empty else kwargs or {})
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
+    with _default_dtype_lock:
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(dtype or previous)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(previous)
 
 
 def _constructor(module: Any) -> Callable[[], nn.Module] | None:
@@ -44,33 +84,37 @@ def _constructor(module: Any) -> Callable[[], nn.Module] | None:
 
 
 class _Twins:
-    """Second, weightless instances of the library models inside a model. Their constructors compute the buffers."""
+    """Second, weightless instances of the library models inside a model. Their constructors compute the tensors."""
 
-    def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self._modules = modules
-        self._buffers: dict[str, dict[str, Tensor]] = {}
-        self._failure: Exception | None = None
+    def __init__(self, modules: dict[str, nn.Module], dtype: torch.dtype | None) -> None:
+        self._modules, self._dtype = modules, dtype
+        self._twins: dict[str, Any] = {}
+        self.failure: Exception | None = None
 
-    def rebuild(self, key: str, skeleton: Tensor) -> Tensor:
+    def rebuild(self, key: str, skeleton: Tensor) -> Tensor | None:
         parts = key.split(".")
         # Outermost first: an inner model may have been given more than its config.
         for depth in range(len(parts)):
-            values = self._buffers_of(".".join(parts[:depth])).get(".".join(parts[depth:]))
-            if values is not None and not values.is_meta and values.shape == skeleton.shape:
-                return values
-        raise CheckpointError(
-            f"{key}: expected values in this non-persistent buffer, found it on the meta device. No checkpoint holds "
-            "it, and the model's library cannot rebuild it. Assign it before loading, or build the model under "
-            "accelerate's `init_empty_weights()`, which leaves buffers real."
-        ) from self._failure
+            found = self._twin(".".join(parts[:depth]))
+            for part in parts[depth:]:
+                found = getattr(found, part, None)
+            if isinstance(found, Tensor) and not found.is_meta and found.shape == skeleton.shape:
+                # In a new dtype, the library decides which tensors follow it and which keep their precision.
+                return found if self._dtype else found.to(skeleton.dtype)
+        return None
 
-    def _buffers_of(self, path: str) -> dict[str, Tensor]:
-        if path not in self._buffers:
-            self._buffers[path] = {}
+    def _twin(self, path: str) -> Any:
+        if path not in self._twins:
+            self._twins[path] = None
             if construct := _constructor(self._modules[path]):
                 try:
-                    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _WeightsOnMeta():
-                        self._buffers[path] = dict(construct().named_buffers(remove_duplicate=False))
-                except Exception as error:  # Any constructor may run here. The error above reports its failure.
-                    self._failure = error
-        return self._buffers[path]
+                    with (
+                        torch.random.fork_rng(devices=[]),
+                        _default_dtype(self._dtype),
+                        torch.device("cpu"),
+                        _WeightsOnMeta(),
+                    ):
+                        self._twins[path] = construct()
+                except Exception as error:  # Any constructor may run here. The caller reports its failure.
+                    self.failure = error
+        return self._twins[path]

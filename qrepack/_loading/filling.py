@@ -82,6 +82,15 @@ class Filler:
         for slot, value in self._values.items():
             slot.table[slot.name] = value
 
+    def replacements(self) -> dict[int, Tensor]:
+        """The new tensors, by the id of the skeleton's."""
+        return {id(slot.skeleton): value for slot, value in self._values.items()}
+
+    def new_dtype(self) -> torch.dtype | None:
+        """The dtype that the checkpoint gave the first quantized weight, if the skeleton had another."""
+        slot = next((slot for slot in self._values if slot.spec), None)
+        return self._values[slot].dtype if slot and self._values[slot].dtype != slot.skeleton.dtype else None
+
     def _build(self, slot: Slot, stored: Weight | Tensor) -> None:
         self.bytes += stored.nbytes
         if isinstance(stored, Weight):
@@ -101,12 +110,17 @@ class Filler:
         return torch.empty_like(template, dtype=stored.dtype, device=self._device).copy_(stored)
 
     def _keep(self, slot: Slot) -> None:
-        if not why_unreadable(slot.skeleton):
-            check_frozen(slot, read(slot.skeleton, Weight))
-        if slot.skeleton.is_meta or slot.skeleton.device == self._device:
-            self._values[slot] = slot.skeleton
+        skeleton = slot.skeleton
+        if skeleton.is_meta and self._device.type != "meta":
+            # Left on meta, it would ignore a later load_state_dict, and some matmuls would return arbitrary numbers.
+            filling = torch.nan if skeleton.is_floating_point() else 0
+            return self._assign(slot, torch.full(skeleton.shape, filling, dtype=skeleton.dtype, device=self._device))
+        if not why_unreadable(skeleton):
+            check_frozen(slot, read(skeleton, Weight))
+        if skeleton.device == self._device:
+            self._values[slot] = skeleton
         else:
-            self._assign(slot, move_tensor(slot.skeleton.detach(), self._device))
+            self._assign(slot, move_tensor(skeleton.detach(), self._device))
 
     def _share(self, slot: Slot, donor: Slot) -> None:
         self._values[slot] = self._values[donor]

@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from .._errors import CheckpointError
@@ -26,6 +26,10 @@ def rewrite_entries(module: nn.Module, source: Source, prefix: str = "") -> None
                 rewrite_entries(child, source, f"{prefix}{name}.")
 
 
+def overrides_load_state_dict(model: nn.Module) -> bool:
+    return getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+
+
 def _has_own_loader(module: nn.Module) -> bool:
     return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict and not is_qmodule(module)
 
@@ -45,8 +49,11 @@ def _rewrite_subtree(root: nn.Module, entries: dict[str, Any], root_prefix: str,
 
 
 def _run_loader(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any, errors: list[str]) -> None:
-    """What the loader assigns is the caller's memory, so it goes back among the entries, to be checked and copied."""
+    """What the loader assigns goes back among the entries, to be checked and moved like any other tensor."""
     before = {name: tensor for _, name, tensor in persistent_tensors(module)}
+    for key in (prefix + name for name in before):  # The loader may write into what it has assigned.
+        if type(entries.get(key)) is Tensor:
+            entries[key] = entries[key].clone()
     missing: list[str] = []
     module._load_from_state_dict(entries, prefix, metadata, True, missing, [], errors)
     for table, name, tensor in list(persistent_tensors(module)):

@@ -53,9 +53,7 @@ def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> di
             )
         elif qmodule is not module:
             replacements[id(module)] = qmodule
-    if replacements:
-        for parent in modules.values():
-            parent._modules.update(
-                {name: replacements.get(id(child), child) for name, child in parent._modules.items()}
-            )
+    for parent in modules.values() if replacements else ():
+        for name, child in [item for item in parent._modules.items() if id(item[1]) in replacements]:
+            parent._modules[name] = replacements[id(child)]
     return unmatched

@@ -9,9 +9,9 @@ from .._core.devices import CPU, DeviceLike, resolve_device
 from .._core.transfer import transfer_for_load
 from .._errors import CheckpointError, warn
 from .._quanto.tensors import inference
-from .buffers import place_unsaved_buffers
+from .buffers import place_unsaved_tensors
 from .filling import Filler, GroupPlan, plan_group
-from .module_code import extra_state_owners, rewrite_entries, run_post_hooks, set_extra_state
+from .module_code import extra_state_owners, overrides_load_state_dict, rewrite_entries, run_post_hooks, set_extra_state
 from .quantization_map import apply_map, parse_map
 from .report import LoadReport
 from .rollback import restored_on_error
@@ -41,6 +41,12 @@ def requantize(
     quantizations, source = parse_map(quantization_map), Source(state_dict)
     device = _default_device(model) if device is None else resolve_device(device)
 
+    if overrides_load_state_dict(model):
+        warn(
+            f"{type(model).__name__} overrides load_state_dict, which qrepack.requantize does not call. If it changes "
+            "the keys or values, change them beforehand, or use quanto's requantize under qrepack.patch()."
+        )
+
     with inference(False), torch.no_grad(), restored_on_error(model):
         unmatched = apply_map(model, quantizations)
         if unmatched:
@@ -55,12 +61,12 @@ def requantize(
         if missing_keys:
             _complain(strict, _describe_missing(missing_keys, plans, source, strict))
         _warn_of_quantized_donors(plans, source)
-        place_unsaved_buffers(modules, device)
 
         with transfer_for_load(device) as transfer:
             filler = Filler(source, device, transfer)
             for plan in plans:
                 filler.fill(plan)
+        place_unsaved_tensors(modules, device, filler.replacements(), filler.new_dtype())
         filler.commit()
         set_extra_state(state_owners, source)
 
@@ -108,7 +114,7 @@ def _describe_missing(missing_keys: list[str], plans: list[GroupPlan], source: S
         return message + (f" It has these, which nothing uses: {_some(spare)}." if spare else "")
     on_meta = [slot.key for plan in plans for slot in plan.missing if slot.skeleton.is_meta]
     if on_meta:
-        return f"{message} These stay on the meta device, without values: {_some(on_meta)}."
+        return f"{message} These had no values, and are filled with NaN (integers with 0): {_some(on_meta)}."
     return f"{message} The model keeps the values that it had for them."
 
 

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -12,16 +13,18 @@ def restored_on_error(model: nn.Module) -> Iterator[None]:
 
     No tensor is copied, so the block must replace tensors and never write into them.
     """
-    saved = [
-        (module, vars(module).copy(), [vars(module)[name].copy() for name in _TABLES]) for module in model.modules()
-    ]
+    tables: list[Any] = []
+    for module in model.modules():
+        tables += [vars(module), *(vars(module)[name] for name in _TABLES)]
+    contents: list[Any] = [table.copy() if isinstance(table, dict | set) else dict(table.items()) for table in tables]
     try:
         yield
     except BaseException:
-        for module, attributes, tables in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            for name, content in zip(_TABLES, tables, strict=True):
-                attributes[name].clear()
-                attributes[name].update(content)
+        for table, content in zip(tables, contents, strict=True):
+            if isinstance(table, dict | set):
+                table.clear()
+                table.update(content)
+            else:  # TorchScript's tables have fixed keys.
+                for name in [name for name, value in table.items() if value is not content[name]]:
+                    table[name] = content[name]
         raise

@@ -1,9 +1,10 @@
 """The places of a model that a checkpoint fills, grouped by the ties between them."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._quanto.stored_weights import WeightSpec
@@ -42,16 +43,24 @@ def find_slots(modules: dict[str, nn.Module]) -> tuple[list[list[Slot]], list[st
             else:
                 slots[key] = Slot(key, table, name, tensor, WeightSpec.of(module, name))
 
-    groups: dict[int, list[Slot]] = {}
+    groups: dict[Hashable, list[Slot]] = {}
     for slot in slots.values():
-        groups.setdefault(id(slot.skeleton), []).append(slot)
+        groups.setdefault(_identity(slot.skeleton), []).append(slot)
     for first_key, second_key in _declared_ties(modules):
         if first_key in slots and second_key in slots:
-            first, second = groups[id(slots[first_key].skeleton)], groups[id(slots[second_key].skeleton)]
+            first, second = groups[_identity(slots[first_key].skeleton)], groups[_identity(slots[second_key].skeleton)]
             if first is not second and first[0].skeleton.shape == second[0].skeleton.shape:
                 first.extend(second)
-                groups.update((id(slot.skeleton), first) for slot in second)
+                groups.update((_identity(slot.skeleton), first) for slot in second)
     return list({id(group): group for group in groups.values()}.values()), empty_keys
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors: one object, or two over the same memory, as `a.data = b.data` makes them."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if is_dense and not tensor.is_meta and tensor.numel():
+        return type(tensor), tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
 
 
 def is_instance_of(module: nn.Module, library: str, class_name: str) -> bool:

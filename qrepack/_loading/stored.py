@@ -60,7 +60,7 @@ def _take_tensor(key: str, source: Source, device: torch.device) -> Tensor:
 def _kind(dtype: torch.dtype) -> str:
     if dtype.is_floating_point or dtype.is_complex:
         return "complex" if dtype.is_complex else "floating-point"
-    return "boolean" if dtype == torch.bool else "integer"
+    return "integer"
 
 
 def _checked_whole(slot: Slot, tensor: Tensor) -> Weight | Tensor:
@@ -73,4 +73,6 @@ def _checked_whole(slot: Slot, tensor: Tensor) -> Weight | Tensor:
         raise CheckpointError(
             f"{slot.key}: expected {dtype} or another {_kind(dtype)} dtype, found {tensor.dtype}. {_REMEDY}"
         )
+    if tensor.dtype != dtype and torch.bool in (tensor.dtype, dtype):  # Masks were once saved as uint8.
+        tensor = tensor.to(dtype)
     return tensor if why_unreadable(tensor) else check_frozen(slot, read(tensor, Weight))

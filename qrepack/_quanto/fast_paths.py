@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+import torch
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
 from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
 from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
@@ -38,6 +39,8 @@ def build_plain(cls: type, *args: Any, **kwargs: Any) -> Any:
 def _create(cls: type, original: _Function) -> Any:
     @wraps(original)
     def create(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # An unfrozen module calls this in its forward.
+            return original(*args, **kwargs)
         plain = build_plain(cls, *args, **kwargs)
         if why_unreadable(plain):
             return original(*args, **kwargs) if optimizations_enabled() else plain

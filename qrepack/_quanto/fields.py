@@ -44,7 +44,7 @@ def _format_of(tensor: Any) -> Format | None:
 
 def why_unreadable(tensor: Any) -> str | None:
     if not isinstance(tensor, QUANTIZED_WEIGHTS):
-        return f"it is a {type(tensor).__name__}, and only quanto's frozen weights are packed. Call `freeze` first"
+        return f"it is a {type(tensor).__name__}, not a packed weight. Pass the `weight` of a module after `freeze`"
     if tensor._axis != 0:
         return f"it is quantized along axis {tensor._axis}, and layouts are defined for axis 0. Quantize it along that"
     if _format_of(tensor) is None:
@@ -55,7 +55,7 @@ def why_unreadable(tensor: Any) -> str | None:
 def read(tensor: Any, cls: type[_Weight]) -> _Weight:
     if reason := why_unreadable(tensor):
         raise LayoutError(f"Cannot read this tensor: {reason}.")
-    format, fields = _format_of(tensor), vars(tensor)
+    format = _format_of(tensor)
     assert format is not None
     with torch._C.DisableTorchFunctionSubclass():
         shape, stride = tensor.shape, tensor.stride()
@@ -64,14 +64,14 @@ def read(tensor: Any, cls: type[_Weight]) -> _Weight:
     activations = tensor.activation_qtype.name if is_unpacked and tensor.activation_qtype else None
     return cls(
         tensor._data if is_unpacked else tensor._data._data,
-        _leaf(fields["_scale_shift" if format.interleaves_scales else "_scale"]),
-        _leaf(fields.get("_shift")),
+        _leaf(tensor._scale_shift if format.interleaves_scales else tensor._scale),
+        _leaf(getattr(tensor, "_shift", None)),
         shape,
-        fields.get("_group_size"),
+        getattr(tensor, "_group_size", None),
         format,
         stride,
         activations,
-        fields.get("_original_shift"),
+        getattr(tensor, "_original_shift", None),
     )
 
 

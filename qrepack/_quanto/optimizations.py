@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from optimum.quanto import WeightQBitsTensor
 from torch.utils._contextlib import context_decorator
+from typing_extensions import Never
 
 from .._core.switch import only_plain, optimizations_enabled
 from .._core.weight import Weight
@@ -68,6 +69,10 @@ class disable_optimizations:
 
     A context manager and a decorator. It nests, applies to the current thread or task alone, and needs no `patch()`.
     """
+
+    def __init__(self, *misplaced: Never) -> None:
+        if misplaced:
+            raise TypeError("disable_optimizations takes no arguments. As a decorator, write @disable_optimizations().")
 
     def __enter__(self) -> None:
         block = _block()

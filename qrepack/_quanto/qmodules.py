@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from optimum.quanto import AbsmaxOptimizer, MaxOptimizer, qtypes
 from optimum.quanto.nn import QConv2d, QLayerNorm, QLinear, QModuleMixin, quantize_module
+from optimum.quanto.nn.qmodule import _QMODULE_TABLE
 from torch import nn
 
 from .._core.devices import CPU
@@ -34,10 +35,12 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
 
     torch's own classes hand their state over. That keeps their hooks, and is many times faster than quanto's way.
     """
-    if isinstance(module, nn.LayerNorm) and quantization.activations is None:
+    counterpart = next((qcls for cls, qcls in _QMODULE_TABLE.items() if isinstance(module, cls)), None)
+    if counterpart is QLayerNorm and quantization.activations is None:
         return module
     # A `forward` that accelerate or torch.compile put on the instance would go on calling the float class's.
-    if type(module) in _COUNTERPARTS and not vars(module).keys() & {"forward", "_compiled_call_impl"}:
+    is_wrapped = not vars(module).keys().isdisjoint({"forward", "_compiled_call_impl"})
+    if counterpart is not None and counterpart is _COUNTERPARTS.get(type(module)) and not is_wrapped:
         qmodule = module if is_qmodule(module) else _successor(module)
         _configure(qmodule, quantization)
     elif (qmodule := quantize_module(module, *quantization)) is None:

@@ -97,12 +97,12 @@ def test_a_missing_key(key):
     del state[key]
     assert_refused(state, quantization_map, f"missing: {key}.*strict=False")
     name = key.partition("._")[0]
-    for model, message in [(mlp(), "keeps the values"), (on_meta(mlp), f"meta device, without values: {name}")]:
+    for model, message in [(mlp(), "keeps the values"), (on_meta(mlp), f"filled with NaN.*: {name}")]:
         kept = model.get_parameter(name)
         with pytest.warns(QRepackWarning, match=message) as caught:
             report = qrepack.requantize(model, state, quantization_map, strict=False)
         assert report.missing_keys == [key]
-        assert model.get_parameter(name) is kept
+        assert model.get_parameter(name).isnan().all() if kept.is_meta else model.get_parameter(name) is kept
         assert caught[0].filename == __file__
 
 

@@ -204,3 +204,35 @@ def test_loading_inside_the_meta_context_and_onto_meta():
         model = loaded(checkpoint)
     assert_same_state(model.state_dict(), checkpoint.state)
     assert layout_of(loaded(checkpoint, device="meta")[0].weight) == "plain"
+
+
+def test_a_registered_quantized_module_is_used(monkeypatch):
+    class Doubling(quanto.QLinear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    monkeypatch.setitem(quanto.nn.qmodule._QMODULE_TABLE, nn.Linear, Doubling)
+    assert_like_quanto(checkpoint_of(mlp()), mlp)
+
+
+def test_a_mask_saved_as_uint8():
+    checkpoint, model = checkpoint_of(mlp()), mlp()
+    model.register_buffer("mask", torch.zeros(2, dtype=torch.bool))
+    qrepack.requantize(model, {**checkpoint.state, "mask": torch.tensor([0, 1], dtype=torch.uint8)}, checkpoint.map)
+    assert_same_bits(model.mask, torch.tensor([False, True]))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_torchscript_submodule():
+    def build():
+        return nn.Sequential(nn.Linear(256, 8), torch.jit.script(nn.Conv1d(3, 3, 1)))
+
+    source, model = build(), build()
+    checkpoint, before = checkpoint_of(source), output_of(model)
+    model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        qrepack.requantize(model, *checkpoint)
+    assert_same_bits(output_of(model), before)
+    model = build()
+    qrepack.requantize(model, *checkpoint)
+    assert_same_bits(output_of(model), output_of(source))

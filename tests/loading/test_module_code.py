@@ -75,3 +75,14 @@ def test_extra_state():
     model = loaded(checkpoint_of(source), lambda: Counted(*mlp()))
     assert model.state == source.state
     assert model.state["steps"] is not source.state["steps"]
+
+
+def test_a_loader_that_writes_in_place_leaves_the_checkpoint_alone():
+    class Doubling(nn.LayerNorm):
+        def _load_from_state_dict(self, *arguments):
+            super()._load_from_state_dict(*arguments)
+            self.weight.data.mul_(2)
+
+    checkpoint = checkpoint_of(nn.Sequential(nn.LayerNorm(2)))
+    assert loaded(checkpoint, lambda: nn.Sequential(Doubling(2)))[0].weight.tolist() == [2, 2]
+    assert checkpoint.state["0.weight"].tolist() == [1, 1]

@@ -3,6 +3,7 @@ import torch
 from accelerate import init_empty_weights
 from optimum import quanto
 from torch import nn
+from transformers import M2M100Config, M2M100Model
 
 import qrepack
 from tests.support.libraries import tiny_llama, tiny_pixart
@@ -107,3 +108,37 @@ def test_a_buffer_that_nobody_can_rebuild_is_named(strict):
     model[1].table = torch.arange(3.0)
     qrepack.requantize(model, *checkpoint, strict=strict)
     assert model[1].table.tolist() == [0, 1, 2]
+
+
+def test_ties_through_memory_and_through_an_unsaved_name():
+    def build():
+        model = tied_head()
+        model[2].weight = nn.Parameter(model[0].weight.data)
+        model.register_buffer("saved", torch.randn(3))
+        model.register_buffer("alias", model.saved, persistent=False)
+        return model
+
+    model = build()
+    qrepack.requantize(model, *without(checkpoint_of(build(), exclude="2"), "2.weight"))
+    assert model[2].weight is model[0].weight
+    assert model.alias is model.saved
+
+
+def test_rebuilt_buffers_follow_the_checkpoints_dtype_as_their_library_would():
+    source = tiny_llama()
+    checkpoint = checkpoint_of(source, exclude="lm_head")
+    model = loaded(checkpoint, lambda: type(source)(source.config))
+    assert_same_bits(model.model.rotary_emb.inv_freq, source.model.rotary_emb.inv_freq)
+
+    config = M2M100Config(vocab_size=32, d_model=32, encoder_layers=1, decoder_layers=1, max_position_embeddings=8)
+    source = M2M100Model(config).bfloat16()
+    model = loaded(checkpoint_of(source), lambda: M2M100Model(config))
+    assert_same_bits(model.encoder.embed_positions.weights, source.encoder.embed_positions.weights)
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_plain_attribute_on_meta_is_named():
+    model = on_meta(mlp)
+    model[1].gain = torch.ones(3, device="meta")
+    with pytest.warns(qrepack.QRepackWarning, match=r"1\.gain is a tensor on the meta device"):
+        qrepack.requantize(model, *checkpoint_of(mlp()))
