@@ -3,7 +3,7 @@ import platform
 
 import torch
 
-from . import kernels, load, move
+from . import gpu, kernels, load, move
 from .measuring import print_table
 
 
@@ -11,18 +11,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="qrepack beside quanto and plain copies")
     parser.add_argument("--scale", type=float, default=0.1, help="share of FLUX's blocks; 1 is 6.3 GB (default 0.1)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each slow step (default 3)")
-    parser.add_argument("--only", choices=["load", "move", "kernels"], help="run one group")
+    parser.add_argument("--only", choices=["load", "move", "kernels", "models"], help="run one group")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     if options.scale <= 0 or options.repeats < 1:
         parser.error("--scale and --repeats must be positive")
 
-    groups = {
-        "load": lambda: load.run(options.scale, options.repeats),
-        "move": lambda: move.run(options.scale, options.repeats),
-        "kernels": kernels.run,
-    }
-    capability = torch.backends.cpu.get_cpu_capability()
-    print(f"torch {torch.__version__} ({capability}), {platform.machine()}, {torch.get_num_threads()} threads\n")
+    if options.device == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("there is no CUDA device")
+        device, hardware = torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_name()
+        groups = {"models": lambda: gpu.run(device, options.scale, options.repeats)}
+    else:
+        device, hardware = torch.device("cpu"), f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        groups = {
+            "load": lambda: load.run(options.scale, options.repeats),
+            "move": lambda: move.run(options.scale, options.repeats),
+        }
+    groups["kernels"] = lambda: kernels.run(device)
+    if options.only not in (None, *groups):
+        parser.error(f"the groups for {options.device} are {list(groups)}")
+    print(f"torch {torch.__version__}, {hardware}, {torch.get_num_threads()} threads\n")
     print_table([row for name, run in groups.items() if options.only in (None, name) for row in run()])
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for the FLUX.1 transformer: its layers and widths, with random qint4 codes and bf16 scales."""
+"""A stand-in for the FLUX.1 transformer: its layers and widths, with random codes and bf16 scales."""
 
 import torch
 from torch import Tensor, nn
@@ -35,25 +35,33 @@ def one_layer(outputs: int = WIDTH, inputs: int = WIDTH) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, outputs, device="meta", dtype=torch.bfloat16))
 
 
-def quantization_map(model: nn.Module) -> dict[str, dict[str, str]]:
-    entry = {"weights": "qint4", "activations": "none"}
+def quantization_map(model: nn.Module, qtype: str = "qint4") -> dict[str, dict[str, str]]:
+    entry = {"weights": qtype, "activations": "none"}
     return {name: entry for name, module in model.named_modules() if isinstance(module, nn.Linear)}
 
 
-def random_checkpoint(model: nn.Module) -> dict[str, Tensor]:
+def _random_bytes(rows: int, columns: int) -> Tensor:
+    return torch.empty(rows, columns // 8, dtype=torch.int64).random_(-(2**63), None).view(torch.uint8)
+
+
+def _random_weight(n: int, k: int, qtype: str) -> dict[str, Tensor]:
+    if qtype != "qint4":
+        codes = _random_bytes(n, k).view(torch.int8 if qtype == "qint8" else torch.float8_e4m3fn)
+        return {"_data": codes, "_scale": ((torch.rand(n, 1) + 1) / 1024).bfloat16()}
+    columns = min(GROUP_SIZE, k)
+    rows = n * k // columns
+    scale = (torch.rand(rows, 1) + 1) / 128
+    shift = scale * (6 + 4 * torch.rand(rows, 1))
+    return {"_data._data": _random_bytes(rows // 2, columns), "_scale": scale.bfloat16(), "_shift": shift.bfloat16()}
+
+
+def random_checkpoint(model: nn.Module, qtype: str = "qint4") -> dict[str, Tensor]:
     checkpoint, quantized = {}, quantization_map(model)
     for key, parameter in model.named_parameters():
         owner, _, name = key.rpartition(".")
-        if owner not in quantized or name != "weight":
+        if owner in quantized and name == "weight":
+            checkpoint |= {f"{key}.{part}": tensor for part, tensor in _random_weight(*parameter.shape, qtype).items()}
+            checkpoint |= {f"{owner}.{end}_scale": torch.ones((), dtype=torch.bfloat16) for end in ("input", "output")}
+        else:
             checkpoint[key] = torch.randn(parameter.shape, dtype=torch.bfloat16)
-            continue
-        columns = min(GROUP_SIZE, parameter.shape[1])
-        rows = parameter.numel() // columns
-        words = torch.empty(rows // 2, columns // 8, dtype=torch.int64).random_(-(2**63), None)
-        scale = (torch.rand(rows, 1) + 1) / 128
-        checkpoint[f"{key}._data._data"] = words.view(torch.uint8)
-        checkpoint[f"{key}._scale"] = scale.bfloat16()
-        checkpoint[f"{key}._shift"] = (scale * (6 + 4 * torch.rand(rows, 1))).bfloat16()
-        checkpoint[f"{owner}.input_scale"] = torch.ones((), dtype=torch.bfloat16)
-        checkpoint[f"{owner}.output_scale"] = torch.ones((), dtype=torch.bfloat16)
     return checkpoint

@@ -1,6 +1,7 @@
-"""Repacking and dequantizing one weight, scales and allocation included, over enough weights to leave the cache."""
+"""Every pair of layouts, scales and allocation included, over enough weights to leave the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,56 +12,89 @@ from qrepack import PackedWeight
 from . import flux
 from .measuring import Row, medians, seconds_of, time_beside
 
-_SHAPES = [(3072, 3072), (12288, 3072), (3072, 12288)]
+_LAYOUTS = {
+    "qint4": ["plain", "tinygemm_cpu", "tinygemm_cuda", "awq", "marlin"],
+    "qint8": ["plain", "marlin8"],
+    "qfloat8_e4m3fn": ["plain", "marlin8"],
+}
+_SHAPE = (12288, 3072)
+_OTHER_SHAPES = [(3072, 3072), (3072, 12288)]
 _ROTATION_BYTES = 400e6
-_ROUNDS = 9
+_ROUNDS = 11
+_Step = Callable[[PackedWeight], Any]
 
 
-def _plain_weights(shape: tuple[int, int]) -> list[PackedWeight]:
+def _weights(qtype: str, shape: tuple[int, int], device: torch.device) -> list[PackedWeight]:
     model = flux.one_layer(*shape)
-    with qrepack.disable_optimizations():
-        qrepack.requantize(model, flux.random_checkpoint(model), flux.quantization_map(model))
-    weight = PackedWeight.from_quanto(model[0].weight)
-    return [weight.to("cpu", "plain", copy=True) for _ in range(round(_ROTATION_BYTES / weight.nbytes))]
+    qrepack.requantize(model, flux.random_checkpoint(model, qtype), flux.quantization_map(model, qtype))
+    weight = PackedWeight.from_quanto(model[0].weight).repack("plain")
+    return [weight.to(device, "plain", copy=True) for _ in range(round(_ROTATION_BYTES / weight.nbytes))]
 
 
-def _rotating(step: Callable[[PackedWeight], Any], weights: Sequence[PackedWeight]) -> Callable[[], float]:
-    """Each result replaces an old one, so the outputs leave the cache too, but mostly reuse mapped pages."""
+def _rotating(step: _Step, weights: Sequence[PackedWeight]) -> Callable[[], float]:
+    """Seconds per weight. Each result replaces an old one, so outputs leave the cache too, but reuse mapped pages."""
     results: list[Any] = [None] * len(weights)
 
-    def run() -> float:
+    def replace(index: int) -> None:
+        results[index] = step(weights[index])
+
+    def run_on_cpu() -> float:
         total = 0.0
-        for index, weight in enumerate(weights):
+        for index in range(len(weights)):
             results[index] = None
-            total += seconds_of(lambda index=index, weight=weight: results.__setitem__(index, step(weight)))
+            total += seconds_of(partial(replace, index))
         return total / len(weights)
 
-    return run
+    if weights[0].device.type != "cuda":
+        return run_on_cpu
+    # A kernel takes less time than the Python that launches it, so a captured graph is replayed.
+    step(weights[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for index in range(len(weights)):
+            replace(index)
+
+    def replay() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # Keeps the GPU busy while the timed replay is queued.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / len(results)
+
+    return replay
 
 
 def _clone(weight: PackedWeight) -> Any:
-    return weight.data.clone(), weight.scale.clone(), weight.shift.clone()
+    return [tensor.clone() for tensor in (weight.data, weight.scale, weight.shift) if tensor is not None]
 
 
-def _run_shape(shape: tuple[int, int]) -> list[Row]:
-    plain = _plain_weights(shape)
-    packed = [weight.repack("tinygemm_cpu") for weight in plain]
-    quarter = len(plain) // 4  # Dequantized weights are four times as large.
-    repacks = {
-        "plain -> tinygemm_cpu": _rotating(lambda weight: weight.repack("tinygemm_cpu"), plain),
-        "tinygemm_cpu -> plain": _rotating(lambda weight: weight.repack("plain"), packed),
-    }
-    dequantizations = {
-        "dequantize plain": _rotating(PackedWeight.dequantize, plain[:quarter]),
-        "dequantize tinygemm_cpu": _rotating(PackedWeight.dequantize, packed[:quarter]),
-    }
-    fill = _rotating(lambda weight: torch.ones(shape, dtype=weight.dtype), plain[:quarter])
-    rows = []
-    for steps, floor, floor_step in [(repacks, "clone", _rotating(_clone, plain)), (dequantizations, "fill", fill)]:
-        times = medians({floor: floor_step, **steps}, _ROUNDS)
-        rows += [time_beside(f"{name}, {shape[0]} x {shape[1]}", times[name], floor, times[floor]) for name in steps]
+def _fill(weight: PackedWeight) -> Any:
+    return torch.ones(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
+def _compare(steps: dict[str, _Step], floor: _Step, weights: Sequence[PackedWeight]) -> Iterable[Row]:
+    name = floor.__name__.lstrip("_")
+    times = medians({what: _rotating(step, weights) for what, step in {name: floor, **steps}.items()}, _ROUNDS)
+    n, k = weights[0].shape
+    return (time_beside(f"{weights[0].qtype} {what}, {n} x {k}", times[what], name, times[name]) for what in steps)
+
+
+def _pairs(qtype: str, layouts: list[str], shape: tuple[int, int], device: torch.device) -> Iterable[Row]:
+    weights = _weights(qtype, shape, device)
+    for source in layouts:
+        weights = [weight.repack(source) for weight in weights]
+        others = [layout for layout in layouts if layout != source]
+        yield from _compare(
+            {f"{source} -> {to}": partial(PackedWeight.repack, layout=to) for to in others}, _clone, weights
+        )
+        if shape == _SHAPE:  # Dequantized weights are up to four times as large.
+            yield from _compare({f"{source} -> floats": PackedWeight.dequantize}, _fill, weights[: len(weights) // 2])
+
+
+def run(device: torch.device) -> list[Row]:
+    rows = [row for qtype, layouts in _LAYOUTS.items() for row in _pairs(qtype, layouts, _SHAPE, device)]
+    if device.type == "cpu":
+        rows += [row for shape in _OTHER_SHAPES for row in _pairs("qint4", ["plain", "tinygemm_cpu"], shape, device)]
     return rows
-
-
-def run() -> list[Row]:
-    return [row for shape in _SHAPES for row in _run_shape(shape)]

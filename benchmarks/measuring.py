@@ -50,7 +50,7 @@ def seconds_of(step: Callable[[], Any]) -> float:
     return elapsed
 
 
-def medians(steps: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+def medians(steps: Mapping[Any, Callable[[], float]], repeats: int) -> dict[Any, float]:
     """The steps take turns, so that a slow moment of the machine hits them all."""
     samples = [[step() for step in steps.values()] for _ in range(repeats)]
     return dict(zip(steps, map(statistics.median, zip(*samples, strict=True)), strict=True))
