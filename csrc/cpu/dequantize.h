@@ -18,10 +18,8 @@ class Dequantizer {
       const Index group = k / job_.group_size;
       const Index count = lesser(end, (group + 1) * job_.group_size) - k;
       for (const Panel& panel : tile.panels) {
-        if (panel.rows == 0) continue;
-        Lookahead<kBytes> lookahead(output(panel.first_row, k), job_.shape.k, k);
         for (Index n = panel.first_row; n < panel.end_row(); ++n) {
-          if (k == tile.first_column) lookahead.step();
+          if (k == tile.first_column) prefetch_next_tile<kBytes>(output(n, k));
           write_run(n * job_.groups + group, panel.row(n) + (k - tile.first_column), count, output(n, k));
         }
       }

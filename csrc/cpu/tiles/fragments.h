@@ -63,14 +63,14 @@ struct Tiles<Fragmented<Spec>> {
   static QREPACK_INLINE void for_each_unit(Layout layout, Data* data, AnyTile& tile, Visit visit) {
     constexpr Index kRows = Spec::block().n, kColumns = Spec::block().k;
     const Index first_column = tile.first_column, columns = tile.columns;
-    const Index next_block = layout.block_byte(0, kColumns), next_tile = layout.block_byte(0, Panel::kColumns);
+    const Index next_block = layout.block_byte(0, kColumns), two_tiles = layout.block_byte(0, 2 * Panel::kColumns);
     for (auto& panel : tile.panels) {
       if (panel.rows == 0) continue;
       for (Index n = panel.first_row - panel.first_row % kRows, end = panel.end_row(); n < end; n += kRows) {
         auto* const row = panel.row(n);
         Index byte = layout.block_byte(n, first_column);
         for (Index k = 0; k < columns; k += kColumns, byte += next_block) {
-          prefetch_range(address_of(data) + byte + next_tile, Layout::kBlockBytes);
+          prefetch_range(address_of(data) + byte + two_tiles, Layout::kBlockBytes);
           for (int u = 0; u < Layout::kUnits; u += Bytes::kSize / kLaneBytes) {
             visit(data + byte + u * Layout::kUnitBytes, row + k + distance(Spec::unit(u)), layout.flipped_bits);
           }

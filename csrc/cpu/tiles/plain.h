@@ -29,55 +29,66 @@ struct Tiles<Plain> {
   }
 
  private:
+  // Calls vector(k) for each whole vector of a row, and byte(k) for the rest. A full row is unrolled.
+  template <class Vector, class Single>
+  static QREPACK_INLINE void for_each_column(Index columns, Vector vector, Single byte) {
+    if (columns == Panel::kColumns) {
+      for (Index k = 0; k < Panel::kColumns; k += Bytes::kSize) vector(k);
+      return;
+    }
+    Index k = 0;
+    for (; k + Bytes::kSize <= columns; k += Bytes::kSize) vector(k);
+    for (; k < columns; ++k) byte(k);
+  }
+
   template <bool TwoNibbles>
   static void write_rows(Plain layout, Byte* data, const Tile& tile, const Panel& first, const Panel& second) {
     if (first.rows == 0) return;
-    const Index columns = tile.columns, vector_columns = tile.vector_columns();
     const Byte *low = first.row(first.first_row), *high = second.row(second.first_row);
     Index byte = layout.locate(first.first_row, tile.first_column).byte;
-    Lookahead<1> lookahead(data + byte, layout.shape.k, tile.first_column);
-    for (Index rows = first.rows; rows > 0; --rows) {
+    for (Index rows = first.rows, columns = tile.columns; rows > 0; --rows) {
       Byte* to = data + byte;
-      lookahead.step();
-      Index k = 0;
-      for (; k < vector_columns; k += Bytes::kSize) {
-        (TwoNibbles ? join_nibbles(Bytes::load(low + k), Bytes::load(high + k)) : Bytes::load(low + k)).store(to + k);
-      }
-      for (; k < columns; ++k) to[k] = TwoNibbles ? Byte(low[k] | high[k] << 4) : low[k];
+      prefetch_next_tile<1>(to);
+      for_each_column(
+          columns,
+          [=](Index k) {
+            const Bytes codes = Bytes::load(low + k);
+            (TwoNibbles ? join_nibbles(codes, Bytes::load(high + k)) : codes).store(to + k);
+          },
+          [=](Index k) { to[k] = TwoNibbles ? Byte(low[k] | high[k] << 4) : low[k]; });
       low += Panel::kColumns, high += Panel::kColumns, byte += layout.shape.k;
     }
   }
 
   static void read_both_nibbles(Plain layout, const Byte* data, Tile& tile) {
     Panel &first = tile.panels[0], &second = tile.panels[1];
-    const Index columns = tile.columns, vector_columns = tile.vector_columns();
     Byte *low = first.row(first.first_row), *high = second.row(second.first_row);
-    const Byte* from = data + layout.locate(first.first_row, tile.first_column).byte;
-    Lookahead<1> lookahead(from, layout.shape.k, tile.first_column);
-    for (Index rows = first.rows; rows > 0; --rows) {
-      lookahead.step();
-      Index k = 0;
-      for (; k < vector_columns; k += Bytes::kSize) {
-        const Bytes both = Bytes::load(from + k);
-        both.field(0, 4).store(low + k);
-        both.field(4, 4).store(high + k);
-      }
-      for (; k < columns; ++k) low[k] = from[k] & 15, high[k] = from[k] >> 4;
-      low += Panel::kColumns, high += Panel::kColumns, from += layout.shape.k;
+    Index byte = layout.locate(first.first_row, tile.first_column).byte;
+    for (Index rows = first.rows, columns = tile.columns; rows > 0; --rows) {
+      const Byte* from = data + byte;
+      prefetch_next_tile<1>(from);
+      for_each_column(
+          columns,
+          [=](Index k) {
+            const Bytes both = Bytes::load(from + k);
+            both.field(0, 4).store(low + k);
+            both.field(4, 4).store(high + k);
+          },
+          [=](Index k) { low[k] = from[k] & 15, high[k] = from[k] >> 4; });
+      low += Panel::kColumns, high += Panel::kColumns, byte += layout.shape.k;
     }
   }
 
   static void read_panel(Plain layout, const Byte* data, const Tile& tile, Panel& panel) {
-    const Index columns = tile.columns, vector_columns = tile.vector_columns(), bytes = layout.bytes();
+    const Index bytes = layout.bytes();
     Position at = layout.locate(panel.first_row, tile.first_column);
     Byte* to = panel.row(panel.first_row);
-    Lookahead<1> lookahead(data + at.byte, layout.shape.k, tile.first_column);
-    for (Index rows = panel.rows; rows > 0; --rows) {
+    for (Index rows = panel.rows, columns = tile.columns; rows > 0; --rows) {
       const Byte* from = data + at.byte;
-      lookahead.step();
-      Index k = 0;
-      for (; k < vector_columns; k += Bytes::kSize) Bytes::load(from + k).field(at.bit, layout.bits).store(to + k);
-      for (; k < columns; ++k) to[k] = Byte((from[k] >> at.bit) & ((1 << layout.bits) - 1));
+      prefetch_next_tile<1>(from);
+      for_each_column(
+          columns, [=](Index k) { Bytes::load(from + k).field(at.bit, layout.bits).store(to + k); },
+          [=](Index k) { to[k] = Byte((from[k] >> at.bit) & ((1 << layout.bits) - 1)); });
       to += Panel::kColumns, at.byte += layout.shape.k;
       if (at.byte >= bytes) at = {at.byte - bytes, at.bit + layout.bits};
     }

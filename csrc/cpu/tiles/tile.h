@@ -43,22 +43,11 @@ struct Tile {
   QREPACK_INLINE Index vector_columns() const { return columns - columns % Bytes::kSize; }
 };
 
-// A tile of a row-major matrix touches more rows than hardware prefetchers follow. Each tile therefore prefetches its
-// share of the next band of rows, in the order of the addresses: one step for each row that it handles.
+// A tile of a row-major matrix touches more rows than hardware prefetchers follow, so each row fetches its next piece.
 template <Index ElementBytes>
-class Lookahead {
- public:
-  QREPACK_INLINE Lookahead(const Byte* tile_start, Index row_length, Index first_column)
-      : next_(address_of(tile_start) + (Panel::kRows * (row_length + first_column) - first_column) * ElementBytes) {}
-
-  QREPACK_INLINE void step() {
-    prefetch_range(next_, Panel::kColumns * ElementBytes);
-    next_ += Panel::kColumns * ElementBytes;
-  }
-
- private:
-  std::uintptr_t next_;
-};
+QREPACK_INLINE void prefetch_next_tile(const Byte* row) {
+  prefetch_range(address_of(row) + Panel::kColumns * ElementBytes, Panel::kColumns * ElementBytes);
+}
 
 // Where the second half starts for a writer that needs whole panels.
 QREPACK_INLINE Index aligned_second_half(Shape shape) {
