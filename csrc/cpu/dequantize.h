@@ -94,7 +94,7 @@ template <class T, class From>
 void dequantize_tiles(From from, const DequantizeJob& job, int threads) {
   const Dequantizer<T> dequantizer(job);
   // Floats can be written in any order, so the reader gets the tiles that suit it.
-  for_each_tile(job.shape, Tiles<From>::second_half(from), threads, [=](Tile& tile) {
+  for_each_tile<Cached>(job.shape, Tiles<From>::second_half(from), threads, [=](Tile& tile) {
     Tiles<From>::read(from, job.source, tile);
     dequantizer.write(tile);
   });

@@ -1,23 +1,33 @@
 // Any layout to any other: a reader composed with a writer. See Note [Tiles].
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/tiles/all.h"
 #include "kernels.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-template <class From, class To>
+// A smaller output is likely to be in the cache, and to be read from there next.
+constexpr Index kStreamedBytes = 2 << 20;
+
+template <class Output, class From, class To>
 void repack_tiles(From from, const Byte* source, To to, Byte* target, int threads) {
-  for_each_tile(to.shape, Tiles<To>::second_half(to), threads, [=](Tile& tile) {
+  for_each_tile<Output>(to.shape, Tiles<To>::second_half(to), threads, [=](Tile& tile) {
     Tiles<From>::read(from, source, tile);
-    Tiles<To>::write(to, target, tile);
+    Tiles<To>::template write<Output>(to, target, tile);
   });
 }
 
 inline void repack_codes(const RepackJob& job, const Launch& launch) {
+  using Large = std::conditional_t<Bytes::kCanStream, Streamed<Bytes>, Cached>;
+  const bool fills_lines = address_of(job.target) % kCacheLine == 0 && job.shape.k % kCacheLine == 0;
   visit_layout(job.source_format, job.shape, [&](auto from) {
-    visit_layout(job.target_format, job.shape,
-                 [&](auto to) { repack_tiles(from, job.source, to, job.target, launch.threads); });
+    visit_layout(job.target_format, job.shape, [&](auto to) {
+      if (fills_lines && to.bytes() >= kStreamedBytes)
+        return repack_tiles<Large>(from, job.source, to, job.target, launch.threads);
+      repack_tiles<Cached>(from, job.source, to, job.target, launch.threads);
+    });
   });
 }
 

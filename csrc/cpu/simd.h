@@ -2,6 +2,7 @@
 //
 //   Bytes          kSize bytes, as lanes of 16. Shuffles stay inside a lane.
 //     field        `width` bits of each byte, from bit `first` up
+//     stream       if kCanStream: an aligned store past the cache, visible to other threads after finish_streams
 //     evens_first  the bytes at even places, then those at odd ones
 //   zip_low, zip_high<Width>  the first or second halves of two vectors, interleaved in elements of 1, 4 or 8 bytes
 //   join_nibbles   of two vectors of values under 16
@@ -39,6 +40,27 @@ QREPACK_INLINE void prefetch_range(std::uintptr_t begin, Index bytes) {
 #endif
   }
 }
+
+// The two ways to write an output. An ordinary store first reads its cache line, so it moves half as many bytes again
+// as a copy. A stream does not, but it must fill each line before it goes far.
+struct Cached {
+  static QREPACK_INLINE void put(Bytes vector, Byte* to) { vector.store(to); }
+  static QREPACK_INLINE void put_lanes(Bytes vector, Byte* to, Index lane_stride) {
+    vector.store_lanes(to, lane_stride);
+  }
+  static constexpr bool kPrefetches = true;
+  static QREPACK_INLINE void finish() {}
+};
+
+template <class Vector>
+struct Streamed {
+  static QREPACK_INLINE void put(Vector vector, Byte* to) { vector.stream(to); }
+  static QREPACK_INLINE void put_lanes(Vector vector, Byte* to, Index lane_stride) {
+    vector.stream_lanes(to, lane_stride);
+  }
+  static constexpr bool kPrefetches = false;
+  static QREPACK_INLINE void finish() { Vector::finish_streams(); }
+};
 
 QREPACK_INLINE constexpr int log2_of(int power_of_two) {
   int exponent = 0;

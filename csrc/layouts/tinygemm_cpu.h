@@ -27,7 +27,7 @@ struct TinyGemmCpu {
     bool pairs_halves;
 
     // The rows, counted from first_row, in the two nibbles of the c-th byte of each k.
-    QREPACK_INLINE Index low_row(Index c) const { return pairs_halves ? c : 2 * c; }
+    QREPACK_INLINE constexpr Index low_row(Index c) const { return pairs_halves ? c : 2 * c; }
     QREPACK_INLINE Index high_row(Index c) const { return pairs_halves ? c + rows / 2 : 2 * c + 1; }
     QREPACK_INLINE Index byte(Index k, Index c) const { return first_byte + k * (rows / 2) + c; }
   };

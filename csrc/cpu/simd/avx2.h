@@ -19,19 +19,30 @@ QREPACK_INLINE __m128i evens_first_order() {
 
 struct Bytes {
   static constexpr int kSize = 32;
+  static constexpr bool kCanStream = true;
   __m256i v;
 
   static QREPACK_INLINE Bytes load(const Byte* from) {
     return {_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))};
   }
   static QREPACK_INLINE Bytes load_lanes(const Byte* from, Index lane_stride) {
+    if (lane_stride == 16) return load(from);
     return {_mm256_inserti128_si256(_mm256_castsi128_si256(load_lane(from)), load_lane(from + lane_stride), 1)};
   }
   QREPACK_INLINE void store(Byte* to) const { _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), v); }
   QREPACK_INLINE void store_lanes(Byte* to, Index lane_stride) const {
+    if (lane_stride == 16) return store(to);
     store_lane(to, _mm256_castsi256_si128(v));
     store_lane(to + lane_stride, _mm256_extracti128_si256(v, 1));
   }
+
+  QREPACK_INLINE void stream(Byte* to) const { _mm256_stream_si256(reinterpret_cast<__m256i*>(to), v); }
+  QREPACK_INLINE void stream_lanes(Byte* to, Index lane_stride) const {
+    if (lane_stride == 16) return stream(to);
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(v));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + lane_stride), _mm256_extracti128_si256(v, 1));
+  }
+  static QREPACK_INLINE void finish_streams() { _mm_sfence(); }
 
   QREPACK_INLINE Bytes flipped(Byte bits) const { return {_mm256_xor_si256(v, _mm256_set1_epi8(char(bits)))}; }
   QREPACK_INLINE Bytes evens_first() const {

@@ -10,6 +10,7 @@ namespace qrepack::cpu::neon {
 
 struct Bytes {
   static constexpr int kSize = 16;
+  static constexpr bool kCanStream = false;
   uint8x16_t v;
 
   static QREPACK_INLINE Bytes load(const Byte* from) { return {vld1q_u8(from)}; }

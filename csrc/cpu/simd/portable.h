@@ -9,6 +9,7 @@ namespace qrepack::cpu::portable {
 
 struct Bytes {
   static constexpr int kSize = 16;
+  static constexpr bool kCanStream = false;
   Byte v[kSize];
 
   static QREPACK_INLINE Bytes load(const Byte* from) { return load_element<Bytes>(from, 0); }

@@ -14,9 +14,12 @@ struct Tiles<Fragmented<Spec>> {
 
   static Index second_half(Layout layout) { return aligned_second_half(layout.shape); }
 
-  static void read(Layout layout, const Byte* data, Tile& tile) { for_each_unit(layout, data, tile, read_unit); }
+  static void read(Layout layout, const Byte* data, Tile& tile) { for_each_unit<true>(layout, data, tile, read_unit); }
 
-  static void write(Layout layout, Byte* data, const Tile& tile) { for_each_unit(layout, data, tile, write_unit); }
+  template <class Output>
+  static void write(Layout layout, Byte* data, const Tile& tile) {
+    for_each_unit<Output::kPrefetches>(layout, data, tile, write_unit<Output>);
+  }
 
  private:
   static constexpr int kWays = Spec::kWays;
@@ -42,6 +45,7 @@ struct Tiles<Fragmented<Spec>> {
     }
   }
 
+  template <class Output>
   static QREPACK_INLINE void write_unit(Byte* unit, const Byte* codes, Byte flipped_bits) {
     constexpr Index kLaneStride = distance(Spec::unit(1));
     Bytes fragments[kWays];
@@ -56,10 +60,10 @@ struct Tiles<Fragmented<Spec>> {
       }
     }
     riffle<log2_of(kWays), kWordBytes>(fragments);
-    for (int i = 0; i < kWays; ++i) fragments[i].store_lanes(unit + i * kLaneBytes, Layout::kUnitBytes);
+    for (int i = 0; i < kWays; ++i) Output::put_lanes(fragments[i], unit + i * kLaneBytes, Layout::kUnitBytes);
   }
 
-  template <class Data, class AnyTile, class Visit>
+  template <bool Prefetches, class Data, class AnyTile, class Visit>
   static QREPACK_INLINE void for_each_unit(Layout layout, Data* data, AnyTile& tile, Visit visit) {
     constexpr Index kRows = Spec::block().n, kColumns = Spec::block().k;
     const Index first_column = tile.first_column, columns = tile.columns;
@@ -70,7 +74,7 @@ struct Tiles<Fragmented<Spec>> {
         auto* const row = panel.row(n);
         Index byte = layout.block_byte(n, first_column);
         for (Index k = 0; k < columns; k += kColumns, byte += next_block) {
-          prefetch_range(address_of(data) + byte + two_tiles, Layout::kBlockBytes);
+          if (Prefetches) prefetch_range(address_of(data) + byte + two_tiles, Layout::kBlockBytes);
           for (int u = 0; u < Layout::kUnits; u += Bytes::kSize / kLaneBytes) {
             visit(data + byte + u * Layout::kUnitBytes, row + k + distance(Spec::unit(u)), layout.flipped_bits);
           }

@@ -22,10 +22,11 @@ struct Tiles<Plain> {
   }
 
   // For 8 bits, or for 4 bits and an even number of rows.
+  template <class Output>
   static void write(Plain layout, Byte* data, const Tile& tile) {
     const Panel &first = tile.panels[0], &second = tile.panels[1];
-    if (layout.bits == 4) return write_rows<true>(layout, data, tile, first, second);
-    for (const Panel& panel : tile.panels) write_rows<false>(layout, data, tile, panel, panel);
+    if (layout.bits == 4) return write_rows<Output, true>(layout, data, tile, first, second);
+    for (const Panel& panel : tile.panels) write_rows<Output, false>(layout, data, tile, panel, panel);
   }
 
  private:
@@ -41,19 +42,19 @@ struct Tiles<Plain> {
     for (; k < columns; ++k) byte(k);
   }
 
-  template <bool TwoNibbles>
+  template <class Output, bool TwoNibbles>
   static void write_rows(Plain layout, Byte* data, const Tile& tile, const Panel& first, const Panel& second) {
     if (first.rows == 0) return;
     const Byte *low = first.row(first.first_row), *high = second.row(second.first_row);
     Index byte = layout.locate(first.first_row, tile.first_column).byte;
     for (Index rows = first.rows, columns = tile.columns; rows > 0; --rows) {
       Byte* to = data + byte;
-      prefetch_next_tile<1>(to);
+      if (Output::kPrefetches) prefetch_next_tile<1>(to);
       for_each_column(
           columns,
           [=](Index k) {
             const Bytes codes = Bytes::load(low + k);
-            (TwoNibbles ? join_nibbles(codes, Bytes::load(high + k)) : codes).store(to + k);
+            Output::put(TwoNibbles ? join_nibbles(codes, Bytes::load(high + k)) : codes, to + k);
           },
           [=](Index k) { to[k] = TwoNibbles ? Byte(low[k] | high[k] << 4) : low[k]; });
       low += Panel::kColumns, high += Panel::kColumns, byte += layout.shape.k;

@@ -9,7 +9,7 @@
 //
 //   static Index second_half(layout)
 //   static void read(layout, const Byte* data, Tile&)
-//   static void write(layout, Byte* data, const Tile&)
+//   template <class Output> static void write(layout, Byte* data, const Tile&)
 #pragma once
 
 #include "cpu/parallel.h"
@@ -55,7 +55,7 @@ QREPACK_INLINE Index aligned_second_half(Shape shape) {
 }
 
 // Calls visit(tile) for each tile of a weight, in parallel. second_half must be at least half of the rows.
-template <class Visit>
+template <class Output, class Visit>
 void for_each_tile(Shape shape, Index second_half, int threads, const Visit& visit) {
   const Index bands = ceil_div(second_half, Panel::kRows);
   const Index tiles_per_band = ceil_div(shape.k, Panel::kColumns);
@@ -71,6 +71,7 @@ void for_each_tile(Shape shape, Index second_half, int threads, const Visit& vis
       tile.columns = lesser(Panel::kColumns, shape.k - tile.first_column);
       visit(tile);
     }
+    Output::finish();
   });
 }
 

@@ -23,11 +23,12 @@ struct Tiles<TinyGemmCpu> {
     });
   }
 
+  template <class Output>
   static void write(TinyGemmCpu layout, Byte* data, const Tile& tile) {
     for_each_block(layout, tile, [&](auto strips, Block block, const Panel& panel) {
       Byte* to = data + block.byte(tile.first_column, 0);
       const Byte* rows = panel.row(block.first_row);
-      strips.write(to, rows, tile.vector_columns());
+      strips.template write<Output>(to, rows, tile.vector_columns());
       for_each_edge_byte(block, strips.covered(tile), tile.columns,
                          [=](Index byte, Index low, Index high) { to[byte] = Byte(rows[low] | rows[high] << 4); });
     });
@@ -67,18 +68,26 @@ struct Tiles<TinyGemmCpu> {
       }
     }
 
+    // Where two strips fit one vector, each lane takes one, so that the bytes come out in the order of their addresses.
+    template <class Output>
     static void write(Byte* block, const Byte* rows, Index columns) {
-      for (Index k = 0; k < columns; k += Bytes::kSize) {
-        prefetch_next_tile(block, k);
-        for (int strip = 0; strip < kBytesPerK; strip += kWidth) {
+      constexpr bool kSideBySide = kBytesPerK > kLaneBytes && kBytesPerK == Bytes::kSize;
+      constexpr Index kCodeStride = kSideBySide ? kBlock.low_row(kWidth) * Panel::kColumns : kLaneBytes;
+      const auto load = [](const Byte* at) {
+        return kSideBySide ? Bytes::load_lanes(at, kCodeStride) : Bytes::load(at);
+      };
+      for (Index k = 0; k < columns; k += kSideBySide ? kLaneBytes : Bytes::kSize) {
+        if (Output::kPrefetches && k % Bytes::kSize == 0) prefetch_next_tile(block, k);
+        for (int strip = 0; strip < (kSideBySide ? kWidth : kBytesPerK); strip += kWidth) {
           Bytes vectors[kWidth];
           for (int i = 0; i < kWidth; ++i) {
-            vectors[i] = join_nibbles(Bytes::load(rows + kBlock.low_row(strip + i) * Panel::kColumns + k),
-                                      Bytes::load(rows + kBlock.high_row(strip + i) * Panel::kColumns + k));
+            vectors[i] = join_nibbles(load(rows + kBlock.low_row(strip + i) * Panel::kColumns + k),
+                                      load(rows + kBlock.high_row(strip + i) * Panel::kColumns + k));
           }
           riffle<log2_of(kWidth), 1>(vectors);
           Byte* to = block + kBlock.byte(k, strip);
-          for (int i = 0; i < kWidth; ++i) vectors[i].store_lanes(to + i * kVectorStride, kLaneStride);
+          for (int i = 0; i < kWidth; ++i)
+            Output::put_lanes(vectors[i], to + i * kVectorStride, kSideBySide ? kLaneBytes : kLaneStride);
         }
       }
     }
@@ -88,6 +97,7 @@ struct Tiles<TinyGemmCpu> {
   struct NoStrips {
     static Index covered(const Tile&) { return 0; }
     static void read(const Byte*, Byte*, Index) {}
+    template <class Output>
     static void write(Byte*, const Byte*, Index) {}
   };
 
