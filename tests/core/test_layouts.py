@@ -141,6 +141,17 @@ def test_every_scale_bit_pattern(isa, dtype, zero_points):
     assert_packs_sample(source.weight.repack("awq").repack("tinygemm_cpu"), source)
 
 
+@pytest.mark.parametrize("rows", [1040, 1072, 1088])
+def test_outputs_large_enough_to_be_streamed(isa, rows):
+    source = sample((rows, 4096))
+    for layout, options in FOUR_BIT_FORMATS:
+        if layout != "marlin" or rows % 64 == 0:
+            packed = source.weight.repack(layout, **options)
+            assert_same_bits(packed.data, reference.pack(source.codes, layout, **options, group_size=128))
+            assert_same_bits(packed.repack("plain").data, source.weight.data)
+    assert_marlin8_round_trip(byte_sample("qint8", (rows // 128 * 64, 4160)), "cpu")
+
+
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_the_number_of_threads_changes_nothing(isa, threads):
     source, before = sample((1040, 4224)), torch.get_num_threads()
