@@ -1,5 +1,6 @@
 """Loading a FLUX-shaped checkpoint from the page cache, each time in a new process."""
 
+import json
 import mmap
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import torch
 from optimum import quanto
 from safetensors.torch import load_file, save_file
 
-from qrepack import requantize
+from qrepack import load, requantize
 
 from . import flux
 from .measuring import (
@@ -29,6 +30,7 @@ from .measuring import (
 
 def _write_checkpoint(path: Path, scale: float) -> None:
     save_file(flux.random_checkpoint(flux.skeleton(scale)), path)
+    path.with_name("quanto_qmap.json").write_text(json.dumps(flux.quantization_map(flux.skeleton(scale))))
 
 
 def _touch_free_memory(size: int) -> None:
@@ -48,6 +50,8 @@ def _measure(
         _touch_free_memory(path.stat().st_size * 5 // 4)
     if loader == "clone":
         return meter(lambda: {key: tensor.clone() for key, tensor in load_file(path).items()})
+    if loader == "load":
+        return meter(lambda: load(model, path))
     if loader == "qrepack":
         return meter(lambda: requantize(model, load_file(path), quantization_map, "cpu"))
     return meter(lambda: quanto.requantize(model, load_file(path), quantization_map, torch.device("cpu")))
@@ -62,12 +66,14 @@ def run(scale: float, repeats: int) -> list[Row]:
         for touched in (True, False):
             steps = {
                 loader: partial(in_new_process, _measure, seconds_of, loader, path, scale, touched)
-                for loader in ("clone", "qrepack", "quanto")
+                for loader in ("clone", "qrepack", "load", "quanto")
             }
             times = medians(steps, repeats)
             what = f"load_file + requantize, {size / 1e9:.2f} GB, {'touched' if touched else 'idle'} memory"
             rows.append(faster_than(what, times["qrepack"], "quanto", times["quanto"]))
             rows.append(time_beside(what, times["qrepack"], "load_file + clone", times["clone"]))
+            what = what.replace("load_file + requantize", "qrepack.load")
+            rows.append(time_beside(what, times["load"], "load_file + clone", times["clone"]))
         if sys.platform == "linux":
             allocated = in_new_process(_measure, peak_allocated_bytes, "qrepack", path, scale, False)
             rows.append(size_beside("memory allocated during the load", allocated, "checkpoint", size))

@@ -61,8 +61,20 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def _status_bytes(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
+
+
 def _anonymous_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
+    return _status_bytes("RssAnon")
+
+
+def peak_resident_bytes(step: Callable[[], Any]) -> int:
+    """The growth of the resident memory, mapped files included, as the kernel records it. Linux only."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _status_bytes("VmRSS")
+    step()
+    return _status_bytes("VmHWM") - before
 
 
 def peak_allocated_bytes(step: Callable[[], Any]) -> int:

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 from ._errors import CheckpointError, LayoutError, QRepackError, QRepackWarning
 
 if TYPE_CHECKING:
+    from ._checkpoint.load import load
+    from ._checkpoint.pretrained import from_pretrained
+    from ._checkpoint.save import save
     from ._loading.report import LoadReport
     from ._loading.requantize import requantize
     from ._patching import patch, unpatch
@@ -23,8 +26,11 @@ __all__ = [
     "QRepackError",
     "QRepackWarning",
     "disable_optimizations",
+    "from_pretrained",
+    "load",
     "patch",
     "requantize",
+    "save",
     "to_device",
     "unpatch",
 ]
@@ -34,8 +40,11 @@ _HOMES = {
     "LoadReport": "._loading.report",
     "PackedWeight": "._quanto.packed_weight",
     "disable_optimizations": "._quanto.optimizations",
+    "from_pretrained": "._checkpoint.pretrained",
+    "load": "._checkpoint.load",
     "patch": "._patching",
     "requantize": "._loading.requantize",
+    "save": "._checkpoint.save",
     "to_device": "._quanto.moves",
     "unpatch": "._patching",
 }

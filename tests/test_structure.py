@@ -6,7 +6,7 @@ import pytest
 import qrepack
 
 PACKAGE = Path(qrepack.__file__).parent
-LAYERS = ["_errors", "_native", "_core", "_quanto", "_loading", "_patching", "_cli"]
+LAYERS = ["_errors", "_sizes", "_native", "_core", "_quanto", "_loading", "_checkpoint", "_patching", "_cli"]
 FILES = sorted(
     path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).stem[:2] != "__"
 )
@@ -15,7 +15,7 @@ FILES = sorted(
 @pytest.mark.parametrize("path", FILES, ids=str)
 def test_imports_point_towards_the_core(path):
     layer = Path(path.parts[0]).stem
-    allowed = [layer] if layer == "_cli" else LAYERS[: LAYERS.index(layer) + 1]
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
     for node in ast.walk(ast.parse((PACKAGE / path).read_text())):
         if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
             assert (node.module or node.names[0].name).partition(".")[0] in allowed

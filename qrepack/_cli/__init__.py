@@ -1,1 +1,1 @@
-"""The command line. Knows only the public API."""
+"""The command line."""

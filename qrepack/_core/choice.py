@@ -74,15 +74,25 @@ def why_not_run(format: Format, weight: WeightTraits, device: DeviceTraits) -> s
 
 
 def choose_format(weight: WeightTraits, device: DeviceTraits) -> Format:
-    """quanto's choice, less the cases in which that choice fails. Like quanto's, it is never marlin."""
-    candidate = None
+    choice = format_or_reason(weight, device)
+    return choice if isinstance(choice, Format) else PLAIN[weight.qtype]
+
+
+def format_or_reason(weight: WeightTraits, device: DeviceTraits) -> Format | str:
+    """quanto's choice, less the cases in which that choice fails, or why the weight stays plain. It is never marlin."""
     if weight.qtype == "qfloat8_e4m3fn":
         candidate = MARLIN8[weight.qtype]
-    elif weight.qtype == "qint4" and weight.group_size == 128:
-        if weight.dtype == torch.float16:
-            candidate = AWQ
-        elif not weight.zero_points:  # A mid would turn their exact zero into an approximate one.
-            candidate = device.tinygemm
-    if candidate is None or why_not_held(candidate, weight) or why_not_run(candidate, weight, device):
-        return PLAIN[weight.qtype]
-    return candidate
+    elif weight.qtype != "qint4":
+        return f"{weight.qtype} runs in the plain layout"
+    elif weight.group_size != 128:
+        return "it is not in groups of 128"
+    elif weight.dtype == torch.float16:
+        candidate = AWQ
+    elif weight.zero_points:  # A mid would turn their exact zero into an approximate one.
+        return "it has zero-points"
+    elif device.tinygemm is None:
+        return "the device has no int4 matmul"
+    else:
+        candidate = device.tinygemm
+    reason = why_not_held(candidate, weight) or why_not_run(candidate, weight, device)
+    return candidate if reason is None else f"not {candidate.layout}, since {reason}"

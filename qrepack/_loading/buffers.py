@@ -1,28 +1,28 @@
 """Tensors that no checkpoint has: non-persistent buffers, such as a rotary `inv_freq`, and plain attributes."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .._errors import CheckpointError, warn
-from .slots import is_instance_of
+from .weightless import weightless
+from .wrappers import is_instance_of
 
 _REMEDY = (
     "Assign it before loading, or build the model under accelerate's `init_empty_weights()`, which leaves it real."
 )
-_default_dtype_lock = threading.Lock()
 
 
 def place_unsaved_tensors(
-    modules: dict[str, nn.Module], device: torch.device, loaded: Mapping[int, Tensor], new_dtype: torch.dtype | None
+    modules: dict[str, nn.Module],
+    device_of: Callable[[str], torch.device],
+    loaded: Mapping[int, Tensor],
+    new_dtype: torch.dtype | None,
 ) -> None:
-    """Moves the buffers to the device, and rebuilds whatever is on `meta`.
+    """Moves the buffers to their devices, and rebuilds whatever is on `meta`.
 
     `loaded` has the new tensors by the id of the skeleton's, for buffers that are another name for one of them.
     `new_dtype` is the checkpoint's dtype, if the skeleton was built in another.
@@ -32,7 +32,7 @@ def place_unsaved_tensors(
     for path, module in modules.items():
         prefix = path and f"{path}."
         for name in sorted(module._non_persistent_buffers_set):
-            buffer = module._buffers.get(name)
+            buffer, device = module._buffers.get(name), device_of(prefix + name)
             if buffer is not None and id(buffer) not in placed:
                 originals.append(buffer)  # It stays alive, so that its id is not reused.
                 values = twins.rebuild(prefix + name, buffer) if buffer.is_meta and device.type != "meta" else buffer
@@ -44,7 +44,7 @@ def place_unsaved_tensors(
                 placed[id(buffer)] = values.to(device)
             if buffer is not None:
                 module._buffers[name] = placed[id(buffer)]
-        if device.type != "meta":
+        if device_of(path).type != "meta":
             _rebuild_attributes(module, prefix, twins)
 
 
@@ -55,24 +55,6 @@ def _rebuild_attributes(module: nn.Module, prefix: str, twins: "_Twins") -> None
             vars(module)[name] = values
         elif not module._forward_pre_hooks:  # weight_norm and its like compute their attribute in one.
             warn(f"{prefix}{name} is a tensor on the meta device that no checkpoint holds. {_REMEDY}")
-
-
-class _WeightsOnMeta(TorchFunctionMode):
-    """torch's layers start their weights with `torch.empty`, while buffers are computed from other factories."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **{**(kwargs or {}), "device": "meta"} if func is torch.empty else kwargs or {})
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
-    with _default_dtype_lock:
-        previous = torch.get_default_dtype()
-        torch.set_default_dtype(dtype or previous)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(previous)
 
 
 def _constructor(module: Any) -> Callable[[], nn.Module] | None:
@@ -108,12 +90,7 @@ class _Twins:
             self._twins[path] = None
             if construct := _constructor(self._modules[path]):
                 try:
-                    with (
-                        torch.random.fork_rng(devices=[]),
-                        _default_dtype(self._dtype),
-                        torch.device("cpu"),
-                        _WeightsOnMeta(),
-                    ):
+                    with weightless(self._dtype):
                         self._twins[path] = construct()
                 except Exception as error:  # Any constructor may run here. The caller reports its failure.
                     self.failure = error

@@ -32,9 +32,9 @@ def _parse_entry(name: str, entry: Any) -> Quantization:
                 f"The quantization map's entry {name!r}: expected {field} of one of {[*accepted, 'none']}, found "
                 f"{found!r}. Correct the map."
             )
-        return None if found in (None, "none") else str(found)
+        return None if found in (None, "none") else QTYPE_NAMES[str(found)]
 
-    return Quantization(qtype("weights", QTYPE_NAMES), qtype("activations", ACTIVATION_QTYPE_NAMES))
+    return Quantization(qtype("weights", tuple(QTYPE_NAMES)), qtype("activations", ACTIVATION_QTYPE_NAMES))
 
 
 def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> dict[str, str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._quanto.stored_weights import WeightSpec
+from .wrappers import is_instance_of
 
 
 @dataclass(eq=False)
@@ -45,17 +46,17 @@ def find_slots(modules: dict[str, nn.Module]) -> tuple[list[list[Slot]], list[st
 
     groups: dict[Hashable, list[Slot]] = {}
     for slot in slots.values():
-        groups.setdefault(_identity(slot.skeleton), []).append(slot)
-    for first_key, second_key in _declared_ties(modules):
+        groups.setdefault(identity(slot.skeleton), []).append(slot)
+    for first_key, second_key in declared_ties(modules):
         if first_key in slots and second_key in slots:
-            first, second = groups[_identity(slots[first_key].skeleton)], groups[_identity(slots[second_key].skeleton)]
+            first, second = groups[identity(slots[first_key].skeleton)], groups[identity(slots[second_key].skeleton)]
             if first is not second and first[0].skeleton.shape == second[0].skeleton.shape:
                 first.extend(second)
-                groups.update((_identity(slot.skeleton), first) for slot in second)
+                groups.update((identity(slot.skeleton), first) for slot in second)
     return list({id(group): group for group in groups.values()}.values()), empty_keys
 
 
-def _identity(tensor: Tensor) -> Hashable:
+def identity(tensor: Tensor) -> Hashable:
     """Equal for tied tensors: one object, or two over the same memory, as `a.data = b.data` makes them."""
     is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     if is_dense and not tensor.is_meta and tensor.numel():
@@ -63,12 +64,7 @@ def _identity(tensor: Tensor) -> Hashable:
     return id(tensor)
 
 
-def is_instance_of(module: nn.Module, library: str, class_name: str) -> bool:
-    """`isinstance` that does not import the library."""
-    return any(cls.__name__ == class_name and cls.__module__.startswith(library) for cls in type(module).__mro__)
-
-
-def _declared_ties(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str]]:
+def declared_ties(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str]]:
     """The ties that transformers' models declare. accelerate's `init_empty_weights` leaves these untied."""
     for path, module in modules.items():
         if "config" not in vars(module) or not is_instance_of(module, "transformers", "PreTrainedModel"):

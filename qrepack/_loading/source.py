@@ -1,43 +1,74 @@
 """The caller's state dict, as a load sees it."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .names import Names, renamed, renamed_metadata
+
+
+class Streamable(Mapping[str, Any]):
+    """A state dict in files, which gains from knowing what will be read."""
+
+    def size_of(self, key: str) -> int:
+        raise NotImplementedError
+
+    def streaming(self, keys: Sequence[str]) -> AbstractContextManager[None]:
+        raise NotImplementedError
 
 
 class Source:
-    """Never changes the mapping, and reads each of its values at most once, since reading may mean a disk."""
+    """Uses the model's names. Never changes the mapping, and reads a value once at most, as that may mean a disk."""
 
-    def __init__(self, state_dict: Any) -> None:
+    def __init__(self, state_dict: Any, names: Names) -> None:
         if not isinstance(state_dict, Mapping):
             raise CheckpointError(
                 f"The state dict: expected a mapping from keys to tensors, found {type(state_dict).__name__}. "
-                "Read a file with `safetensors.torch.load_file` first."
+                "To load a file, use `qrepack.load`."
             )
         self._mapping = state_dict
-        self._unread = dict.fromkeys(state_dict)
+        keys = list(state_dict)
+        if strangers := [key for key in keys if not isinstance(key, str)]:
+            raise CheckpointError(f"The state dict: expected names as keys, found {strangers[0]!r}. Remove that entry.")
+        translate = names.of_keys(keys)
+        self.origins = renamed(keys, translate)
+        self._unread = dict.fromkeys(self.origins)
         self._rewritten: dict[str, Any] = {}
-        self.metadata: Mapping[str, Any] = getattr(state_dict, "_metadata", None) or {}
+        self.metadata = renamed_metadata(getattr(state_dict, "_metadata", None) or {}, translate)
 
     def __contains__(self, key: str) -> bool:
         return key in self._unread
 
     def unread_keys(self) -> list[str]:
-        return list(self._unread)
+        """As the checkpoint spells them."""
+        return [self.origins.get(key, key) for key in self._unread]
 
     def take(self, key: str) -> Any:
         del self._unread[key]
-        value = self._rewritten.pop(key) if key in self._rewritten else self._mapping[key]
+        value = self._rewritten.pop(key) if key in self._rewritten else self._mapping[self.origins[key]]
         return (
             value.detach()
             if isinstance(value, Tensor) and (value.requires_grad or type(value) is not Tensor)
             else value
         )
+
+    def size_of(self, key: str) -> int:
+        if key not in self._rewritten and isinstance(self._mapping, Streamable):
+            return self._mapping.size_of(self.origins[key])
+        return getattr(
+            self._rewritten[key] if key in self._rewritten else self._mapping[self.origins[key]], "nbytes", 0
+        )
+
+    def streaming(self, keys: Iterable[str]) -> AbstractContextManager[None]:
+        """A block that takes these keys in this order."""
+        if not isinstance(self._mapping, Streamable):
+            return nullcontext()
+        return self._mapping.streaming([self.origins[key] for key in keys if key not in self._rewritten])
 
     def skip(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -59,4 +90,4 @@ class Source:
 
     @cached_property
     def _sorted_keys(self) -> list[str]:
-        return sorted(self._mapping)
+        return sorted(self.origins)

@@ -28,7 +28,9 @@ def to_device(module_or_weight: _Movable, device: DeviceLike, *, non_blocking: b
         elif isinstance(subject, Tensor):
             subject = _move_single(subject, device, non_blocking)
         else:
-            _move_module(_module_inside(subject), device, non_blocking)
+            _move_module(
+                module_inside(subject, "to_device takes a module, a tensor or a PackedWeight"), device, non_blocking
+            )
     result: _Movable = subject
     return result
 
@@ -49,11 +51,11 @@ def _move_single(tensor: Tensor, device: torch.device, non_blocking: bool) -> An
     return result.requires_grad_(tensor.requires_grad) if result.is_leaf else result
 
 
-def _module_inside(subject: Any) -> nn.Module:
+def module_inside(subject: Any, expectation: str) -> nn.Module:
     # quanto's QuantizedModelForCausalLM and QuantizedDiffusersModel are not modules themselves.
     module = subject if isinstance(subject, nn.Module) else getattr(subject, "_wrapped", None)
     if not isinstance(module, nn.Module):
-        raise TypeError(f"to_device takes a module, a tensor or a PackedWeight, not a {type(subject).__name__}.")
+        raise TypeError(f"{expectation}, not a {type(subject).__name__}.")
     return module
 
 

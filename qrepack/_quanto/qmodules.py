@@ -12,7 +12,7 @@ from torch import nn
 
 from .._core.devices import CPU
 
-QTYPE_NAMES = tuple(qtypes)
+QTYPE_NAMES = {alias: qtype.name for alias, qtype in qtypes.items()}
 ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
 
 _COUNTERPARTS = {nn.Linear: QLinear, nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm}
@@ -30,6 +30,10 @@ def is_qmodule(module: nn.Module) -> bool:
     return isinstance(module, QModuleMixin)
 
 
+def quantization_of(module: Any) -> Quantization:
+    return Quantization(*(qtype and qtype.name for qtype in (module.weight_qtype, module.activation_qtype)))
+
+
 def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.Module | None:
     """The quantized module, which still holds the float weight, or None if quanto has no counterpart.
 
@@ -39,7 +43,7 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
     if counterpart is QLayerNorm and quantization.activations is None:
         return module
     # A `forward` that accelerate or torch.compile put on the instance would go on calling the float class's.
-    is_wrapped = not vars(module).keys().isdisjoint({"forward", "_compiled_call_impl"})
+    is_wrapped = not is_qmodule(module) and not vars(module).keys().isdisjoint({"forward", "_compiled_call_impl"})
     if counterpart is not None and counterpart is _COUNTERPARTS.get(type(module)) and not is_wrapped:
         qmodule = module if is_qmodule(module) else _successor(module)
         _configure(qmodule, quantization)
@@ -80,7 +84,8 @@ def _configure(module: Any, quantization: Quantization) -> None:
         _quantize_hooks=hooks,
     )
     for scale in ("input_scale", "output_scale"):
-        module._buffers[scale] = torch.ones((), dtype=torch.float32 if weight is None else weight.dtype, device=CPU)
+        if scale not in module._buffers or module._buffers[scale].is_meta:
+            module._buffers[scale] = torch.ones((), dtype=torch.float32 if weight is None else weight.dtype, device=CPU)
 
 
 def _group_size(in_features: int) -> int | None:

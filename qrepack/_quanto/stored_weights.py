@@ -14,8 +14,15 @@ from .._core.weight import Weight
 from .._errors import CheckpointError
 from .qmodules import is_qmodule
 
-PACKED_CODES, BYTE_CODES, _SCALE, _SHIFT = "._data._data", "._data", "._scale", "._shift"
-_SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+PACKED_CODES, BYTE_CODES, SCALE, SHIFT = "._data._data", "._data", "._scale", "._shift"
+ACTIVATION_SCALES = ("input_scale", "output_scale")
+SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def tensor_key(key: str) -> str:
+    """The key of the parameter that a stored tensor is, or is a part of."""
+    head, weight, part = key.rpartition("weight._")
+    return head + "weight" if weight and "._" + part in (PACKED_CODES, BYTE_CODES, SCALE, SHIFT) else key
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class WeightSpec:
 
     def keys(self, key: str) -> tuple[str, ...]:
         """The codes' key first."""
-        suffixes = (BYTE_CODES, _SCALE) if self.bits == 8 else (PACKED_CODES, _SCALE, _SHIFT)
+        suffixes = (BYTE_CODES, SCALE) if self.bits == 8 else (PACKED_CODES, SCALE, SHIFT)
         return tuple(key + suffix for suffix in suffixes)
 
     def describes(self, weight: Weight) -> bool:
@@ -70,7 +77,7 @@ class WeightSpec:
 
         codes_shape = ((unpacked[0] * self.bits + 7) // 8, *unpacked[1:])
         data = checked(self.keys(key)[0], [codes_shape], [qtypes[self.qtype].dtype if self.bits == 8 else torch.uint8])
-        scale = checked(key + _SCALE, scale_shapes, _SCALE_DTYPES)
-        shift = None if self.bits == 8 else checked(key + _SHIFT, [scale.shape], [scale.dtype, torch.uint8])
+        scale = checked(key + SCALE, scale_shapes, SCALE_DTYPES)
+        shift = None if self.bits == 8 else checked(key + SHIFT, [scale.shape], [scale.dtype, torch.uint8])
         format, stride = PLAIN[self.qtype], skeleton.stride()
         return Weight(data, scale, shift, shape, self.group_size, format, stride, self.activation_qtype)

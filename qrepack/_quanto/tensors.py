@@ -137,6 +137,10 @@ class Repackable(QTensor):
     def optimize(self) -> Any:
         return moved(self, self.device).requires_grad_(self.requires_grad)
 
+    def data_ptr(self) -> int:
+        """accelerate finds tied tensors by this address, which is 0 for each of quanto's."""
+        return read(self, Weight).data.data_ptr()
+
     def equal(self, other: Tensor) -> bool:
         return same_weight(self, other)
 

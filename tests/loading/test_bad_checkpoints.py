@@ -76,7 +76,7 @@ def test_malformed_arguments():
     assert_refused(state, "quanto_qmap.json", "expected a dict, found str")
     assert_refused(state, {"0": "qint4"}, "'0': expected the fields")
     assert_refused(state, {"0": {"weights": "qint4", "activations": "qint4"}}, "expected activations")
-    assert_refused("model.safetensors", quantization_map, "load_file")
+    assert_refused("model.safetensors", quantization_map, r"qrepack\.load")
     assert_refused(state, quantization_map, "device 'gpu'", qrepack.QRepackError, device="gpu")
     with pytest.raises(CheckpointError, match="the model itself"):
         qrepack.requantize(nn.Linear(4, 4), {}, {"": quantization_map["0"]})
@@ -108,7 +108,7 @@ def test_a_missing_key(key):
 
 def test_prefixed_keys_show_in_the_error():
     state, quantization_map = checkpoint_of(mlp())
-    assert_refused({f"module.{key}": value for key, value in state.items()}, quantization_map, r"uses: module\.0")
+    assert_refused({f"unet.{key}": value for key, value in state.items()}, quantization_map, r"uses: unet\.0")
 
 
 def test_unexpected_keys_are_reported():

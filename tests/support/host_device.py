@@ -1,4 +1,4 @@
-"""A torch device called "sim" whose memory is the host's. It is not a GPU, and nothing on it is asynchronous.
+"""Torch devices "sim:0" and "sim:1", whose memory is the host's. They are no GPUs, and nothing is asynchronous.
 
 `install()` lasts for the whole process and relies on torch's private API, so its users run in a process of their own.
 """
@@ -34,10 +34,10 @@ def is_supported():
     return hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 
 
-def _on_device(tensor):
+def _on_device(tensor, device):
     capsule = dlpack.to_dlpack(tensor)
     head = _capsule_pointer(capsule, b"dltensor").contents
-    head.device_type, head.device_id = _DLPACK_EXTENSION_DEVICE, 0
+    head.device_type, head.device_id = _DLPACK_EXTENSION_DEVICE, device.index or 0
     return torch._C._from_dlpack(capsule)
 
 
@@ -50,12 +50,12 @@ def _on_host(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _empty(size, dtype=None, memory_format=None, **_):
-    return _on_device(torch.empty(size, dtype=dtype, device="cpu", memory_format=memory_format))
+def _empty(size, dtype=None, memory_format=None, device=None, **_):
+    return _on_device(torch.empty(size, dtype=dtype, device="cpu", memory_format=memory_format), device)
 
 
-def _empty_strided(size, stride, dtype=None, **_):
-    return _on_device(torch.empty_strided(size, stride, dtype=dtype, device="cpu"))
+def _empty_strided(size, stride, dtype=None, device=None, **_):
+    return _on_device(torch.empty_strided(size, stride, dtype=dtype, device="cpu"), device)
 
 
 def _copy_from(source, destination, non_blocking=False):
@@ -69,15 +69,17 @@ def _run_on_host(op, *args, **kwargs):
         if not has_qrepack_kernels:
             raise NotImplementedError(f"{op} has no kernel for the sim device")
         kernel_calls[op.name()] += 1
-    originals = {}
+    originals, devices = {}, set()
 
     def lower(value):
         if isinstance(value, torch.device):
+            devices.add(torch.device(value.type, value.index or 0))
             return torch.device("cpu")
         if not isinstance(value, torch.Tensor):
             return value
         if value.is_cpu and value.ndim > 0:
             raise RuntimeError(f"{op} got tensors on both the CPU and the sim device")
+        devices.add(value.device)
         alias = _on_host(value)
         originals[id(alias)] = value
         return alias
@@ -88,16 +90,21 @@ def _run_on_host(op, *args, **kwargs):
         for value, formal in zip(args, op._schema.arguments, strict=False)
     ]
     host_args, host_kwargs = pytree.tree_map(lower, (args, kwargs))
+    device, *others = devices - {torch.device("cpu")}
+    if others:
+        raise RuntimeError(f"{op} got tensors on both {device} and {others[0]}")
     for name, output in kwargs.items():
         if isinstance(output, torch.Tensor) and output.numel() == 0:  # An output that the operator will resize.
             host_kwargs[name] = torch.empty(0, dtype=output.dtype)
     results = op(*host_args, **host_kwargs)
     for name, output in kwargs.items():
         if isinstance(output, torch.Tensor) and output.numel() == 0:
-            output.data = _on_device(host_kwargs[name])
+            output.data = _on_device(host_kwargs[name], device)
             originals[id(host_kwargs[name])] = output
     return pytree.tree_map_only(
-        torch.Tensor, lambda result: originals[id(result)] if id(result) in originals else _on_device(result), results
+        torch.Tensor,
+        lambda result: originals[id(result)] if id(result) in originals else _on_device(result, device),
+        results,
     )
 
 
@@ -120,4 +127,6 @@ def install():
         kernels.impl(view, _as_view(view), "PrivateUse1")
     fallback.fallback(_run_on_host, "PrivateUse1")
     _libraries.extend([kernels, fallback])  # Their kernels go when they do.
+    torch.accelerator.empty_cache = lambda: None
+    torch.accelerator.device_count = torch.sim.device_count = lambda: 2
     return torch.device("sim", 0)

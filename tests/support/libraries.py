@@ -1,5 +1,6 @@
 """Small random models from transformers and diffusers."""
 
+import pytest
 import torch
 from diffusers import FluxTransformer2DModel, PixArtTransformer2DModel
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -33,3 +34,29 @@ def tiny_pixart():
     return PixArtTransformer2DModel(
         num_attention_heads=2, attention_head_dim=24, num_layers=1, sample_size=8, cross_attention_dim=48
     )
+
+
+def run_flux(model, device="cpu", seed=0):
+    generator = torch.Generator().manual_seed(seed)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator).to(device, model.x_embedder.bias.dtype)
+
+    return model(
+        hidden_states=random(1, 4, 16),
+        encoder_hidden_states=random(1, 3, 256),
+        pooled_projections=random(1, 32),
+        timestep=random(1),
+        img_ids=random(4, 3),
+        txt_ids=random(3, 3),
+    ).sample
+
+
+flux_output = torch.no_grad()(run_flux)
+
+
+def from_hub(cls, name):
+    try:
+        return cls.from_pretrained(name)
+    except OSError as error:
+        return pytest.skip(f"{name} cannot be fetched: {error!s:.100}")

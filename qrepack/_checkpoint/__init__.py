@@ -1,0 +1,1 @@
+"""Checkpoints in files: finding, reading, checking and writing them."""

@@ -1,0 +1,140 @@
+"""Spreads a load over several devices, and has accelerate pass the activations between them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._core.devices import CPU, DeviceLike, resolve_device
+from .._errors import CheckpointError, QRepackError
+from .._loading.complaints import some
+from .._loading.placement import Placement
+from .._loading.plans import GroupPlan
+from .._loading.source import Source
+from .._loading.wrappers import unwrapped
+from .._quanto.deferred import deferred_weights
+from .._quanto.stored_weights import SHIFT
+
+DeviceMap = Mapping[str, DeviceLike] | DeviceLike
+MaxMemory = Mapping[int | str, int | str]
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def choose_placement(
+    model: nn.Module, device: DeviceLike | None, device_map: DeviceMap | None, max_memory: MaxMemory | None
+) -> Placement:
+    if device is not None and device_map is not None:
+        raise CheckpointError("Both a device and a device_map were given. Pass one of them.")
+    if max_memory is not None and device_map not in _STRATEGIES:
+        raise CheckpointError(f"max_memory needs a device_map that is to be planned. Pass one of {list(_STRATEGIES)}.")
+    if device_map is None:
+        if device is None and (current := getattr(model, "hf_device_map", None)):
+            return _Spread(model, current, None, dispatch=False)
+        return Placement(model, device)
+    if isinstance(device_map, Mapping) or device_map in _STRATEGIES:
+        return _Spread(model, device_map, max_memory, dispatch=True)
+    return Placement(model, _resolve("", device_map))
+
+
+def _accelerate() -> Any:
+    try:
+        import accelerate
+    except ImportError as error:
+        raise QRepackError("This device_map needs accelerate. Run `pip install accelerate`.") from error
+    return accelerate
+
+
+def _resolve(name: str, device: DeviceLike) -> torch.device:
+    try:
+        return resolve_device(device)
+    except QRepackError as error:
+        raise CheckpointError(f"The device_map's entry {name!r}: {error}") from error
+
+
+class _Spread(Placement):
+    def __init__(self, model: nn.Module, request: DeviceMap, max_memory: MaxMemory | None, dispatch: bool) -> None:
+        super().__init__(model, None)
+        self._request, self._max_memory, self._dispatch = request, max_memory, dispatch
+        self._entries: dict[str, Any] = {}
+        self._devices: dict[str, torch.device] = {}
+
+    def plan(self, model: nn.Module, plans: list[GroupPlan], source: Source) -> None:
+        if isinstance(self._request, Mapping):
+            self._entries = dict(self._request)
+        else:
+            with _packed_sizes(plans, source):
+                self._entries = _infer(model, str(self._request), self._max_memory)
+        keys = [slot.key for plan in plans for slot in plan.slots()]
+        known = {*keys, *dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers())}
+        if strangers := [repr(name) for name in self._entries if name not in known]:
+            raise CheckpointError(f"The device_map names {some(strangers)}, which the model lacks. Correct the names.")
+        offloaded = [repr(name) for name, device in self._entries.items() if device == "disk"]
+        self._devices = {name: _resolve(name, device) for name, device in self._entries.items() if device != "disk"}
+        if len(set(self._devices.values())) > 1:
+            offloaded += [repr(name) for name, device in self._devices.items() if device == CPU]
+        if offloaded:
+            raise CheckpointError(
+                f"The device_map offloads {some(offloaded)} to the disk or the CPU, which qrepack.load cannot do. "
+                "Give every module a device that runs it, or raise max_memory."
+            )
+        if unplaced := [key for key in keys if self._entry_of(key) is None]:
+            raise CheckpointError(f"The device_map gives no device for {some(unplaced)}. Add their modules to it.")
+        self._device = next(iter(self._devices.values()), self._device)
+        if len(set(self._devices.values())) > 1:
+            _accelerate()
+
+    def _entry_of(self, key: str) -> str | None:
+        while key and key not in self._entries:
+            key = key.rpartition(".")[0]
+        return key if key in self._entries else None
+
+    def device_of(self, key: str) -> torch.device:
+        entry = self._entry_of(key)
+        return self._device if entry is None else self._devices[entry]
+
+    def finish(self, model: nn.Module) -> None:
+        if not self._dispatch:
+            return
+        if len(set(self._devices.values())) > 1:
+            skip_keys = getattr(unwrapped(model), "_skip_keys_device_placement", None)
+            with deferred_weights():  # accelerate calls `state_dict()` on every module, only for the keys.
+                _accelerate().dispatch_model(model, self._devices, skip_keys=skip_keys)
+        vars(model)["hf_device_map"] = self._entries
+
+
+def _infer(model: nn.Module, strategy: str, max_memory: MaxMemory | None) -> dict[str, Any]:
+    utils = _accelerate().utils
+    whole = sorted({name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()})
+    memory: Any = None if max_memory is None else dict(max_memory)
+    for device in memory or ():
+        if device not in ("cpu", "disk"):
+            _resolve("max_memory", device)
+    try:
+        if strategy != "sequential":
+            memory = utils.get_balanced_memory(model, memory, whole, low_zero=strategy == "balanced_low_0")
+        return dict(utils.infer_auto_device_map(model, memory, whole)) or {"": "cpu"}
+    except ValueError as error:
+        raise CheckpointError(f"Cannot plan a device_map: {error}. Correct max_memory.") from error
+
+
+@contextmanager
+def _packed_sizes(plans: list[GroupPlan], source: Source) -> Iterator[None]:
+    """accelerate sizes a tensor by its shape and dtype, so the model briefly holds stand-ins of the true sizes."""
+    originals = [(slot, slot.table[slot.name]) for plan in plans for slot in plan.slots()]
+    try:
+        for plan in plans:
+            for slot, keys in plan.stored.items():
+                # Some layouts keep the shifts twice.
+                size = sum(source.size_of(key) * (2 if key.endswith(SHIFT) else 1) for key in keys)
+                stand_in = torch.empty(size, dtype=torch.uint8, device="meta")
+                slot.table[slot.name] = (
+                    nn.Parameter(stand_in, False) if isinstance(slot.skeleton, nn.Parameter) else stand_in
+                )
+            for slot, donor in plan.borrowed.items():
+                slot.table[slot.name] = donor.table[donor.name]
+        yield
+    finally:
+        for slot, original in originals:
+            slot.table[slot.name] = original

@@ -1,0 +1,72 @@
+"""What checkpoints' files are called."""
+
+import re
+from collections.abc import Collection
+
+from .._errors import CheckpointError
+from .._loading.complaints import some
+
+TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+QUANTO_MAP, CONFIG, GENERATION_CONFIG = "quanto_qmap.json", "config.json", "generation_config.json"
+SAFETENSORS_SUFFIXES, PICKLE_SUFFIXES = ("safetensors", "sft"), ("bin", "pt", "pth", "ckpt")
+_STANDARD_STEMS = (TRANSFORMERS_STEM, DIFFUSERS_STEM, "pytorch_model")
+_SHARD = re.compile(r"-\d{5,}-of-\d{5,}")
+_SAVED = re.compile(
+    rf"({TRANSFORMERS_STEM}|{DIFFUSERS_STEM})(({_SHARD.pattern})?\.safetensors|\.safetensors\.index\.json)"
+)
+
+
+def is_index(name: str) -> bool:
+    parts = name.split(".")
+    return parts[-1] == "json" and "index" in parts[1:] and not set(parts[1:]).isdisjoint(("safetensors", "bin"))
+
+
+def is_weights(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in (*SAFETENSORS_SUFFIXES, *PICKLE_SUFFIXES)
+
+
+def is_written_by_save(name: str) -> bool:
+    return _SAVED.fullmatch(name) is not None
+
+
+def stem_of(name: str) -> str:
+    """With its variant: `model.fp16` for `model.fp16.safetensors` and for `model.safetensors.index.fp16.json`."""
+    if is_index(name):
+        return ".".join(part for part in name.split(".")[:-1] if part not in ("safetensors", "bin", "index"))
+    return _SHARD.sub("", name.rpartition(".")[0])
+
+
+def choose_entry(names: Collection[str], variant: str | None, where: object) -> str:
+    """The one weights file or index that stands for a folder. The libraries' own names win, then safetensors."""
+    entries = sorted(name for name in names if is_index(name) or (is_weights(name) and not _SHARD.search(name)))
+    chosen = [name for name in entries if variant is None or stem_of(name).endswith(f".{variant}")]
+    standard = [stem if variant is None else f"{stem}.{variant}" for stem in _STANDARD_STEMS]
+    if chosen:
+        ranks = {
+            name: (stem_of(name) not in standard, set(name.lower().split(".")[1:]).isdisjoint(SAFETENSORS_SUFFIXES))
+            for name in chosen
+        }
+        best = [name for name in chosen if ranks[name] == min(ranks.values())]
+        if len(best) == 1:
+            return best[0]
+        raise CheckpointError(f"{where} holds several checkpoints: {some(best)}. Pass the path of the one to load.")
+    if entries:
+        raise CheckpointError(f"{where} has no variant {variant!r}. It has {some(entries)}.")
+    if shards := sorted(name for name in names if _SHARD.search(name)):
+        raise CheckpointError(f"{where} has shards ({some(shards)}) but no index for them. Download it again.")
+    if "model_index.json" in names:
+        raise CheckpointError(f"{where} is a whole pipeline. Name one model, such as the subfolder 'transformer'.")
+    raise CheckpointError(f"{where} holds no safetensors, .bin or .pt file. Check the path and the subfolder.")
+
+
+def map_names(names: Collection[str], entry: str) -> list[str]:
+    """The files that may be the quantization map of a weights file or index. Not those named after another one."""
+    stem = stem_of(entry)
+    own_stems = {stem, stem.rpartition(".")[0] or stem}
+    other_stems = {stem_of(name) for name in names if is_weights(name) or is_index(name)} - own_stems
+    return sorted(
+        name
+        for name in names
+        if name in (QUANTO_MAP, "quantization_map.json", *(f"{own}_map.json" for own in own_stems))
+        or (name.endswith("_quantization_map.json") and name.removesuffix("_quantization_map.json") not in other_stems)
+    )

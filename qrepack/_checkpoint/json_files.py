@@ -1,0 +1,67 @@
+"""Reads the JSON that comes with a checkpoint, in any encoding that an editor or PowerShell writes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .._errors import CheckpointError
+
+# A model of 5,000 layers has an index of 3 MB. Maps and indexes nest 2 deep, and configs up to about 6.
+MAX_BYTES = 64 << 20
+MAX_DEPTH = 32
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(start: bytes, name: object) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise CheckpointError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(limit)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_bytes(path, MAX_BYTES + 1), str(path))
+
+
+def parse_json(content: bytes, name: str) -> dict[str, Any]:
+    """`content` must hold an object."""
+    refuse_lfs_pointer(content, name)
+    if len(content) > MAX_BYTES:
+        raise CheckpointError(f"{name} is over the limit of {MAX_BYTES >> 20} MB for JSON. Is it the right file?")
+    too_deep = CheckpointError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels. Is it the right file?")
+    try:
+        value = json.loads(content, object_pairs_hook=_without_conflicts)  # It detects the encoding and a BOM.
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{name} is not Unicode text ({error}). Save it as UTF-8.") from None
+    except ValueError as error:
+        raise CheckpointError(f"{name} is not valid JSON: {error}. Correct it, or download it again.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{name}: expected a JSON object, found {value!r:.60}. Is it the right file?")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] is not value and result[key] != value:
+                raise ValueError(f"the key {key!r} has two different values")
+    return result
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

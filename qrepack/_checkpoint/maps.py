@@ -1,0 +1,135 @@
+"""Finds a checkpoint's quantization map, or derives it from the tensors."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._errors import CheckpointError
+from .._loading.quantization_map import parse_map
+from .._quanto.qmodules import Quantization, is_qmodule, quantization_of
+from .._quanto.stored_weights import ACTIVATION_SCALES, BYTE_CODES, PACKED_CODES, SCALE, tensor_key
+from .file_names import map_names
+from .json_files import read_json
+from .location import PathLike
+from .tensors import StoredTensors
+
+Quantizations = dict[str, Quantization]
+BYTE_QTYPES = {
+    torch.int8: "qint8",
+    torch.float8_e4m3fn: "qfloat8_e4m3fn",
+    torch.float8_e4m3fnuz: "qfloat8_e4m3fnuz",
+    torch.float8_e5m2: "qfloat8_e5m2",
+}
+_FOREIGN_KEYS = {
+    "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
+    "bitsandbytes": re.compile(r"\.(absmax|SCB|quant_state\.bitsandbytes__\w+)$"),
+    "compressed-tensors": re.compile(r"\.weight_packed$"),
+}
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+
+
+class FoundMap(NamedTuple):
+    quantizations: Quantizations
+    origin: str
+
+
+def require_quanto(tensors: StoredTensors) -> None:
+    if any(tensor_key(key) != key or key.endswith("output_scale") for key in tensors):
+        return
+    path = tensors.location.path
+    for library, pattern in _FOREIGN_KEYS.items():
+        if key := next(filter(pattern.search, tensors), None):
+            raise CheckpointError(
+                f"{path} is a {library} checkpoint (it has {key}), not quanto's. Load it with that library."
+            )
+    raise CheckpointError(
+        f"{path} holds no quantized weights. Load it with the model's own library, and apply quanto's `quantize` and "
+        "`freeze`. To load adapters into a model that is quantized already, pass strict=False."
+    )
+
+
+def parse_from(content: Any, origin: object) -> FoundMap:
+    try:
+        return FoundMap(parse_map(content), str(origin))
+    except CheckpointError as error:
+        raise CheckpointError(f"{origin}: {error}") from None
+
+
+def find_map(tensors: StoredTensors, given: Mapping[str, Any] | PathLike | None) -> FoundMap | None:
+    if isinstance(given, str | os.PathLike):
+        return parse_from(read_json(Path(os.path.expanduser(given))), given)
+    if given is not None:
+        return FoundMap(parse_map(given), "the argument")
+    files = tensors.location.folder.files
+    found = [parse_from(read_json(files[name]), files[name]) for name in map_names(files, tensors.location.entry)]
+    found += [
+        parse_from(file.embedded_map, f"the map inside {file.path}")
+        for file in tensors.files.values()
+        if file.embedded_map is not None
+    ]
+    for other in found[1:]:
+        if (name := first_difference(found[0].quantizations, other.quantizations)) is not None:
+            raise CheckpointError(
+                f"Two quantization maps disagree on {name!r}: {found[0].origin} and {other.origin}. Remove the wrong "
+                "one, or name the right one as the quantization map."
+            )
+    return next(iter(found), None)
+
+
+def without_wrappers(name: str) -> str:
+    """A guess, for comparing names where there is no model to ask."""
+    return _WRAPPERS.sub("", name)
+
+
+def first_difference(*maps: Quantizations) -> str | None:
+    first, second = ({without_wrappers(name): entry for name, entry in entries.items()} for entries in maps)
+    return next((name for name in first | second if first.get(name) != second.get(name)), None)
+
+
+def stored_qtypes(tensors: StoredTensors, key: str) -> list[str]:
+    """The qtypes that the tensors of the weight `key` could have."""
+    if codes := tensors.header_of(key + BYTE_CODES):
+        return [BYTE_QTYPES[codes.dtype]] if codes.dtype in BYTE_QTYPES else []
+    codes, scale = tensors.header_of(key + PACKED_CODES), tensors.header_of(key + SCALE)
+    if not (codes and scale and codes.shape and scale.shape):
+        return []
+    return [f"qint{bits}" for bits in (4, 2) if codes.shape[0] == (scale.shape[0] * bits + 7) // 8]
+
+
+def derive_map(tensors: StoredTensors, origins: Mapping[str, str], modules: Mapping[str, nn.Module]) -> Quantizations:
+    """`origins` has the checkpoint's keys by the model's names. Modules that are quantized already settle doubts."""
+
+    def doubt(name: str, reason: str) -> CheckpointError:
+        return CheckpointError(
+            f"{tensors.location.path} comes without a quantization map, and none can be derived for {name!r}: "
+            f"{reason}. Pass the map that quanto's `quantization_map(model)` gave."
+        )
+
+    weights = {tensor_key(key): tensor_key(origin) for key, origin in origins.items() if tensor_key(key) != key}
+    derived = {}
+    for name in dict.fromkeys(key.rpartition(".")[0] for key in (*weights, *_scale_keys(origins))):
+        module, prefix = modules.get(name), name and f"{name}."
+        known = quantization_of(module) if module is not None and is_qmodule(module) else None
+        if prefix + "weight" not in weights:
+            if known is None and not (module is not None and hasattr(module, "output_scale")):
+                raise doubt(name, "it was quantized, but has no frozen weight to show the qtype")
+            continue
+        qtypes = stored_qtypes(tensors, weights[prefix + "weight"])
+        if known is not None and known.weights in qtypes:
+            continue
+        if len(qtypes) != 1:
+            raise doubt(name, f"its tensors fit {' and '.join(qtypes) or 'no qtype'}")
+        scales = [tensors[origins[prefix + scale]] for scale in ACTIVATION_SCALES if prefix + scale in origins]
+        if any(bool(torch.as_tensor(scale != 1).any()) for scale in scales):
+            raise doubt(name, "its activations are quantized, and nothing records their qtype")
+        derived[name] = Quantization(qtypes[0], None)
+    return derived
+
+
+def _scale_keys(keys: Collection[str]) -> list[str]:
+    return [key for key in keys if key.endswith(".output_scale")]

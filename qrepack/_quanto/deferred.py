@@ -1,0 +1,105 @@
+"""State dicts whose quantized weights are stand-ins on `meta`, so that no weight is converted before it is needed."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+from optimum.quanto import WeightQBitsTensor, WeightQBytesTensor
+from torch import Tensor, nn
+
+from .._core.devices import CPU
+from .._core.weight import Weight
+from .fields import read, why_unreadable
+from .overrides import Layer, Override
+from .stored_weights import BYTE_CODES, PACKED_CODES, SCALE, SHIFT
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """One of the tensors of a weight's plain form."""
+
+    Cache = dict[int, Weight]
+
+    stand_in: Tensor
+    weight: Weight
+    position: int
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied weights."""
+        return self.weight.device, self.weight.data.data_ptr(), self.weight.scale.data_ptr(), self.position
+
+    def value(self, converted: Cache) -> Tensor:
+        if id(self.weight) not in converted:
+            converted[id(self.weight)] = self.weight.to(CPU, "plain")
+        return converted[id(self.weight)]._tensors()[self.position]
+
+
+_deferred: ContextVar[dict[int, Deferred] | None] = ContextVar("qrepack_deferred", default=None)
+
+
+def _stand_ins(weight: Weight) -> list[Tensor]:
+    if weight.layout == "plain":
+        return [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in weight._tensors()]
+    plain, (n, k) = weight._format.plain, weight.shape
+    shape, dtype = plain.storage(n, k)
+    codes = torch.empty(shape, dtype=dtype, device="meta").view(-1, weight.group_size or k)
+    shift_dtypes = [] if plain.bits == 8 else [torch.uint8 if weight._traits().zero_points else weight.dtype]
+    sides = plain.scale_shape(n, weight._groups())
+    return [codes, *(torch.empty(sides, dtype=dtype, device="meta") for dtype in (weight.dtype, *shift_dtypes))]
+
+
+def _save_to_state_dict(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def save_to_state_dict(self: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if (deferred := _deferred.get()) is None or why_unreadable(self):
+            return original(self, destination, prefix, keep_vars)
+        weight = read(self, Weight)
+        suffixes = (BYTE_CODES, SCALE) if weight._format.bits == 8 else (PACKED_CODES, SCALE, SHIFT)
+        for position, (suffix, stand_in) in enumerate(zip(suffixes, _stand_ins(weight), strict=True)):
+            destination[prefix + suffix[1:]] = stand_in
+            if weight.device.type != "meta":
+                deferred[id(stand_in)] = Deferred(stand_in, weight, position)
+
+    return save_to_state_dict
+
+
+_DEFERRAL = Layer(
+    "save()",
+    height=2,
+    overrides=[
+        Override(cls, "save_to_state_dict", "self destination prefix keep_vars", _save_to_state_dict)
+        for cls in (WeightQBitsTensor, WeightQBytesTensor)
+    ],
+)
+
+
+@contextmanager
+def deferred_weights() -> Iterator[dict[int, Deferred]]:
+    """Applies to this thread or task. Yields what each stand-in stands for, by its id."""
+    deferred: dict[int, Deferred] = {}
+    _DEFERRAL.hold()
+    token = _deferred.set(deferred)
+    try:
+        yield deferred
+    finally:
+        _deferred.reset(token)
+        _DEFERRAL.release()
+
+
+def deferred_state_dict(model: nn.Module) -> tuple[dict[str, Any], dict[int, Deferred]]:
+    """Falls back to the ordinary state dict if a module's hook computes with the stand-ins."""
+    try:
+        with deferred_weights() as deferred:
+            state = model.state_dict()
+        if not any(
+            isinstance(value, Tensor) and value.is_meta and id(value) not in deferred for value in state.values()
+        ):
+            return state, deferred
+    except RuntimeError:
+        pass
+    return model.state_dict(), {}
