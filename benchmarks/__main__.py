@@ -3,7 +3,7 @@ import platform
 
 import torch
 
-from . import checkpoints, gpu, kernels, load, move
+from . import checkpoints, gpu, kernels, load, move, training
 from .measuring import print_table
 
 
@@ -11,7 +11,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="qrepack beside quanto and plain copies")
     parser.add_argument("--scale", type=float, default=0.1, help="share of FLUX's blocks; 1 is 6.3 GB (default 0.1)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each slow step (default 3)")
-    parser.add_argument("--only", choices=["load", "checkpoints", "move", "kernels", "models"], help="run one group")
+    parser.add_argument(
+        "--only", choices=["load", "checkpoints", "move", "training", "kernels", "models"], help="run one group"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     if options.scale <= 0 or options.repeats < 1:
@@ -27,6 +29,7 @@ def main() -> None:
         groups = {
             "load": lambda: load.run(options.scale, options.repeats),
             "checkpoints": lambda: checkpoints.run(options.scale, options.repeats),
+            "training": training.run,
             "move": lambda: move.run(options.scale, options.repeats),
         }
     groups["kernels"] = lambda: kernels.run(device)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._quanto.moves import to_device
     from ._quanto.optimizations import disable_optimizations
     from ._quanto.packed_weight import PackedWeight
+    from ._widening import widen
 
 __version__ = "0.1.0"
 
@@ -33,6 +34,7 @@ __all__ = [
     "save",
     "to_device",
     "unpatch",
+    "widen",
 ]
 
 # Imported on first use, since torch and quanto take seconds and the command line's help needs neither.
@@ -47,6 +49,7 @@ _HOMES = {
     "save": "._checkpoint.save",
     "to_device": "._quanto.moves",
     "unpatch": "._patching",
+    "widen": "._widening",
 }
 
 if not TYPE_CHECKING:

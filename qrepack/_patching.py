@@ -6,12 +6,14 @@ from typing import Any
 
 import optimum.quanto
 
+from ._loading.adapters import warn_of_quantized_adapters
 from ._loading.module_code import overrides_load_state_dict
 from ._loading.requantize import requantize
-from ._quanto.fast_paths import TENSOR_OVERRIDES
+from ._quanto.fast_paths import OVERRIDES
 from ._quanto.overrides import Layer, Override, lock
 
 _stock_requantize = FunctionType(optimum.quanto.requantize.__code__, optimum.quanto.requantize.__globals__)
+_stock_freeze = FunctionType(optimum.quanto.freeze.__code__, optimum.quanto.freeze.__globals__)
 
 
 def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, device: Any) -> None:
@@ -21,25 +23,37 @@ def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, devic
         requantize(model, state_dict, quantization_map, device, strict=False)
 
 
-def _trampoline(model: Any, state_dict: Any, quantization_map: Any, device: Any = None) -> None:
-    # This body runs with the globals of quanto's module.
+def patched_freeze(model: Any) -> None:
+    warn_of_quantized_adapters(model)
+    _stock_freeze(model)
+
+
+# These bodies run with the globals of quanto's module.
+def _requantize_trampoline(model: Any, state_dict: Any, quantization_map: Any, device: Any = None) -> None:
     from qrepack._patching import patched_requantize
 
     patched_requantize(model, state_dict, quantization_map, device)
+
+
+def _freeze_trampoline(model: Any) -> None:
+    from qrepack._patching import patched_freeze
+
+    patched_freeze(model)
 
 
 _PATCH = Layer(
     "patch()",
     height=1,
     overrides=[
-        *TENSOR_OVERRIDES,
+        *OVERRIDES,
         # Replacing the code, not the name, also reaches everyone who has already imported the function.
         Override(
             optimum.quanto.requantize,
             "__code__",
             "model state_dict quantization_map device",
-            lambda original: _trampoline.__code__,
+            lambda original: _requantize_trampoline.__code__,
         ),
+        Override(optimum.quanto.freeze, "__code__", "model", lambda original: _freeze_trampoline.__code__),
     ],
 )
 

@@ -6,7 +6,18 @@ import pytest
 import qrepack
 
 PACKAGE = Path(qrepack.__file__).parent
-LAYERS = ["_errors", "_sizes", "_native", "_core", "_quanto", "_loading", "_checkpoint", "_patching", "_cli"]
+LAYERS = [
+    "_errors",
+    "_sizes",
+    "_native",
+    "_core",
+    "_quanto",
+    "_loading",
+    "_checkpoint",
+    "_widening",
+    "_patching",
+    "_cli",
+]
 FILES = sorted(
     path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).stem[:2] != "__"
 )

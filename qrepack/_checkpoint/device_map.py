@@ -13,7 +13,7 @@ from .._loading.complaints import some
 from .._loading.placement import Placement
 from .._loading.plans import GroupPlan
 from .._loading.source import Source
-from .._loading.wrappers import unwrapped
+from .._loading.wrappers import bare_name, unwrapped
 from .._quanto.deferred import deferred_weights
 from .._quanto.stored_weights import SHIFT
 
@@ -62,7 +62,7 @@ class _Spread(Placement):
 
     def plan(self, model: nn.Module, plans: list[GroupPlan], source: Source) -> None:
         if isinstance(self._request, Mapping):
-            self._entries = dict(self._request)
+            self._entries = _in_models_names(model, self._request)
         else:
             with _packed_sizes(plans, source):
                 self._entries = _infer(model, str(self._request), self._max_memory)
@@ -104,9 +104,18 @@ class _Spread(Placement):
         vars(model)["hf_device_map"] = self._entries
 
 
+def _in_models_names(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, Any]:
+    """A wrapped model also takes the names of the bare one. An outer module comes first, and covers its wrappers."""
+    names = [*dict(model.named_modules(remove_duplicate=False)), *dict(model.named_parameters(remove_duplicate=False))]
+    known = {bare_name(model, name): name for name in reversed(names)} | {name: name for name in names}
+    return {known.get(name, name): device for name, device in device_map.items()}
+
+
 def _infer(model: nn.Module, strategy: str, max_memory: MaxMemory | None) -> dict[str, Any]:
     utils = _accelerate().utils
     whole = sorted({name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()})
+    if not isinstance(max_memory, Mapping | None):
+        raise CheckpointError(f"max_memory is {max_memory!r}. Pass a size per device: {{0: '8GB', 'cpu': '32GB'}}.")
     memory: Any = None if max_memory is None else dict(max_memory)
     for device in memory or ():
         if device not in ("cpu", "disk"):
@@ -115,7 +124,7 @@ def _infer(model: nn.Module, strategy: str, max_memory: MaxMemory | None) -> dic
         if strategy != "sequential":
             memory = utils.get_balanced_memory(model, memory, whole, low_zero=strategy == "balanced_low_0")
         return dict(utils.infer_auto_device_map(model, memory, whole)) or {"": "cpu"}
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise CheckpointError(f"Cannot plan a device_map: {error}. Correct max_memory.") from error
 
 

@@ -11,9 +11,6 @@ QUANTO_MAP, CONFIG, GENERATION_CONFIG = "quanto_qmap.json", "config.json", "gene
 SAFETENSORS_SUFFIXES, PICKLE_SUFFIXES = ("safetensors", "sft"), ("bin", "pt", "pth", "ckpt")
 _STANDARD_STEMS = (TRANSFORMERS_STEM, DIFFUSERS_STEM, "pytorch_model")
 _SHARD = re.compile(r"-\d{5,}-of-\d{5,}")
-_SAVED = re.compile(
-    rf"({TRANSFORMERS_STEM}|{DIFFUSERS_STEM})(({_SHARD.pattern})?\.safetensors|\.safetensors\.index\.json)"
-)
 
 
 def is_index(name: str) -> bool:
@@ -25,8 +22,8 @@ def is_weights(name: str) -> bool:
     return name.rpartition(".")[2].lower() in (*SAFETENSORS_SUFFIXES, *PICKLE_SUFFIXES)
 
 
-def is_written_by_save(name: str) -> bool:
-    return _SAVED.fullmatch(name) is not None
+def is_written_by_save(name: str, stem: str) -> bool:
+    return re.fullmatch(rf"{stem}(({_SHARD.pattern})?\.safetensors|\.safetensors\.index\.json)", name) is not None
 
 
 def stem_of(name: str) -> str:

@@ -33,7 +33,8 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.files = {entry.name: Path(entry) for entry in os.scandir(path) if entry.is_file()}
+            # macOS leaves a `._` file beside each file on a foreign disk.
+            self.files = {e.name: Path(e) for e in os.scandir(path) if e.is_file() and not e.name.startswith("._")}
         except OSError as error:
             raise CheckpointError(
                 f"Cannot read {path}: {error.strerror}. Check the path and its permissions."

@@ -9,8 +9,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from .._errors import CheckpointError
-from .._loading.slots import declared_ties
+from .._errors import CheckpointError, warn
 from .._loading.weightless import weightless
 from .._loading.wrappers import is_instance_of
 from .._quanto.stored_weights import ACTIVATION_SCALES, SCALE
@@ -66,6 +65,8 @@ def build_empty(model_class: Any, tensors: StoredTensors) -> nn.Module:
         if not hasattr(model_class, "load_config"):
             return _build_transformers(model_class, config, dtype, folder.files.get(GENERATION_CONFIG))
         diffusers_class: Any = model_class if issubclass(model_class, nn.Module) else class_named_by(config)
+        if (saved := config.get("_class_name")) not in (None, *(base.__name__ for base in diffusers_class.__mro__)):
+            warn(f"The checkpoint was saved from a {saved}, and is loaded into a {diffusers_class.__name__}.")
         with weightless(dtype):
             model: nn.Module = diffusers_class.from_config(config)
         return model
@@ -87,8 +88,11 @@ def _build_transformers(
     model: Any
     is_auto = not issubclass(model_class, nn.Module)
     config_class = transformers.CONFIG_MAPPING[content["model_type"]] if is_auto else model_class.config_class
+    saved_type = content.get("model_type", config_class.model_type)
+    if saved_type != config_class.model_type and saved_type in transformers.CONFIG_MAPPING and not is_auto:
+        raise ValueError(f"the config is that of a {saved_type} model")
     content.pop("dtype", None)
-    config = config_class.from_dict(content | {"torch_dtype": dtype})
+    config = config_class.from_dict(_with_special_floats(content) | {"torch_dtype": dtype})
     with weightless(dtype):
         model = (
             model_class.from_config(config, trust_remote_code=False) if is_auto else model_class._from_config(config)
@@ -98,12 +102,23 @@ def _build_transformers(
     return cast(nn.Module, model)
 
 
+def _with_special_floats(value: Any) -> Any:
+    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
+    if not isinstance(value, dict):
+        return list(map(_with_special_floats, value)) if isinstance(value, list) else value
+    return (
+        float(value["__float__"])
+        if list(value) == ["__float__"]
+        else {k: _with_special_floats(v) for k, v in value.items()}
+    )
+
+
 def weights_stem(model: nn.Module) -> str:
     return DIFFUSERS_STEM if is_instance_of(model, "diffusers", "ModelMixin") else TRANSFORMERS_STEM
 
 
-def write_config(model: Any, folder: Path, aliases: dict[str, str]) -> list[str]:
-    """Returns the names of the files. `aliases` has the tied keys that were left out of the weights."""
+def write_config(model: Any, folder: Path, is_untied: bool) -> list[str]:
+    """Returns the names of the files. `is_untied` says that a tie which the model declares no longer holds."""
     if is_instance_of(model, "diffusers", "ModelMixin"):
         model.to_json_file(folder / CONFIG)
         return [CONFIG]
@@ -112,17 +127,11 @@ def write_config(model: Any, folder: Path, aliases: dict[str, str]) -> list[str]
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
     setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", model.dtype)
-    if _has_untied_head(model, aliases):
-        config.tie_word_embeddings = False  # Otherwise quanto's loader would replace the head by the embedding.
+    # Otherwise quanto's loader would replace the head by the embedding. T5 also reads the flag to scale its outputs.
+    if is_untied and not getattr(config, "is_encoder_decoder", False):
+        config.tie_word_embeddings = False
     config.to_json_file(folder / CONFIG)
     if not model.can_generate():
         return [CONFIG]
     model.generation_config.to_json_file(folder / GENERATION_CONFIG)
     return [CONFIG, GENERATION_CONFIG]
-
-
-def _has_untied_head(model: Any, aliases: dict[str, str]) -> bool:
-    """Never for an encoder-decoder, since T5 also reads the flag to scale its outputs."""
-    if getattr(model.config, "is_encoder_decoder", False):
-        return False
-    return any(aliases.get(first, first) != aliases.get(second, second) for first, second in declared_ties({"": model}))

@@ -1,31 +1,29 @@
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from optimum.quanto import quantization_map
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from .._core.devices import CPU
-from .._errors import CheckpointError
-from .._loading.quantization_map import parse_map
+from .._errors import CheckpointError, warn
+from .._loading.adapters import has_adapters
 from .._loading.slots import declared_ties, identity
 from .._loading.wrappers import bare_name, unwrapped
 from .._quanto.deferred import Deferred, deferred_state_dict
 from .._quanto.moves import module_inside
+from .._quanto.qmodules import is_qmodule, quantization_of
 from .._quanto.stored_weights import tensor_key
 from .._sizes import parse_size
-from .file_names import QUANTO_MAP, is_index, is_weights, is_written_by_save, map_names
-from .folder import Folder, replace_files
-from .index import read_index
-from .json_files import read_json, write_json
+from .file_names import QUANTO_MAP
+from .folder import replace_files
+from .json_files import write_json
 from .libraries import weights_stem, write_config
 from .location import PathLike
-from .maps import first_difference
+from .superseded import superseded_files
 from .weight_files import notes_for
 
 
@@ -47,19 +45,28 @@ def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB
     """
     model, path = module_inside(model, "save takes a torch.nn.Module"), Path(os.path.expanduser(folder))
     shard_bytes = parse_size(max_shard_size, "max_shard_size")
-    entries = {bare_name(model, name): entry for name, entry in quantization_map(model).items()}
+    entries = {
+        bare_name(model, name): {field: qtype or "none" for field, qtype in quantization_of(module)._asdict().items()}
+        for name, module in model.named_modules()
+        if is_qmodule(module)
+    }
     if not entries:
         raise CheckpointError("The model has no quantized module. Apply quanto's `quantize` and `freeze` first.")
     contents = _Contents(model)
+    if has_adapters(model):
+        warn(
+            "The model has adapters. Their tensors are saved, but load only into a model that has the same adapters "
+            "already. For a model of its own, merge them first."
+        )
     stem = weights_stem(unwrapped(model))
 
     def write(target: Path) -> list[str]:
         write_json(target / QUANTO_MAP, entries)
-        configs = write_config(unwrapped(model), target, contents.aliases)
+        configs = write_config(unwrapped(model), target, contents.is_untied)
         return [*configs, QUANTO_MAP, *contents.write(target, stem, shard_bytes)]
 
     try:
-        replace_files(path, write, partial(_superseded, stem=stem, entries=entries))
+        replace_files(path, write, partial(superseded_files, stem=stem, entries=entries))
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
             f"Cannot save into {path}: {error}. The folder still holds a whole checkpoint, if it held one. Check the "
@@ -83,15 +90,23 @@ class _Contents:
             if tensor.is_meta and id(tensor) not in self._deferred:
                 raise CheckpointError(f"{key} is on the meta device, and has no values to save. Load the model first.")
         # Of two tied keys, transformers expects the one that it ties the other to.
-        followers = {follower for _, follower in declared_ties({"": unwrapped(model)})}
+        ties = list(declared_ties({"": unwrapped(model)}))
+        followers = {follower for _, follower in ties}
         owners: dict[Hashable, str] = {}
         for key in sorted(tensors, key=lambda key: tensor_key(key) in followers):
             owners.setdefault(self._identity(tensors[key]), key)
-        self.aliases: dict[str, str] = {}
+        # Quantizing a head unties it. The config must then say so, and thereby gives up the model's other ties too.
+        self.is_untied = any(
+            tie[0] not in tensors
+            or tie[1] not in tensors
+            or self._identity(tensors[tie[0]]) != self._identity(tensors[tie[1]])
+            for tie in ties
+        )
+        self._aliases: dict[str, str] = {}
         self._units: dict[str, _Unit] = {}
         for key, tensor in tensors.items():
-            if (owner := owners[self._identity(tensor)]) != key:
-                self.aliases[key] = owner
+            if (owner := owners[self._identity(tensor)]) != key and not (self.is_untied and key in followers):
+                self._aliases[key] = owner
             else:
                 self._units.setdefault(tensor_key(key), _Unit()).tensors[key] = tensor
 
@@ -111,7 +126,7 @@ class _Contents:
         weight_map: dict[str, str] = {}
         for name, members in split.filename_to_tensors.items():
             tensors = {key: tensor for member in members for key, tensor in self._units[member].tensors.items()}
-            notes = {alias: key for alias, key in self.aliases.items() if key in tensors} | {"format": "pt"}
+            notes = {alias: key for alias, key in self._aliases.items() if key in tensors} | {"format": "pt"}
             save_file(self._values(tensors), folder / name, notes | ({} if weight_map else self._notes))
             weight_map |= dict.fromkeys(tensors, name)
         if not split.is_sharded:
@@ -130,27 +145,3 @@ class _Contents:
             values[key] = value.clone() if value.untyped_storage().data_ptr() in storages else value
             storages.add(value.untyped_storage().data_ptr())
         return values
-
-
-def _superseded(folder: Folder, stem: str, entries: dict[str, Any]) -> Iterable[str]:
-    """The files of the checkpoint that the folder holds under the libraries' names."""
-    old = set(filter(is_written_by_save, folder.files))
-    for index in list(filter(is_index, old)):
-        try:
-            old |= set(filter(is_weights, read_index(folder.files[index]).values()))
-        except CheckpointError:
-            continue  # Its shards are then known by their names alone.
-    others = sorted(name for name in folder.files.keys() - old if is_weights(name))
-    for name in set(map_names(folder.files, f"{stem}.safetensors")) - {QUANTO_MAP}:
-        try:
-            if first_difference(parse_map(read_json(folder.files[name])), parse_map(entries)) is None:
-                continue
-        except CheckpointError:
-            pass
-        if others or not old:
-            raise CheckpointError(
-                f"{folder.files[name]} would contradict the new quantization map, and may belong to another "
-                "checkpoint. Move it away, or save into another folder."
-            )
-        old.add(name)
-    return old

@@ -32,7 +32,9 @@ class StoredWeight:
     zero_points: bool
     count: int
     nbytes: int
-    shape: tuple[int, ...] | None  # Grouped codes do not show it. A bias or the model does.
+    # Grouped codes do not show the shape. A bias gives that of a Linear, and only the model is certain.
+    shape: tuple[int, ...] | None
+    is_certain: bool
 
     def layout_on(self, device: DeviceTraits) -> dict[str, str | None]:
         traits = WeightTraits(
@@ -41,7 +43,8 @@ class StoredWeight:
         choice = format_or_reason(traits, device)
         if isinstance(choice, str):
             return {"layout": "plain", "reason": choice}
-        return {"layout": choice.layout, "reason": None if self.shape else "if its shape, which is not stored, fits"}
+        condition = "if it is a Linear" if self.shape else "if it is a Linear whose shape, which is not stored, fits"
+        return {"layout": choice.layout, "reason": None if self.is_certain else condition}
 
 
 class Survey:
@@ -75,7 +78,7 @@ class Survey:
             for key, weight in weights.items():
                 if (parameter := parameters.get(translate(key))) is not None and parameter.numel() == weight.count:
                     group_size = weight.group_size if parameter[0].numel() != weight.group_size else None
-                    weights[key] = replace(weight, shape=tuple(parameter.shape), group_size=group_size)
+                    weights[key] = replace(weight, shape=tuple(parameter.shape), group_size=group_size, is_certain=True)
         return list(weights.values())
 
     def _is_stored(self, key: str) -> bool:
@@ -104,7 +107,9 @@ class Survey:
         zero_points = shift is not None and not shift.dtype.is_floating_point
         nbytes = sum(part.nbytes for part in (codes, scale, shift) if part)
         activations = entry.activations if entry else None
-        return StoredWeight(module, qtype, activations, scale.dtype, group_size, zero_points, count, nbytes, shape)
+        return StoredWeight(
+            module, qtype, activations, scale.dtype, group_size, zero_points, count, nbytes, shape, not group_size
+        )
 
 
 def inspect(location: Location, quantization_map: PathLike | None) -> dict[str, Any]:
@@ -135,7 +140,7 @@ def inspect(location: Location, quantization_map: PathLike | None) -> dict[str, 
                 "activations": weight.activations,
                 "dtype": str(weight.dtype).removeprefix("torch."),
                 "shape": weight.shape,
-                "group_size": weight.group_size,
+                "group_size": weight.group_size if weight.shape else None,
                 "bytes": weight.nbytes,
                 "layouts": {name: weight.layout_on(device) for name, device in devices.items()},
             }

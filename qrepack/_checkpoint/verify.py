@@ -1,5 +1,6 @@
 """Looks for every fault in a checkpoint that can be found without running its model."""
 
+import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from .survey import Survey
 from .tensors import StoredTensors
 
 _AGAIN = "Download or save the checkpoint again."
+_CHUNK = 1 << 22
 
 
 def verify(location: Location, quantization_map: PathLike | None) -> dict[str, Any]:
@@ -56,7 +58,7 @@ def _weight_faults(survey: Survey) -> Iterator[str]:
             continue
         codes, scale, *shifts = parts
         qtypes = stored_qtypes(tensors, key)
-        fits = bool(qtypes) and scale.dtype in SCALE_DTYPES and bool(codes.shape)
+        fits = bool(qtypes) and scale.dtype in SCALE_DTYPES and bool(codes.shape) and codes.nbytes > 0
         if fits and codes.shape[0] > 1:  # quanto scales a weight of one row differently.
             fits = scale.shape == (scale.shape[0] if is_packed else codes.shape[0], *[1] * (len(codes.shape) - 1))
         for shift in shifts:
@@ -71,6 +73,14 @@ def _weight_faults(survey: Survey) -> Iterator[str]:
                 f"{suffix[1:]} {list(part.shape)} {part.dtype}" for suffix, part in zip(suffixes, parts, strict=True)
             )
             yield f"The tensors of {key} do not fit together: {found}. {_AGAIN}"
+            continue
+        prefix = key.removesuffix("weight")
+        if absent := [prefix + name for name in ACTIVATION_SCALES if prefix + name not in tensors]:
+            yield f"{key} lacks {some(absent)}. {_AGAIN}"
+        if (bias := tensors.header_of(prefix + "bias")) and codes.shape[0] > 1:
+            outputs = math.prod(bias.shape)
+            if not outputs or (scale.shape[0] % outputs if is_packed else scale.shape[0] != outputs):
+                yield f"{prefix}bias has {outputs} values, which does not fit the scales of {key}. {_AGAIN}"
 
 
 def _map_faults(survey: Survey) -> Iterator[str]:
@@ -93,11 +103,15 @@ def _map_faults(survey: Survey) -> Iterator[str]:
 
 def _value_faults(tensors: StoredTensors) -> Iterator[str]:
     for key, header in tensors.headers.items():
-        if key.endswith((SCALE, SHIFT, *ACTIVATION_SCALES)) and header.dtype in SCALE_DTYPES:
+        # Other buffers may hold infinities on purpose, as masks do.
+        if (
+            key.endswith((SCALE, SHIFT, BYTE_CODES, *ACTIVATION_SCALES, "weight", "bias"))
+            and header.dtype.is_floating_point
+        ):
             values = tensors[key]
             if values.is_meta:
                 yield f"{key} was saved from the meta device, without values. Load the model before saving it."
-            elif count := int((~values.isfinite()).sum()):
+            elif count := sum(int((~part.float().isfinite()).sum()) for part in values.flatten().split(_CHUNK)):
                 yield f"{key} has {count} values that are not finite. Quantize the model again, from finite weights."
 
 

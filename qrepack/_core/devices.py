@@ -11,7 +11,7 @@ from .formats import TINYGEMM_CUDA
 from .verification import check_cpu, check_cuda
 
 DeviceLike = torch.device | str | int
-CPU = torch.device("cpu")
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 _lock = threading.RLock()
 _described: dict[torch.device, DeviceTraits] = {}

@@ -11,7 +11,7 @@ from typing_extensions import Self
 from .._errors import LayoutError
 from . import native, ops
 from .choice import WeightTraits, choose_format, why_not_held
-from .devices import CPU, DeviceLike, describe, resolve_device
+from .devices import CPU, META, DeviceLike, describe, resolve_device
 from .formats import Format, find_format
 from .switch import optimizations_enabled
 from .torch_dequantize import dequantize_bits, dequantize_bytes
@@ -117,6 +117,19 @@ class Weight:
         return cls(
             data, scale, shift, self.shape, self.group_size, format, self._stride, self._activation_qtype, original
         )
+
+    def _cast(self, dtype: torch.dtype | None) -> Self:
+        """Plain, unless nothing changes."""
+        if dtype in (None, self.dtype):
+            return self
+        data, *sides = self._converted(self._format.plain, self.device)._tensors()
+        scale, *shifts = (side.to(dtype) if side.is_floating_point() else side for side in sides)
+        return self._with(self._format.plain, data, scale, next(iter(shifts), None), None)
+
+    def _empty(self, device: torch.device) -> Self:
+        """A weight like this one, in the layout that the device wants, with arbitrary values."""
+        shapes = self._converted(self._wanted_by(resolve_device(device)), META)
+        return shapes._holding(torch.empty_like(tensor, device=device) for tensor in shapes._tensors())
 
     def _plain_shift(self) -> Tensor | None:
         """The shifts as the plain layout has them, if they are at hand."""

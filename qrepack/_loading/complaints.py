@@ -34,6 +34,8 @@ def complain_of_missing(missing_keys: list[str], plans: list[GroupPlan], source:
     if not missing_keys:
         return
     message = f"Expected these keys in the checkpoint, found them missing: {some(missing_keys)}."
+    if any("lora_" in key or ".modules_to_save." in key for key in missing_keys):
+        message += " Adapters that start from the base's weights must be added after the base is loaded."
     if strict:
         wanted = {source.origins.get(key, key) for plan in plans for keys in plan.stored.values() for key in keys}
         spare = [key for key in source.unread_keys() if key not in wanted]

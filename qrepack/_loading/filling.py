@@ -1,5 +1,6 @@
 """Builds the tensors of each group of tied slots, once, on the target device."""
 
+from collections import Counter
 from contextlib import ExitStack
 
 import torch
@@ -52,6 +53,25 @@ class Filler:
     def commit(self) -> None:
         for slot, value in self._values.items():
             slot.table[slot.name] = value
+
+    def restore_trainable_identities(self) -> None:
+        """An optimizer or DDP may hold these Parameters. It cannot be undone, so it comes last."""
+        sharers: dict[int, list[Slot]] = {}
+        for slot, value in self._values.items():
+            if (
+                value.requires_grad
+                and type(value) is type(slot.skeleton) is nn.Parameter
+                and slot.table[slot.name] is value
+            ):
+                sharers.setdefault(id(slot.skeleton), []).append(slot)
+        uses, old_uses = Counter(map(id, self._values.values())), Counter(id(slot.skeleton) for slot in self._values)
+        for slots in sharers.values():
+            old, new = slots[0].skeleton, self._values[slots[0]]
+            is_whole_tie = uses[id(new)] == len(slots) == old_uses[id(old)]
+            if is_whole_tie and old is not new and (old.device, old.dtype) == (new.device, new.dtype):
+                old.data = new.data
+                for slot in slots:
+                    slot.table[slot.name] = old
 
     def replacements(self) -> dict[int, Tensor]:
         """The new tensors, by the id of the skeleton's."""

@@ -3,7 +3,10 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from .slots import Slot
+from torch import nn
+
+from .._quanto.stored_weights import SCALE
+from .slots import Slot, abandoned_ties
 from .source import Source
 from .stored import absent_keys
 
@@ -36,6 +39,17 @@ def plan_group(group: list[Slot], source: Source, excused: Container[Slot]) -> G
         else:
             plan.missing[slot] = [] if slot in excused else keys
     return plan
+
+
+def fill_in_abandoned_ties(modules: dict[str, nn.Module], groups: list[list[Slot]], source: Source) -> None:
+    """Never a head, which is a model's own once it is untied."""
+    alone = {group[0].key: group[0] for group in groups if len(group) == 1 and group[0].spec is None}
+    for tie in abandoned_ties(modules):
+        for stored, absent in (tie, tie[::-1]):
+            if absent in alone and stored in source and absent not in source and absent + SCALE not in source:
+                owner = modules[absent.rpartition(".")[0]]
+                if not (isinstance(owner, nn.Linear) and alone[absent].name == "weight"):
+                    source.duplicate(stored, absent)
 
 
 def _donor(slot: Slot, stored: list[Slot], source: Source) -> Slot | None:

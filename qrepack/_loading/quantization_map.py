@@ -6,7 +6,15 @@ from typing import Any
 from torch import nn
 
 from .._errors import CheckpointError
-from .._quanto.qmodules import ACTIVATION_QTYPE_NAMES, QTYPE_NAMES, Quantization, to_qmodule
+from .._quanto.module_methods import give_methods
+from .._quanto.qmodules import (
+    ACTIVATION_QTYPE_NAMES,
+    QTYPE_NAMES,
+    Quantization,
+    is_qmodule,
+    replace_modules,
+    to_qmodule,
+)
 
 
 def parse_map(quantization_map: Any) -> dict[str, Quantization]:
@@ -44,6 +52,8 @@ def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> di
     for name, quantization in quantizations.items():
         module = modules.get(name)
         qmodule = None if module is None else to_qmodule(module, name, quantization)
+        if qmodule is not None and is_qmodule(qmodule):
+            give_methods(qmodule)
         if qmodule is None:
             unmatched[name] = "no module" if module is None else f"a module of type {type(module).__name__}"
         elif module is model and qmodule is not model:
@@ -53,7 +63,5 @@ def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> di
             )
         elif qmodule is not module:
             replacements[id(module)] = qmodule
-    for parent in modules.values() if replacements else ():
-        for name, child in [item for item in parent._modules.items() if id(item[1]) in replacements]:
-            parent._modules[name] = replacements[id(child)]
+    replace_modules(modules.values(), replacements)
     return unmatched

@@ -13,11 +13,12 @@ from .._quanto.tensors import inference
 from .adapters import unsaved_adapters
 from .buffers import place_unsaved_tensors
 from .complaints import complain_of_missing, complain_of_unmatched, some, warn_of_quantized_donors
+from .conversions import fuse_entries
 from .filling import Filler
 from .module_code import extra_state_owners, overrides_load_state_dict, rewrite_entries, run_post_hooks, set_extra_state
 from .names import Names
 from .placement import Placement
-from .plans import plan_group
+from .plans import fill_in_abandoned_ties, plan_group
 from .quantization_map import apply_map, parse_map
 from .report import LoadReport
 from .rollback import restored_on_error
@@ -64,9 +65,11 @@ def fill_model(
     with inference(False), torch.no_grad(), restored_on_error(model):
         unmatched = apply_map(model, quantizations)
         complain_of_unmatched(unmatched, strict)
+        fuse_entries(model, source)
         rewrite_entries(model, source)
         modules = dict(model.named_modules(remove_duplicate=False))
         groups, empty_keys = find_slots(modules)
+        fill_in_abandoned_ties(modules, groups, source)
         excused = unsaved_adapters(modules, groups, source)
         plans = [plan_group(group, source, excused) for group in groups]
         state_owners = extra_state_owners(modules)
@@ -94,6 +97,7 @@ def fill_model(
         if unexpected_keys:
             warn(f"The model has no place for these keys, which were skipped: {some(unexpected_keys)}.")
         placement.finish(model)
+    filler.restore_trainable_identities()
 
     seconds = time.perf_counter() - started
     return LoadReport(missing_keys, unexpected_keys, list(unmatched), filler.layouts, filler.bytes, seconds)

@@ -64,6 +64,17 @@ def identity(tensor: Tensor) -> Hashable:
     return id(tensor)
 
 
+def abandoned_ties(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str]]:
+    """The ties of transformers' classes whose config has turned them off.
+
+    quanto's wrapper does that after quantizing the head, yet saves the other tied tensors, such as a bias, only once.
+    """
+    for path, module in modules.items():
+        if isinstance(ties := getattr(type(module), "_tied_weights_keys", None), dict):
+            prefix = path and f"{path}."
+            yield from ((prefix + leader, prefix + follower) for follower, leader in ties.items())
+
+
 def declared_ties(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str]]:
     """The ties that transformers' models declare. accelerate's `init_empty_weights` leaves these untied."""
     for path, module in modules.items():

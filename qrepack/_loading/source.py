@@ -70,6 +70,9 @@ class Source:
             return nullcontext()
         return self._mapping.streaming([self.origins[key] for key in keys if key not in self._rewritten])
 
+    def duplicate(self, key: str, as_key: str) -> None:
+        self.put(dict.fromkeys((key, as_key), self.take(key)))
+
     def skip(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._unread.pop(key, None)

@@ -1,4 +1,8 @@
-"""What `patch()` puts in place of the methods of quanto's tensors. Weights that qrepack cannot read keep quanto's."""
+"""What `patch()` puts in place of quanto's methods.
+
+A stock weight becomes one of qrepack's, in place, when a call reaches it that quanto gets wrong or does slowly. Weights
+that qrepack cannot read keep quanto's code, except that writes to them raise.
+"""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -6,15 +10,34 @@ from typing import Any
 
 import torch
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
+from optimum.quanto.nn import QModuleMixin
 from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
 from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from .._core.switch import optimizations_enabled
 from .equality import same_weight
-from .fields import why_unreadable
+from .fields import QUANTIZED_WEIGHTS, why_unreadable
+from .linear import traced_linear
+from .module_methods import freeze, load_from_state_dict
 from .overrides import Override
-from .tensors import Dequantize, Repackable, dispatch, moved, optimized, stock_plain
+from .tensors import (
+    FUNCTIONS,
+    OPERATORS,
+    Dequantize,
+    Repackable,
+    adopt,
+    call_function,
+    call_operator,
+    inference,
+    is_traced,
+    moved,
+    optimized,
+    stock_plain,
+)
+from .views import ReadOnlyQBytesTensor, read_only_function
 
 _Function = Callable[..., Any]
 CREATE_PARAMETERS = {
@@ -27,6 +50,7 @@ _TO_PLAIN = {
     MarlinInt4WeightQBitsTensor: "weight_qbits_tensor",
     MarlinF8QBytesTensor: "weight_qbytes_tensor",
 }
+_LOAD_PARAMETERS = "self state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs"
 
 
 def build_plain(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -60,10 +84,48 @@ def _if_readable(fast: _Function) -> Callable[[_Function], _Function]:
     return make
 
 
+def _adopt_all(args: Any, kwargs: Any) -> bool:
+    """Whether every quantized weight among the arguments is qrepack's now."""
+    weights = [value for value in tree_leaves((args, kwargs)) if isinstance(value, QUANTIZED_WEIGHTS)]
+    for weight in weights:
+        if not isinstance(weight, ReadOnlyQBytesTensor):
+            adopt(weight)
+    return all(isinstance(weight, Repackable) for weight in weights)
+
+
+def _function(original: _Function) -> Any:
+    @wraps(original)
+    def method(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(cls, func, types, args, kwargs)
+        if func is functional.linear and len(args) > 1 and is_traced(args[0]) and not why_unreadable(args[1]):
+            output = traced_linear(*args, **kwargs or {})
+            return original(cls, func, types, args, kwargs) if output is NotImplemented else output
+        # Pickles of qrepack's weights hold stock plain ones.
+        is_portable = func is torch.Tensor.__reduce_ex__ and cls in QUANTIZED_WEIGHTS
+        # Libraries look at a Parameter before they call its class.
+        is_wanted = func in FUNCTIONS or (args and isinstance(args[0], torch.nn.Parameter))
+        if is_wanted and not is_portable and _adopt_all(args, kwargs):
+            return call_function(func, args, kwargs or {})
+        return read_only_function(partial(original, cls), func, types, args, kwargs or {})
+
+    return classmethod(method)
+
+
 def _dispatch(original: _Function) -> Any:
     @wraps(original)
     def method(cls: type, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        return dispatch(partial(original, cls), op, types, args, kwargs)
+        is_write = op._schema.is_mutable
+        if (
+            ((op.overloadpacket in OPERATORS or is_write) and _adopt_all(args, kwargs))
+            or is_write
+            or op.namespace == "qrepack"
+        ):
+            return call_operator(op, args, kwargs or {})
+        if op.overloadpacket in (torch.ops.aten.to, torch.ops.aten._has_compatible_shallow_copy_type):
+            return op.decompose(*args, **kwargs or {})
+        with inference(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
+            return original(cls, op, types, args, kwargs)
 
     return classmethod(method)
 
@@ -76,11 +138,18 @@ def _equal(original: _Function) -> _Function:
     return equal
 
 
-TENSOR_OVERRIDES = [
+OVERRIDES = [
     *(Override(cls, "create", parameters, partial(_create, cls)) for cls, parameters in CREATE_PARAMETERS.items()),
     *(Override(cls, "optimize", "self", _if_readable(optimized)) for cls in CREATE_PARAMETERS),
     *(Override(cls, "__torch_dispatch__", "op types args kwargs", _dispatch) for cls in CREATE_PARAMETERS),
+    *(
+        Override(cls, "__torch_function__", "func types args kwargs", _function)
+        for cls in (*CREATE_PARAMETERS, *_TO_PLAIN)
+    ),
     *(Override(cls, "dequantize", "self", _if_readable(Dequantize.apply)) for cls in (WeightQBitsTensor, *_TO_PLAIN)),
     *(Override(cls, name, "self", _if_readable(stock_plain)) for cls, name in _TO_PLAIN.items()),
+    *(Override(cls, "__repr__", "self", _if_readable(Repackable.__repr__)) for cls in CREATE_PARAMETERS),
     Override(QTensor, "equal", "self other", _equal),
+    Override(QModuleMixin, "freeze", "self", lambda original: freeze),
+    Override(QModuleMixin, "_load_from_state_dict", _LOAD_PARAMETERS, lambda original: load_from_state_dict),
 ]

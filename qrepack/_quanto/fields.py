@@ -1,8 +1,14 @@
-"""Reads a `Weight` out of quanto's tensors, and builds quanto's tensors around one. Nothing is copied."""
+"""Reads a `Weight` out of quanto's tensors, and builds quanto's tensors around one. Nothing is copied.
+
+Note [Shared fields]
+quanto keeps a weight's inner tensors as attributes. qrepack's subclasses keep them in one dict, `_fields`, which
+`detach` and `.data` pass on. A write replaces the dict's contents, so every alias sees it, and no byte changes.
+"""
 
 import math
 from ast import literal_eval
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -14,18 +20,28 @@ from optimum.quanto.tensor.weights.tinygemm import TinyGemmPackedTensor
 from torch import Tensor
 
 from .._core.devices import describe
-from .._core.formats import AWQ, MARLIN, MARLIN8, PLAIN, TINYGEMM_CUDA, Format
+from .._core.formats import AWQ, FORMATS, MARLIN, MARLIN8, PLAIN, TINYGEMM_CUDA, Format
 from .._core.weight import Weight
 from .._errors import LayoutError
 
+Fields = dict[str, Any]
 QUANTIZED_WEIGHTS = (WeightQBitsTensor, WeightQBytesTensor)
 INNER_TENSORS = ("_data", "_scale", "_shift", "_scale_shift", "_original_shift", "_workspace")
 LABELS = ("_qtype", "_axis", "_group_size", "activation_qtype")
 _Weight = TypeVar("_Weight", bound=Weight)
+_parsed = lru_cache(maxsize=1024)(literal_eval)
 
 
-def _format_of(tensor: Any) -> Format | None:
-    codes, qtype = tensor._data, tensor._qtype
+def fields_in(tensor: Any) -> Fields:
+    attributes: Fields = vars(tensor)
+    fields: Fields = attributes.get("_fields", attributes)
+    return fields
+
+
+def format_of(fields: Fields) -> Format | None:
+    if format := fields.get("_format"):
+        return format  # type: ignore[no-any-return]
+    codes, qtype = fields["_data"], fields["_qtype"]
     if isinstance(codes, PackedTensor):
         return PLAIN[qtype.name]
     if isinstance(codes, TinyGemmPackedTensor):  # The bytes depend on the device.
@@ -45,9 +61,12 @@ def _format_of(tensor: Any) -> Format | None:
 def why_unreadable(tensor: Any) -> str | None:
     if not isinstance(tensor, QUANTIZED_WEIGHTS):
         return f"it is a {type(tensor).__name__}, not a packed weight. Pass the `weight` of a module after `freeze`"
-    if tensor._axis != 0:
+    fields = fields_in(tensor)
+    # quanto gives an 8-bit weight of one row no axis.
+    is_one_row = fields["_axis"] is None and fields["_data"].ndim > 1 and fields["_data"].shape[0] == 1
+    if fields["_axis"] != 0 and not is_one_row:
         return f"it is quantized along axis {tensor._axis}, and layouts are defined for axis 0. Quantize it along that"
-    if _format_of(tensor) is None:
+    if format_of(fields) is None:
         return f"the bytes of this {type(tensor._data).__name__} are unknown. Convert it with `qrepack.to_device` first"
     return None
 
@@ -55,23 +74,24 @@ def why_unreadable(tensor: Any) -> str | None:
 def read(tensor: Any, cls: type[_Weight]) -> _Weight:
     if reason := why_unreadable(tensor):
         raise LayoutError(f"Cannot read this tensor: {reason}.")
-    format = _format_of(tensor)
+    fields = fields_in(tensor)
+    format = format_of(fields)
     assert format is not None
     with torch._C.DisableTorchFunctionSubclass():
         shape, stride = tensor.shape, tensor.stride()
     is_unpacked = format.bits == 8 and format is format.plain
     # quanto's Marlin class claims quantized activations, which it never has.
-    activations = tensor.activation_qtype.name if is_unpacked and tensor.activation_qtype else None
+    activations = fields["activation_qtype"] if is_unpacked else None
     return cls(
-        tensor._data if is_unpacked else tensor._data._data,
-        _leaf(tensor._scale_shift if format.interleaves_scales else tensor._scale),
-        _leaf(getattr(tensor, "_shift", None)),
+        fields["_data"] if is_unpacked else fields["_data"]._data,
+        _leaf(fields["_scale_shift" if format.interleaves_scales else "_scale"]),
+        _leaf(fields.get("_shift")),
         shape,
-        getattr(tensor, "_group_size", None),
+        fields.get("_group_size"),
         format,
         stride,
-        activations,
-        getattr(tensor, "_original_shift", None),
+        activations and activations.name,
+        fields.get("_original_shift"),
     )
 
 
@@ -80,64 +100,45 @@ def _leaf(tensor: Any) -> Any:
     return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
-def assemble(cls: type, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, /, **fields: Any) -> Any:
+def assemble(
+    cls: type,
+    size: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    /,
+    **attributes: Any,
+) -> Any:
     """One of quanto's wrapper tensors. Their constructors would pack, and some of them fail on what is packed."""
-    tensor: Any = Tensor._make_wrapper_subclass(cls, size, strides=stride, dtype=dtype, device=fields["_data"].device)
-    vars(tensor).update(fields)
+    tensor: Any = Tensor._make_wrapper_subclass(cls, size, strides=stride, dtype=dtype, device=device)
+    vars(tensor).update(attributes)
     return tensor
-
-
-def labels_as_text(tensor: Any) -> dict[str, str]:
-    """The metadata of `__tensor_flatten__`, spelled as quanto spells it."""
-    meta = {
-        "qtype": tensor._qtype.name,
-        "axis": "0",
-        "size": str(list(tensor.shape)),
-        "stride": str(list(tensor.stride())),
-    }
-    if tensor._qtype.bits == 8:
-        return meta | {"activation_qtype": tensor.activation_qtype.name if tensor.activation_qtype else "none"}
-    return meta | {"group_size": str(tensor._group_size)}
-
-
-def labels_from_text(meta: dict[str, str]) -> dict[str, Any]:
-    return {
-        name if name == "activation_qtype" else f"_{name}": qtypes.get(text) if "qtype" in name else literal_eval(text)
-        for name, text in meta.items()
-    }
-
-
-class AWQCodes(AWQPackedTensor):
-    """quanto's class cannot unflatten, which torch.compile needs."""
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], meta: Any, size: Any, stride: Any) -> Any:
-        n, k = 4 * inner["_data"].shape[0], inner["_data"].shape[1]
-        return assemble(AWQCodes, (n, k), (k, 1), torch.uint8, **inner, _packing=AWQPacking.V2, _reorder=False)
 
 
 def _codes(weight: Weight) -> Any:
     format, data, shape = weight._format, weight.data, weight.shape
-    if format is AWQ:
-        return AWQCodes.__tensor_unflatten__({"_data": data}, None, None, None)
-    if format is not format.plain:
-        cls = {"marlin": MarlinInt4PackedTensor, "marlin8": MarlinF8PackedTensor}.get(
-            format.layout, TinyGemmPackedTensor
-        )
-        return assemble(cls, shape, (shape[1], 1), torch.int32 if format.bits == 8 else torch.uint8, _data=data)
-    if format.bits == 8:
-        return data
-    if weight.group_size is None:
-        return PackedTensor(data, format.bits, shape, weight._stride)
-    return PackedTensor(
-        data, format.bits, (math.prod(shape) // weight.group_size, weight.group_size), (weight.group_size, 1)
+    if format is format.plain:
+        if format.bits == 8:
+            return data
+        if (group_size := weight.group_size) is None:
+            return PackedTensor(data, format.bits, shape, weight._stride)
+        return PackedTensor(data, format.bits, (math.prod(shape) // group_size, group_size), (group_size, 1))
+    classes = {"awq": AWQPackedTensor, "marlin": MarlinInt4PackedTensor, "marlin8": MarlinF8PackedTensor}
+    labels = {"_packing": AWQPacking.V2, "_reorder": False} if format is AWQ else {}
+    dtype = torch.int32 if format.bits == 8 else torch.uint8
+    return assemble(
+        classes.get(format.layout, TinyGemmPackedTensor), shape, (shape[1], 1), dtype, data.device, _data=data, **labels
     )
 
 
-def build(weight: Weight, cls: type) -> Any:
-    """`cls` is the quanto class of the weight's layout, or a subclass of it."""
+def fields_of(weight: Weight, workspace: Tensor | None = None) -> Fields:
     format, shape = weight._format, weight.shape
-    fields = {"_qtype": qtypes[format.qtype], "_axis": 0, "_data": _codes(weight)}
+    fields = {
+        "_format": format,
+        "_qtype": qtypes[format.qtype],
+        "_axis": 0 if weight.scale.ndim else None,
+        "_data": _codes(weight),
+    }
     fields["_scale_shift" if format.interleaves_scales else "_scale"] = weight.scale
     if format.bits == 8:
         fields["activation_qtype"] = weight._activation_qtype and qtypes[weight._activation_qtype]
@@ -149,8 +150,41 @@ def build(weight: Weight, cls: type) -> Any:
         fields["_original_shift"] = weight._original_shift
     if format.layout in ("marlin", "marlin8"):
         locks = 16 * (shape[0] // (128 if format is MARLIN else 64))
-        fields["_workspace"] = torch.zeros(locks, dtype=torch.int32, device=weight.device)
-    return assemble(cls, shape, weight._stride, weight.dtype, **fields)
+        fields["_workspace"] = (
+            torch.zeros(locks, dtype=torch.int32, device=weight.device) if workspace is None else workspace
+        )
+    return fields
+
+
+def build_stock_plain(weight: Weight) -> Any:
+    """A tensor of exactly quanto's own class for a plain weight."""
+    fields = fields_of(weight)
+    del fields["_format"]
+    cls = WeightQBytesTensor if weight.shift is None else WeightQBitsTensor
+    return assemble(cls, weight.shape, weight._stride, weight.dtype, weight.device, **fields)
+
+
+def flattened(tensor: Any) -> tuple[dict[str, Tensor], str]:
+    """The plain tensors inside, by attribute, and all else about the weight as text. `_codes` is `Weight.data`."""
+    weight, fields = read(tensor, Weight), fields_in(tensor)
+    inner = {"_codes": weight.data} | {name: _leaf(fields[name]) for name in INNER_TENSORS[1:] if name in fields}
+    shape, stride = (tuple(map(int, sizes)) for sizes in (weight.shape, weight._stride))
+    return inner, repr((list(inner), weight._format.key, shape, stride, weight.group_size, weight._activation_qtype))
+
+
+def unflattened(tensors: Sequence[Tensor], description: str) -> tuple[Weight, Tensor | None]:
+    """The weight, and Marlin's workspace."""
+    names, key, shape, stride, group_size, activations = _parsed(description)
+    inner = dict(zip(names, tensors, strict=True))
+    data, scale, *_ = tensors
+    shift, original = inner.get("_shift"), inner.get("_original_shift")
+    weight = Weight(data, scale, shift, torch.Size(shape), group_size, FORMATS[key], stride, activations, original)
+    return weight, inner.get("_workspace")
+
+
+def names_in(description: str) -> list[str]:
+    names: list[str] = _parsed(description)[0]
+    return names
 
 
 def plain_through_quanto(tensor: Any) -> Any:

@@ -10,6 +10,8 @@ from .._core.devices import DeviceLike, resolve_device
 from .._core.weight import Weight
 from .._errors import QRepackError
 from .fields import QUANTIZED_WEIGHTS, plain_through_quanto, why_unreadable
+from .module_methods import give_methods
+from .qmodules import is_qmodule
 from .tensors import inference, moved
 
 _Movable = TypeVar("_Movable")
@@ -66,6 +68,8 @@ def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) ->
             return _move_module(module, device, non_blocking=True)
         finally:
             torch.cuda.current_stream(device).synchronize()
+    for qmodule in filter(is_qmodule, module.modules()):
+        give_methods(qmodule)
     ties = _dense_ties(module)
     moved_ties: dict[int, Tensor] = {}
 

@@ -14,7 +14,7 @@ from typing_extensions import Never
 from .._core.switch import only_plain, optimizations_enabled
 from .._core.weight import Weight
 from .fast_paths import CREATE_PARAMETERS, build_plain
-from .fields import build, read, why_unreadable
+from .fields import build_stock_plain, read, why_unreadable
 from .overrides import Layer, Override
 
 _Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ def _optimize(original: Callable[..., Any]) -> Any:
             return original(self)
         # quanto would unpack the codes, only to pack them again.
         copy = read(self, Weight).to(self.device, copy=True)
-        return build(copy, WeightQBitsTensor).requires_grad_(self.requires_grad)
+        return build_stock_plain(copy).requires_grad_(self.requires_grad)
 
     return optimize
 

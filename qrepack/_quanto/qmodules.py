@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ from .._core.devices import CPU
 QTYPE_NAMES = {alias: qtype.name for alias, qtype in qtypes.items()}
 ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
 
+_QUANTIZATION_ATTRIBUTES = (
+    "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks freeze _load_from_state_dict"
+)
 _COUNTERPARTS = {nn.Linear: QLinear, nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm}
 _COUNTERPARTS |= {counterpart: counterpart for counterpart in _COUNTERPARTS.values()}
 
@@ -31,7 +35,9 @@ def is_qmodule(module: nn.Module) -> bool:
 
 
 def quantization_of(module: Any) -> Quantization:
-    return Quantization(*(qtype and qtype.name for qtype in (module.weight_qtype, module.activation_qtype)))
+    """A frozen weight may have been replaced by one of another qtype."""
+    weights = getattr(module.weight, "qtype", module.weight_qtype)
+    return Quantization(*(qtype and qtype.name for qtype in (weights, module.activation_qtype)))
 
 
 def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.Module | None:
@@ -45,7 +51,7 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
     # A `forward` that accelerate or torch.compile put on the instance would go on calling the float class's.
     is_wrapped = not is_qmodule(module) and not vars(module).keys().isdisjoint({"forward", "_compiled_call_impl"})
     if counterpart is not None and counterpart is _COUNTERPARTS.get(type(module)) and not is_wrapped:
-        qmodule = module if is_qmodule(module) else _successor(module)
+        qmodule = module if is_qmodule(module) else _successor(module, _COUNTERPARTS[type(module)])
         _configure(qmodule, quantization)
     elif (qmodule := quantize_module(module, *quantization)) is None:
         return None
@@ -53,9 +59,32 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
     return qmodule
 
 
-def _successor(module: nn.Module) -> nn.Module:
+def set_weight_qtype(module: Any, qtype: str) -> None:
+    """For a module whose weight has been replaced by an 8-bit one."""
+    vars(module).update(weight_qtype=qtypes[qtype], weight_group_size=None, optimizer=AbsmaxOptimizer())
+
+
+def to_float_module(module: Any) -> nn.Module:
+    """torch's own class for a module whose weight has been replaced by floats."""
+    del module.input_scale, module.output_scale
+    successor = _successor(module, next(cls for cls, qcls in _QMODULE_TABLE.items() if isinstance(module, qcls)))
+    for name in _QUANTIZATION_ATTRIBUTES.split():
+        vars(successor).pop(name, None)
+    if "_old_forward" in vars(module):  # accelerate's hook calls this.
+        module._old_forward = successor._old_forward = type(successor).forward.__get__(successor)
+    return successor
+
+
+def replace_modules(modules: Iterable[nn.Module], replacements: Mapping[int, nn.Module]) -> None:
+    """In every parent among `modules`. The replacements are given by the id of what they replace."""
+    for parent in modules if replacements else ():
+        for name, child in [item for item in parent._modules.items() if id(item[1]) in replacements]:
+            parent._modules[name] = replacements[id(child)]
+
+
+def _successor(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
     """Shares the module's tables, so hook handles stay valid and no stray reference keeps the float weight alive."""
-    successor: nn.Module = object.__new__(_COUNTERPARTS[type(module)])
+    successor: nn.Module = object.__new__(cls)
     vars(successor).update(vars(module))
     if module._load_state_dict_pre_hooks:  # These hold a weak reference to their module.
         successor._load_state_dict_pre_hooks = OrderedDict()

@@ -1,29 +1,52 @@
-"""The weights that qrepack builds: thin subclasses of quanto's, which move, save and dequantize through the kernels."""
+"""The weights that qrepack builds: thin subclasses of quanto's, which route torch's calls through two tables."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
 from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
 from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
 from .._core.choice import why_not_run
 from .._core.devices import describe
+from .._core.formats import Format
 from .._core.weight import Weight
 from .._errors import LayoutError
 from .equality import same_weight
-from .fields import INNER_TENSORS, LABELS, assemble, build, labels_as_text, labels_from_text, read, why_unreadable
-from .linear import awq_linear, contiguous_linear, marlin8_linear, marlin_linear
+from .fields import (
+    INNER_TENSORS,
+    LABELS,
+    Fields,
+    assemble,
+    build_stock_plain,
+    fields_of,
+    flattened,
+    format_of,
+    names_in,
+    read,
+    unflattened,
+    why_unreadable,
+)
 
-aten = torch.ops.aten
-# These arrive undecomposed in inference mode, where quanto would raise on one and dequantize for the other.
-_COMPOSITES_OF_A_MOVE = (aten.to, aten._has_compatible_shallow_copy_type)
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+# Each handler takes the function or operator first. One that returns NotImplemented leaves the call to torch.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.equal: lambda _, *args, **kwargs: same_weight(*args, **kwargs)}
+OPERATORS: dict[Any, Callable[..., Any]] = {}
+WRITE = "any other operator that writes to an argument"
+
+
+def handles(table: dict[Any, Callable[..., Any]], *keys: Any) -> Callable[[_Handler], _Handler]:
+    def register(handler: _Handler) -> _Handler:
+        table.update(dict.fromkeys(keys, handler))
+        return handler
+
+    return register
 
 
 @contextmanager
@@ -39,37 +62,76 @@ def inference(enabled: bool) -> Iterator[None]:
             yield
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Whether torch.compile or torch.export is looking at it."""
+    return torch.compiler.is_dynamo_compiling() or is_fake(tensor)
+
+
+def class_for(format: Format | None) -> Any:
+    assert format is not None
+    if format is format.plain:
+        return PlainQBytesTensor if format.bits == 8 else PlainQBitsTensor
+    return _CLASSES[format.layout]
+
+
+def build(weight: Weight, workspace: Tensor | None = None) -> Any:
+    """`wrap`, for a weight that is known to run."""
+    cls, fields = class_for(weight._format), fields_of(weight, workspace)
+    return assemble(cls, weight.shape, weight._stride, weight.dtype, weight.device, _fields=fields)
+
+
 def wrap(weight: Weight) -> Any:
     """The quanto tensor that runs this weight."""
     format = weight._format
-    if format is format.plain:
-        return build(weight, PlainQBytesTensor if format.bits == 8 else PlainQBitsTensor)
-    if reason := why_not_run(format, weight._traits(), describe(weight.device)):
+    if format is not format.plain and (reason := why_not_run(format, weight._traits(), describe(weight.device))):
         raise LayoutError(
             f"quanto cannot run the {weight.layout} layout on {weight.device}: {reason}. "
             f"Call `.to({str(weight.device)!r})` first, which picks a layout that runs there."
         )
     # Another CPU's variant would be misread.
-    return build(weight.repack(weight.layout) if weight.variant else weight, _CLASSES[weight.layout])
+    return build(weight.repack(weight.layout) if weight.variant else weight)
+
+
+def alias(tensor: Any) -> Any:
+    """See Note [Shared fields]."""
+    fields = tensor._fields
+    with torch._C.DisableTorchFunctionSubclass():
+        cls = class_for(format_of(fields))
+        return assemble(cls, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, _fields=fields)
+
+
+def adopt(tensor: Any) -> None:
+    """Turns one of quanto's own weights into qrepack's, in place. Not while the compiler studies its class."""
+    if not (isinstance(tensor, Repackable) or why_unreadable(tensor) or torch._guards.CompileContext.try_get()):
+        weight = read(tensor, Weight)
+        fields = fields_of(weight, vars(tensor).get("_workspace"))
+        for name in (*INNER_TENSORS, *LABELS):
+            vars(tensor).pop(name, None)
+        tensor._fields, tensor.__class__ = fields, class_for(weight._format)
 
 
 def stock_plain(tensor: Any) -> Any:
     """A tensor of exactly quanto's plain class, as state dicts and pickles want."""
     weight = read(tensor, Weight)
     # Sharing only the shifts would make tied weights look half tied to whoever saves them.
-    plain = weight._converted(weight._format.plain, weight.device, copy=weight.layout != "plain")
-    return build(plain, WeightQBytesTensor if plain.shift is None else WeightQBitsTensor)
+    return build_stock_plain(weight._converted(weight._format.plain, weight.device, copy=weight.layout != "plain"))
 
 
 def moved(tensor: Any, device: torch.device, *, non_blocking: bool = False, copy: bool = False) -> Any:
     """A readable tensor on a device, in the layout that the device wants."""
     with inference(False):
-        return wrap(read(tensor, Weight).to(device, non_blocking=non_blocking, copy=copy))
+        return build(read(tensor, Weight).to(device, non_blocking=non_blocking, copy=copy))
 
 
 def optimized(tensor: Any) -> Any:
     """quanto's `optimize`. Loading goes through it, so it copies: a model must not alias its checkpoint."""
     return moved(tensor, tensor.device, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def unpickle(plain: Any, optimize: bool, requires_grad: bool, is_parameter: bool) -> Any:
+    """Users' pickles name this function: keep its module, name and arguments."""
+    tensor = moved(plain, plain.device) if optimize else wrap(read(plain, Weight))
+    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
 class Dequantize(torch.autograd.Function):
@@ -82,54 +144,54 @@ class Dequantize(torch.autograd.Function):
         return gradients[0]
 
 
-def dispatch(stock: Callable[..., Any], op: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
-    """Takes over moves, and leaves the rest to `stock`, quanto's own `__torch_dispatch__`."""
-    tensor, kwargs = args[0] if args else None, kwargs or {}
-    if op.overloadpacket in _COMPOSITES_OF_A_MOVE:
-        return op.decompose(*args, **kwargs)
-    if op is aten._to_copy.default and not why_unreadable(tensor):
-        return _to_copy(tensor, **kwargs)
-    if op.is_view and isinstance(tensor, Tensor):
-        # torch refuses an inference tensor as a view of a normal one.
-        with inference(tensor.is_inference()):
-            return stock(op, types, args, kwargs)
-    return stock(op, types, args, kwargs)
+class _Field:
+    """One of quanto's attributes, kept in the shared fields."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-def _to_copy(
-    tensor: Any,
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
-    non_blocking: bool = False,
-    memory_format: torch.memory_format | None = None,
-    **_: Any,
-) -> Any:
-    if dtype not in (None, tensor.dtype):
-        raise LayoutError(
-            f"The dtype of a quantized weight cannot be changed, here from {tensor.dtype} to {dtype}. "
-            "Quantize the model in the dtype that it should run in."
-        )
-    with inference(False):
-        weight = read(tensor, Weight)
-        # Only unpacked codes have a memory format. It changes before the move, whose result may still be in flight.
-        if memory_format not in (None, torch.preserve_format) and weight._format.bits == 8 and weight.layout == "plain":
-            weight = replace(weight, data=weight.data.contiguous(memory_format=memory_format))
-        return wrap(weight.to(device or weight.device, non_blocking=non_blocking, copy=True))
+    def __get__(self, tensor: Any, cls: type | None = None) -> Any:
+        if tensor is None:
+            return self
+        try:
+            return tensor._fields[self._name]
+        except KeyError:
+            raise AttributeError(self._name) from None
 
-
-def unpickle(plain: Any, optimize: bool, requires_grad: bool, is_parameter: bool) -> Any:
-    """Users' pickles name this function: keep its module, name and arguments."""
-    tensor = moved(plain, plain.device) if optimize else wrap(read(plain, Weight))
-    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    def __set__(self, tensor: Any, value: Any) -> None:
+        tensor._fields[self._name] = value
+        if self._name in ("_data", "_qtype"):
+            tensor._fields.pop("_format", None)
 
 
 class Repackable(QTensor):
-    """What the classes below share. Each also derives from the quanto class that `_stock` names."""
+    """What the classes below share. Each also derives from the quanto class that `_stock` names.
+
+    A write may change the layout under an alias's class, so behaviour depends on the fields alone.
+    """
 
     _stock: Any
-    _linear: Any = None
+    _fields: Fields
+    _data, _scale, _shift, _scale_shift, _original_shift, _workspace = map(_Field, INNER_TENSORS)
+    _qtype, _axis, _group_size, activation_qtype = map(_Field, LABELS)
 
     weight_qbits_tensor = weight_qbytes_tensor = stock_plain
+
+    def __new__(cls, value: Tensor, requires_grad: bool = False, **_: Any) -> Any:
+        """Libraries rebuild a parameter as `type(parameter)(value, requires_grad=...)`."""
+        adopt(value)
+        return nn.Parameter(value, requires_grad)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @property
+    def _codes(self) -> Tensor:
+        return read(self, Weight).data
+
+    @_codes.setter
+    def _codes(self, data: Tensor) -> None:
+        self._fields.update(fields_of(replace(read(self, Weight), data=data)))
 
     def dequantize(self) -> Any:
         return Dequantize.apply(self)
@@ -137,48 +199,46 @@ class Repackable(QTensor):
     def optimize(self) -> Any:
         return moved(self, self.device).requires_grad_(self.requires_grad)
 
-    def data_ptr(self) -> int:
-        """accelerate finds tied tensors by this address, which is 0 for each of quanto's."""
-        return read(self, Weight).data.data_ptr()
-
     def equal(self, other: Tensor) -> bool:
         return same_weight(self, other)
 
     def __repr__(self) -> str:
-        return f"{self._stock.__name__}{repr(read(self, Weight)).removeprefix(Weight.__name__)}"
+        weight = read(self, Weight)
+        return f"{class_for(weight._format)._stock.__name__}{repr(weight).removeprefix(Weight.__name__)}"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Pickled plain, because the bytes of tinygemm_cpu mean other weights on another CPU.
-        optimize = read(self, Weight).layout != "plain"
-        return unpickle, (stock_plain(self), optimize, self.requires_grad, isinstance(self, torch.nn.Parameter))
+    def __tensor_flatten__(self) -> tuple[list[str], str]:
+        inner, description = flattened(self)
+        return list(inner), description
 
-    def __tensor_flatten__(self) -> tuple[list[str], dict[str, str]]:
-        return [name for name in INNER_TENSORS if name in vars(self)], labels_as_text(self)
-
-    @classmethod
-    def __tensor_unflatten__(cls, inner: dict[str, Any], meta: dict[str, str], size: Any, stride: Any) -> Any:
-        labels = labels_from_text(meta)
-        dtype = inner["_scale" if "_scale" in inner else "_scale_shift"].dtype
-        return assemble(cls, labels.pop("_size"), labels.pop("_stride"), dtype, **inner, **labels)
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Any], description: str, size: Any, stride: Any) -> Any:
+        return build(*unflattened([inner[name] for name in names_in(description)], description))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.equal:
-            return same_weight(*args, **kwargs or {})
-        if func is functional.linear and cls._linear is not None:
-            return cls._linear(
-                lambda *operands: cls._stock.__torch_function__(func, types, operands), *args, **kwargs or {}
-            )
-        return cls._stock.__torch_function__(func, types, args, kwargs)
+        return call_function(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is not aten.detach.default:
-            return dispatch(cls._stock.__torch_dispatch__, op, types, args, kwargs)
-        tensor = args[0]
-        fields = {name: value for name, value in vars(tensor).items() if name in INNER_TENSORS or name in LABELS}
-        with torch._C.DisableTorchFunctionSubclass(), inference(tensor.is_inference()):
-            return assemble(cls, tensor.shape, tensor.stride(), tensor.dtype, **fields)
+        return call_operator(op, args, kwargs or {})
+
+
+def call_function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    handler = FUNCTIONS.get(func) if func is nn.functional.linear or not torch.compiler.is_dynamo_compiling() else None
+    if handler is not None and (result := handler(func, *args, **kwargs)) is not NotImplemented:
+        return result
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def call_operator(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    handler = OPERATORS.get(op.overloadpacket) or (OPERATORS[WRITE] if op._schema.is_mutable else None)
+    if handler is not None and (result := handler(op, *args, **kwargs)) is not NotImplemented:
+        return result
+    # torch refuses an inference tensor as a view of a normal one.
+    with inference(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
+        args, kwargs = torch.utils._pytree.tree_map_only(QTensor, lambda tensor: tensor.dequantize(), (args, kwargs))
+        return op(*args, **kwargs)
 
 
 class PlainQBitsTensor(Repackable, WeightQBitsTensor):
@@ -191,22 +251,18 @@ class PlainQBytesTensor(Repackable, WeightQBytesTensor):
 
 class TinyGemmTensor(Repackable, TinyGemmWeightQBitsTensor):
     _stock = TinyGemmWeightQBitsTensor
-    _linear = staticmethod(contiguous_linear)
 
 
 class AWQTensor(Repackable, AWQWeightQBitsTensor):
     _stock = AWQWeightQBitsTensor
-    _linear = staticmethod(awq_linear)
 
 
 class MarlinTensor(Repackable, MarlinInt4WeightQBitsTensor):
     _stock = MarlinInt4WeightQBitsTensor
-    _linear = staticmethod(marlin_linear)
 
 
 class Marlin8Tensor(Repackable, MarlinF8QBytesTensor):
     _stock = MarlinF8QBytesTensor
-    _linear = staticmethod(marlin8_linear)
 
 
 _CLASSES = {
@@ -216,3 +272,4 @@ _CLASSES = {
     "marlin": MarlinTensor,
     "marlin8": Marlin8Tensor,
 }
+REPACKABLE_CLASSES = (PlainQBitsTensor, PlainQBytesTensor, *dict.fromkeys(_CLASSES.values()))

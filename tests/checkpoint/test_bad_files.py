@@ -98,6 +98,7 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, checkpoint, capsys, name):
         ({"device_map": "automatic"}, "automatic"),
         ({"device_map": "auto", "max_memory": {99: "1GB"}}, "max_memory.*99"),
         ({"device_map": "auto", "max_memory": {"cpu": "plenty"}}, "max_memory"),
+        ({"device_map": "auto", "max_memory": "1GB"}, "per device"),
         ({"device_map": "auto", "device": "cpu"}, "Pass one"),
         ({"max_memory": {"cpu": "1GB"}}, "needs a device_map"),
         ({"variant": "fp16"}, "no variant 'fp16'"),

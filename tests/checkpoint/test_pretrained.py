@@ -85,6 +85,42 @@ def test_the_checkpoints_dtype_wins_over_the_configs(tmp_path):
     assert torch.equal(output_of(again, TOKENS).logits, output_of(model, TOKENS).logits)
 
 
+class QuantizedMaskedLM(quanto.QuantizedTransformersModel):
+    auto_class = transformers.AutoModelForMaskedLM
+
+
+def test_a_bias_that_stays_tied_under_a_quantized_head(tmp_path):
+    config = transformers.BertConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    checkpoint_of(model := transformers.BertForMaskedLM(config).eval(), "qint8")
+    nn.init.normal_(model.cls.predictions.bias)
+    qrepack.save(model, tmp_path / "ours")
+    QuantizedMaskedLM(model).save_pretrained(tmp_path / "theirs")
+    for other in (
+        QuantizedMaskedLM.from_pretrained(str(tmp_path / "ours")),
+        *(qrepack.from_pretrained(transformers.BertForMaskedLM, tmp_path / name) for name in ("ours", "theirs")),
+    ):
+        assert torch.equal(output_of(other, TOKENS).logits, output_of(model, TOKENS).logits)
+
+
+def test_experts_that_transformers_saves_apart(tmp_path):
+    config = transformers.MixtralConfig(
+        vocab_size=64, hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_local_experts=12
+    )
+    original = quanto.QuantizedModelForCausalLM.quantize(transformers.MixtralForCausalLM(config), "qint8")
+    original.save_pretrained(tmp_path)
+    model = qrepack.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)
+    assert_same_state(model.state_dict(), original.state_dict())
+
+
+def test_a_config_with_an_infinity_and_a_class_of_another_family(tmp_path):
+    checkpoint_of(model := tiny_llama())
+    model.config.limits = [0, float("inf")]
+    qrepack.save(model, tmp_path)
+    assert qrepack.from_pretrained(transformers.LlamaForCausalLM, tmp_path).config.limits == [0, float("inf")]
+    with pytest.raises(qrepack.CheckpointError, match="that of a llama model"):
+        qrepack.from_pretrained(transformers.GemmaForCausalLM, tmp_path)
+
+
 def test_a_wrong_class_or_no_config(tmp_path):
     checkpoint_of(model := tiny_flux())
     qrepack.save(model, tmp_path)

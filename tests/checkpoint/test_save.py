@@ -62,7 +62,8 @@ def test_weights_are_converted_shard_by_shard(tmp_path, monkeypatch):
 
 def test_wrappers_leave_no_prefix(tmp_path, checkpoint):
     model = peft.get_peft_model(loaded(checkpoint), peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
-    qrepack.save(nn.DataParallel(torch.compile(model)), tmp_path)
+    with pytest.warns(qrepack.QRepackWarning, match="has adapters"):
+        qrepack.save(nn.DataParallel(torch.compile(model)), tmp_path)
     assert stored_state(tmp_path).keys() == {*checkpoint.state, "0.lora_A.default.weight", "0.lora_B.default.weight"}
     assert json.loads((tmp_path / "quanto_qmap.json").read_text()) == checkpoint.map
     qrepack.load(again := peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"])), tmp_path)
@@ -156,13 +157,35 @@ def test_saving_over_the_loaded_folder(tmp_path, checkpoint, skeleton):
     assert_holds(again, checkpoint)
 
 
-def test_an_old_map_goes_only_with_its_checkpoint(tmp_path, checkpoint):
-    model, old = loaded(checkpoint), checkpoint_of(mlp(), "qint8")
-    qrepack.save(model, write_folder(tmp_path / "a", old, map_name="quantization_map.json"))
-    assert names_in(tmp_path / "a") == ["model.safetensors", "quanto_qmap.json"]
-    with pytest.raises(qrepack.CheckpointError, match=r"quantization_map\.json would contradict"):
-        qrepack.save(model, write_folder(tmp_path / "b", old, "flux.safetensors", "quantization_map.json"))
-    assert names_in(tmp_path / "b") == ["flux.safetensors", "quantization_map.json"]
+def test_an_old_map_goes_with_its_checkpoint(tmp_path, checkpoint):
+    qrepack.save(loaded(checkpoint), write_folder(tmp_path, checkpoint_of(mlp(), "qint8"), map_name="model_map.json"))
+    assert names_in(tmp_path) == ["model.safetensors", "quanto_qmap.json"]
+
+
+@pytest.mark.parametrize(
+    ("name", "map_name"),
+    [
+        ("flux.safetensors", "quantization_map.json"),
+        ("flux.safetensors", "flux_quantization_map.json"),
+        ("flux.safetensors", None),
+        ("model.q8.safetensors", "quanto_qmap.json"),
+        ("diffusion_pytorch_model.safetensors", "quanto_qmap.json"),
+    ],
+)
+def test_another_checkpoint_in_the_folder_is_not_spoiled(tmp_path, checkpoint, skeleton, name, map_name):
+    write_folder(tmp_path, other := checkpoint_of(mlp(), "qint8"), name, map_name)
+    with pytest.raises(qrepack.CheckpointError, match=r"another .*checkpoint.*another folder"):
+        qrepack.save(loaded(checkpoint), tmp_path)
+    qrepack.load(skeleton, tmp_path / name)
+    assert_holds(skeleton, other)
+
+
+@pytest.mark.parametrize("content", [{"cat": 0}, {"t5": {"weights": "qint8", "activations": "none"}}])
+def test_a_stranger_with_a_maps_name_is_not_deleted(tmp_path, checkpoint, content):
+    path = write_json(write_folder(tmp_path, checkpoint) / "model_map.json", content)
+    with pytest.raises(qrepack.CheckpointError, match=r"model_map\.json would be taken"):
+        qrepack.save(loaded(checkpoint), tmp_path)
+    assert json.loads(path.read_text()) == content
 
 
 def test_a_forged_list_of_changes_removes_nothing_outside(tmp_path, checkpoint):

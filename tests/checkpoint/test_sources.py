@@ -23,6 +23,7 @@ from tests.support.models import checkpoint_of, loaded, mlp, on_meta, output_of
 @pytest.mark.parametrize("by", ["file", "folder"])
 def test_single_files(tmp_path, checkpoint, skeleton, name, by):
     folder = write_folder(tmp_path / "mes modèles [1]", checkpoint, name)
+    (folder / f"._{name}").write_text("from macOS")
     report = qrepack.load(skeleton, str(folder / name) if by == "file" else folder)
     assert_holds(skeleton, checkpoint)
     assert report.layouts["0"] == "tinygemm_cpu"
@@ -65,6 +66,12 @@ def test_the_model_does_not_depend_on_the_file(tmp_path, skeleton, name):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     os.truncate(path, 0)
+    assert_holds(skeleton, checkpoint)
+
+
+def test_a_wrapped_model_takes_a_device_map_with_bare_names(tmp_path, checkpoint, skeleton):
+    device_map = dict.fromkeys("0123", "cpu")
+    qrepack.load(nn.DataParallel(skeleton), write_folder(tmp_path, checkpoint), device_map=device_map)
     assert_holds(skeleton, checkpoint)
 
 

@@ -34,12 +34,12 @@ def test_inspect_predicts_the_load_from_headers(tmp_path, monkeypatch, run):
     assert status == 0
     assert {layer["name"]: layer["layouts"]["cpu"]["layout"] for layer in report["layers"]} == layouts
     assert [layer["shape"] for layer in report["layers"]] == [[64, 256], [1000, 256], [64, 192], [64, 128], None]
-    assert report["layers"][1]["layouts"]["cuda"] == {"layout": "tinygemm_cuda", "reason": None}
+    assert report["layers"][1]["layouts"]["cuda"] == {"layout": "tinygemm_cuda", "reason": "if it is a Linear"}
     assert report["bytes"] == sum(tensor.nbytes for tensor in checkpoint.state.values())
     assert report["qtypes"]["qint4"]["weights"] == sum(layer.weight.numel() for layer in build())
     printed = run("inspect", tmp_path)[1]
     assert "multiple of 16 output features, and the weight has 1000" in printed
-    assert "if its shape, which is not stored, fits" in printed
+    assert "whose shape, which is not stored, fits" in printed
 
 
 def test_the_config_gives_the_shapes(tmp_path, run):
@@ -74,6 +74,9 @@ def test_verify_passes_sound_checkpoints(tmp_path, run, qtype, options):
 FAULTS = {
     "0.weight._scale has 1 values that are not finite": lambda state, _: state["0.weight._scale"][5].fill_(torch.nan),
     "0.weight._shift has 1 values": lambda state, _: state["0.weight._shift"][5].fill_(torch.inf),
+    "0.bias has 1 values": lambda state, _: state["0.bias"][5].fill_(torch.nan),
+    "0.bias has 7 values": lambda state, _: state.update({"0.bias": torch.ones(7)}),
+    "lacks 0.input_scale": lambda state, _: state.pop("0.input_scale"),
     "0.weight lacks 0.weight._shift": lambda state, _: state.pop("0.weight._shift"),
     "0.weight do not fit together": lambda state, _: state.update({"0.weight._shift": torch.ones(3, 1)}),
     "2.weight is qint4, but": lambda _, entries: entries["2"].update(weights="qint8"),

@@ -90,18 +90,11 @@ def test_the_matmuls_read_the_layouts(gpu, layout, batch, strided):
 
 @pytest.mark.parametrize("layout", ["tinygemm_cuda", "awq", "marlin", "marlin8"])
 def test_flattening_down_to_the_bytes(gpu, layout):
-    def rebuilt(tensor):
-        if type(tensor) is torch.Tensor:
-            return tensor
-        names, meta = tensor.__tensor_flatten__()
-        inner = {name: getattr(tensor, name) for name in names}
-        # quanto's Marlin packings insist on a real GPU.
-        if gpu.type == "cuda" or not layout.startswith("marlin"):
-            inner = {name: rebuilt(value) for name, value in inner.items()}
-        return type(tensor).__tensor_unflatten__(inner, meta, None, None)
-
-    weight = weight_in(layout, gpu)
-    assert_same_bits(rebuilt(weight.to_quanto()).dequantize(), weight.dequantize())
+    tensor = weight_in(layout, gpu).to_quanto()
+    names, meta = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names}
+    assert {type(value) for value in inner.values()} == {torch.Tensor}
+    assert_same_bits(type(tensor).__tensor_unflatten__(inner, meta, None, None).dequantize(), tensor.dequantize())
 
 
 @pytest.mark.parametrize("layout", CASES)

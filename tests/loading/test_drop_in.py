@@ -26,7 +26,7 @@ def assert_like_quanto(checkpoint, build, inputs=None):
     assert quanto.quantization_map(ours) == checkpoint.map
     for mine, stock in zip(ours.modules(), theirs.modules(), strict=True):
         assert type(mine) is type(stock)
-        assert vars(mine).keys() == vars(stock).keys()
+        assert vars(mine).keys() - {"freeze", "_load_from_state_dict"} == vars(stock).keys()
         for name in ("name", "weight_qtype", "weight_group_size", "activation_qtype"):
             assert getattr(mine, name, None) == getattr(stock, name, None)
         for name in ("weight", "optimizer"):

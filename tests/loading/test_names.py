@@ -92,6 +92,20 @@ def test_a_base_checkpoint_loads_under_adapters(device, inject):
     assert torch.equal(output_of(model, tokens).logits, output_of(loaded(checkpoint, tiny_llama), tokens).logits)
 
 
+def test_a_trainable_copy_of_a_layer_gets_the_layers_values():
+    checkpoint = checkpoint_of(mlp(), exclude="3")
+    model = peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"], modules_to_save=["3"]))
+    qrepack.requantize(model, *checkpoint)
+    assert torch.equal(output_of(model), output_of(loaded(checkpoint)))
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_adapters_that_start_from_the_base_cannot_precede_it(options):
+    model = peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"], **options))
+    with pytest.raises(qrepack.CheckpointError, match="added after the base"):
+        qrepack.requantize(model, *checkpoint_of(mlp()))
+
+
 def test_half_an_adapter_is_missing():
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"], r=2), mlp())
     checkpoint = checkpoint_of(mlp())

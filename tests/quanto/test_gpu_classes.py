@@ -44,16 +44,16 @@ def packed_by_quanto(layout, source):
 
 
 def assert_same_fields(ours, theirs):
-    assert vars(ours).keys() - {"_original_shift"} == vars(theirs).keys()
+    assert fields.fields_in(ours).keys() - {"_original_shift", "_format"} == vars(theirs).keys()
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     for name, value in vars(theirs).items():
         if type(value) is torch.Tensor:
-            assert_same_bits(vars(ours)[name], value, name)
+            assert_same_bits(fields.fields_in(ours)[name], value, name)
         elif isinstance(value, torch.Tensor):
-            assert isinstance(vars(ours)[name], type(value))
-            assert_same_fields(vars(ours)[name], value)
+            assert isinstance(fields.fields_in(ours)[name], type(value))
+            assert_same_fields(fields.fields_in(ours)[name], value)
         elif name != "activation_qtype":  # quanto's Marlin class has it wrong.
-            assert vars(ours)[name] == value
+            assert fields.fields_in(ours)[name] == value
 
 
 @pytest.mark.parametrize("layout", CLASSES)
@@ -62,7 +62,7 @@ def assert_same_fields(ours, theirs):
 def test_four_bit_weights_equal_quantos(isa, layout, shape, zero_points):
     source = sample(shape, dtype=torch.float16, zero_points=zero_points)
     theirs = packed_by_quanto(layout, source)
-    assert_same_fields(fields.build(source.weight.repack(layout), tensors._CLASSES[layout]), theirs)
+    assert_same_fields(tensors.build(source.weight.repack(layout)), theirs)
     plain = PackedWeight.from_quanto(theirs).repack("plain")
     assert_same_bits(plain.data, source.weight.data)
     assert_same_bits(plain.shift, theirs.weight_qbits_tensor()._shift)
@@ -80,7 +80,7 @@ def stock_marlin8(monkeypatch):
 def test_float8_weights_equal_quantos(isa, stock_marlin8):
     plain, weight, theirs = stock_marlin8
     assert_same_bits(theirs._data.unpack().contiguous(), plain._data)
-    assert_same_fields(fields.build(weight, tensors.Marlin8Tensor), theirs)
+    assert_same_fields(tensors.build(weight), theirs)
 
 
 def test_a_stock_marlin8_weight_leaves_without_its_defects(stock_marlin8):

@@ -1,5 +1,7 @@
 """`to_device` on the CPU. tests/second_device has the moves between devices."""
 
+import weakref
+
 import pytest
 import torch
 from optimum import quanto
@@ -48,14 +50,14 @@ def test_a_weight_on_the_last_axis_is_left_to_quanto():
     assert_same_bits(to_device(stock, "cpu").dequantize(), stock.dequantize())
 
 
-def test_a_live_graph_is_explained_and_the_move_can_be_repeated():
+def test_a_held_weight_is_explained_and_the_move_can_be_repeated():
     checkpoint = checkpoint_of(mlp())
     model = loaded(checkpoint)
-    output = model(torch.ones(1, 256, dtype=torch.bfloat16))
+    outputs = [model(torch.ones(1, 256, dtype=torch.bfloat16)), weakref.ref(model[0].weight)]
     with disable_optimizations():
         with pytest.raises(QRepackError, match="autograd graph"):
             to_device(model, "cpu")
-        del output
+        outputs.pop()
         assert layout_of(to_device(model, "cpu")[0].weight) == "plain"
     assert_same_state(model.state_dict(), checkpoint.state)
 

@@ -9,7 +9,6 @@ from optimum.quanto.tensor.packed import PackedTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmPackedTensor
 from safetensors.torch import load, save
 
-from qrepack import LayoutError
 from tests.support.models import checkpoint_of, layout_of, loaded, mlp, output_of
 from tests.support.weights import assert_same_bits, assert_same_state, sample
 
@@ -74,11 +73,6 @@ def test_inference_mode(checkpoint):
         assert_same_state(model.state_dict(), checkpoint.state)
     model(torch.ones(1, 256, dtype=torch.bfloat16)).sum().backward()
     assert model[0].bias.grad is not None
-
-
-def test_a_change_of_dtype_is_refused(checkpoint):
-    with pytest.raises(LayoutError, match=r"from torch\.bfloat16 to torch\.float32"):
-        loaded(checkpoint)[0].weight.float()
 
 
 def test_flattening_keeps_the_class_and_the_exact_shift(checkpoint):

@@ -113,6 +113,16 @@ def _as_view(op):
     return lambda *args, **kwargs: op.redispatch(cpu, *args, **kwargs)
 
 
+def _pin(tensor, device=None):
+    copy = tensor.clone()
+    copy.untyped_storage().is_pinned_for_sim = True
+    return copy
+
+
+def _is_pinned(tensor, device=None):
+    return hasattr(tensor.untyped_storage(), "is_pinned_for_sim")
+
+
 _libraries = []
 
 
@@ -123,6 +133,8 @@ def install():
     kernels.impl(_aten.empty.memory_format, _empty, "PrivateUse1")
     kernels.impl(_aten.empty_strided.default, _empty_strided, "PrivateUse1")
     kernels.impl(_aten._copy_from.default, _copy_from, "PrivateUse1")
+    kernels.impl(_aten._pin_memory.default, _pin, "CPU")
+    kernels.impl(_aten.is_pinned.default, _is_pinned, "CPU")
     for view in (_aten.as_strided.default, _aten.view.default, _aten._reshape_alias.default):
         kernels.impl(view, _as_view(view), "PrivateUse1")
     fallback.fallback(_run_on_host, "PrivateUse1")

@@ -40,7 +40,7 @@ def run_flux(model, device="cpu", seed=0):
     generator = torch.Generator().manual_seed(seed)
 
     def random(*shape):
-        return torch.randn(shape, generator=generator).to(device, model.x_embedder.bias.dtype)
+        return torch.randn(shape, generator=generator).to(device, next(model.parameters()).dtype)
 
     return model(
         hidden_states=random(1, 4, 16),

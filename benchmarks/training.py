@@ -1,0 +1,46 @@
+"""A forward and a backward pass through one frozen layer, as in training an adapter before it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import qrepack
+
+from . import flux
+from .measuring import Row, medians, seconds_of, time_beside
+
+_BATCHES = {256: 9, 1: 41}  # With the number of runs.
+_HOPELESS = 10
+
+
+def _step(layer: nn.Module, inputs: Tensor) -> float:
+    gradient = torch.ones_like(inputs)
+    return seconds_of(lambda: torch.autograd.grad(layer(inputs), inputs, gradient))
+
+
+def run() -> list[Row]:
+    layers = {
+        str(dtype).removeprefix("torch."): nn.Linear(flux.WIDTH, flux.WIDTH, dtype=dtype)
+        for dtype in (torch.bfloat16, torch.float32)
+    }
+    dense = list(layers)
+    for qtype in ("qint4", "qint8"):
+        layer = layers[qtype] = flux.one_layer()
+        qrepack.requantize(layer, flux.random_checkpoint(layer, qtype), flux.quantization_map(layer, qtype))
+    rows = []
+    for batch, repeats in _BATCHES.items():
+        steps = {}
+        for name, layer in layers.items():
+            inputs = torch.randn(batch, flux.WIDTH, dtype=next(layer.parameters()).dtype, requires_grad=True)
+            steps[name] = partial(_step, layer.requires_grad_(False), inputs)
+        first = medians(steps, 1)
+        for name in dense:  # Without bf16 instructions, that layer takes seconds.
+            if first[name] > _HOPELESS * min(map(first.get, dense)):
+                del steps[name]
+        times = medians(steps, repeats)
+        best = min(times.keys() & dense, key=times.get)
+        for qtype in ("qint4", "qint8"):
+            what = f"forward + backward, {qtype}, {flux.WIDTH} x {flux.WIDTH}, batch {batch}"
+            rows.append(time_beside(what, times[qtype], f"dense {best}", times[best]))
+    return rows
