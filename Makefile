@@ -66,7 +66,7 @@ gpu-check:
 	$(PYTHON) scripts/gpu_check.py
 
 gpu-wheels:
-	$(PYTHON) -m pip download --no-deps --dest .wheels optimum-quanto==0.2.7
+	$(PYTHON) -m pip download --no-deps --dest .wheels optimum-quanto==0.2.7 diffusers peft importlib_metadata zipp
 
 format: $(VENV)/installed
 	$(BIN)/ruff format .

@@ -3,7 +3,7 @@ import platform
 
 import torch
 
-from . import checkpoints, gpu, kernels, load, move, training
+from . import checkpoints, gpu, kernels, load, move, offload, training
 from .measuring import print_table
 
 
@@ -12,7 +12,9 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=0.1, help="share of FLUX's blocks; 1 is 6.3 GB (default 0.1)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each slow step (default 3)")
     parser.add_argument(
-        "--only", choices=["load", "checkpoints", "move", "training", "kernels", "models"], help="run one group"
+        "--only",
+        choices=["load", "checkpoints", "move", "training", "offload", "kernels", "models"],
+        help="run one group",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
@@ -32,6 +34,8 @@ def main() -> None:
             "training": training.run,
             "move": lambda: move.run(options.scale, options.repeats),
         }
+    tokens = (16, 1024) if device.type == "cuda" else (16,)
+    groups["offload"] = lambda: offload.run(device, options.scale, options.repeats, tokens)
     groups["kernels"] = lambda: kernels.run(device)
     if options.only not in (None, *groups):
         parser.error(f"the groups for {options.device} are {list(groups)}")

@@ -11,17 +11,7 @@ import qrepack
 from qrepack import PackedWeight
 
 from . import flux
-from .measuring import Row, faster_than, medians, seconds_of, size_beside, time_beside
-
-
-def _timed(step: Callable[[], Any], device: torch.device) -> float:
-    def finished() -> Any:
-        result = step()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return result
-
-    return seconds_of(finished)
+from .measuring import Row, faster_than, medians, seconds_on, size_beside, time_beside
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:
@@ -40,7 +30,7 @@ def _loads(device: torch.device, scale: float, repeats: int) -> list[Row]:
 
     def load(requantize: Callable[..., Any]) -> float:
         model = flux.skeleton(scale)
-        return _timed(lambda: requantize(model, checkpoint, flux.quantization_map(model), device), device)
+        return seconds_on(device, lambda: requantize(model, checkpoint, flux.quantization_map(model), device))
 
     load(qrepack.requantize)  # Runs the first-use checks and pins the staging memory.
     what, rows = f"requantize onto the GPU, {size / 1e9:.2f} GB", []
@@ -53,7 +43,7 @@ def _loads(device: torch.device, scale: float, repeats: int) -> list[Row]:
         )
     steps = {
         "qrepack": lambda: load(qrepack.requantize),
-        "copy": lambda: _timed(lambda: [tensor.to(device) for tensor in checkpoint.values()], device),
+        "copy": lambda: seconds_on(device, lambda: [tensor.to(device) for tensor in checkpoint.values()]),
     }
     times = medians(steps, repeats)
     rows.append(time_beside(what, times["qrepack"], "copy", times["copy"]))
@@ -65,8 +55,8 @@ def _moves(device: torch.device, scale: float, repeats: int) -> list[Row]:
     qrepack.requantize(model, flux.random_checkpoint(model), flux.quantization_map(model), cpu)
     directions, steps = {"host -> GPU": device, "GPU -> host": cpu}, {}
     for name, target in directions.items():
-        steps[name, "copy"] = lambda to=target: _timed(lambda: [t.to(to) for t in _tensors_of(model)], device)
-        steps[name, "qrepack"] = lambda to=target: _timed(lambda: qrepack.to_device(model, to), device)
+        steps[name, "copy"] = lambda to=target: seconds_on(device, lambda: [t.to(to) for t in _tensors_of(model)])
+        steps[name, "qrepack"] = lambda to=target: seconds_on(device, lambda: qrepack.to_device(model, to))
     times = medians(steps, repeats)
     rows = [time_beside(f"move {name}", times[name, "qrepack"], "copy", times[name, "copy"]) for name in directions]
 
@@ -77,7 +67,7 @@ def _moves(device: torch.device, scale: float, repeats: int) -> list[Row]:
         library.requantize(layer, checkpoint, flux.quantization_map(layer), cpu)
     times = medians(
         {
-            (name, library): lambda layer=layer, to=target: _timed(lambda: layer.to(to), device)
+            (name, library): lambda layer=layer, to=target: seconds_on(device, lambda: layer.to(to))
             for name, target in directions.items()
             for library, layer in layers.items()
         },

@@ -9,6 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 
 class Row(NamedTuple):
     """One line of the results: `ratio` compares `value` with `baseline`."""
@@ -48,6 +50,18 @@ def seconds_of(step: Callable[[], Any]) -> float:
     elapsed = time.perf_counter() - started
     del result
     return elapsed
+
+
+def seconds_on(device: torch.device, step: Callable[[], Any]) -> float:
+    """Until the device has finished it."""
+
+    def finished() -> Any:
+        result = step()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return result
+
+    return seconds_of(finished)
 
 
 def medians(steps: Mapping[Any, Callable[[], float]], repeats: int) -> dict[Any, float]:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ._checkpoint.save import save
     from ._loading.report import LoadReport
     from ._loading.requantize import requantize
+    from ._offload.offload import offload
     from ._patching import patch, unpatch
     from ._quanto.moves import to_device
     from ._quanto.optimizations import disable_optimizations
@@ -29,6 +30,7 @@ __all__ = [
     "disable_optimizations",
     "from_pretrained",
     "load",
+    "offload",
     "patch",
     "requantize",
     "save",
@@ -44,6 +46,7 @@ _HOMES = {
     "disable_optimizations": "._quanto.optimizations",
     "from_pretrained": "._checkpoint.pretrained",
     "load": "._checkpoint.load",
+    "offload": "._offload.offload",
     "patch": "._patching",
     "requantize": "._loading.requantize",
     "save": "._checkpoint.save",

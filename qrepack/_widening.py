@@ -11,6 +11,7 @@ from ._errors import QRepackError
 from ._loading.wrappers import adapted_part
 from ._quanto.fields import read
 from ._quanto.moves import module_inside
+from ._quanto.offloaded import is_streamed
 from ._quanto.qmodules import is_qmodule, quantization_of, replace_modules, set_weight_qtype, to_float_module
 from ._quanto.tensors import build, inference
 
@@ -33,6 +34,8 @@ def widen(model: nn.Module, to: str) -> list[str]:
         if to == "float" or module.weight.qtype.bits < 8
     }
     for name, module in chosen.items():
+        if module.weight.is_meta or is_streamed(module.weight):
+            raise QRepackError(f"{name} is offloaded or has no values. Widen a loaded model before offloading it.")
         if to == "float" and quantization_of(module).activations:
             raise QRepackError(
                 f"{name} quantizes its activations, which quanto does only with quantized weights. Use 'qint8'."

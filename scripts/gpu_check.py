@@ -11,6 +11,7 @@ WORK = ROOT / "build" / "gpu-check"
 SITE = WORK / "site"
 SECONDS_IN_ALL = 470
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+MODEL_SUITES = ("models", "behaviour", "offload")
 COMPILE_QUANTO = """
 import torch, optimum.quanto
 torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8, device={device!r}), 4)
@@ -81,7 +82,9 @@ def run_steps(check: Check) -> None:
     for compiler in compilers:
         check.finish(*compiler)
     if is_built:
-        check.run("model tests", [*PYTEST, "tests/gpu/test_models.py"])
+        suites = [check.start(f"{name} tests", [*PYTEST, f"tests/gpu/test_{name}.py"]) for name in MODEL_SUITES]
+        for suite in suites:
+            check.finish(*suite)
         if check.run("benchmarks", [sys.executable, "-m", "benchmarks", "--device=cuda", "--scale=0.25"]):
             table = [line for line in log_of("benchmarks").read_text().splitlines() if line.startswith("|")]
             check.rows += [[cell.strip() for cell in line.strip("|").split("|")] for line in table[2:]]

@@ -8,6 +8,8 @@ from hypothesis import settings
 import qrepack
 from qrepack._core import native
 
+pytest.register_assert_rewrite("tests.support")
+
 # quanto, the oracle of these tests, compiles its unpacking code with ninja.
 os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ["PATH"]])
 

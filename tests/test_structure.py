@@ -14,6 +14,7 @@ LAYERS = [
     "_quanto",
     "_loading",
     "_checkpoint",
+    "_offload",
     "_widening",
     "_patching",
     "_cli",

@@ -1,21 +1,25 @@
-"""Spreads a load over several devices, and has accelerate pass the activations between them."""
+"""Spreads a load over several devices, and has accelerate pass the activations on and fetch what is offloaded."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._core.devices import CPU, DeviceLike, resolve_device
+from .._core.devices import CPU, META, DeviceLike, resolve_device
+from .._core.weight import Weight
 from .._errors import CheckpointError, QRepackError
 from .._loading.complaints import some
 from .._loading.placement import Placement
 from .._loading.plans import GroupPlan
+from .._loading.slots import Slot
 from .._loading.source import Source
 from .._loading.wrappers import bare_name, unwrapped
 from .._quanto.deferred import deferred_weights
 from .._quanto.stored_weights import SHIFT
+from .disk import OffloadedWeights
+from .location import PathLike
 
 DeviceMap = Mapping[str, DeviceLike] | DeviceLike
 MaxMemory = Mapping[int | str, int | str]
@@ -23,18 +27,24 @@ _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def choose_placement(
-    model: nn.Module, device: DeviceLike | None, device_map: DeviceMap | None, max_memory: MaxMemory | None
+    model: nn.Module,
+    device: DeviceLike | None,
+    device_map: DeviceMap | None,
+    max_memory: MaxMemory | None,
+    folder: PathLike | None,
 ) -> Placement:
     if device is not None and device_map is not None:
         raise CheckpointError("Both a device and a device_map were given. Pass one of them.")
     if max_memory is not None and device_map not in _STRATEGIES:
         raise CheckpointError(f"max_memory needs a device_map that is to be planned. Pass one of {list(_STRATEGIES)}.")
+    if device_map == "disk":
+        device_map = {"": "disk"}
     if device_map is None:
         if device is None and (current := getattr(model, "hf_device_map", None)):
-            return _Spread(model, current, None, dispatch=False)
+            return _Spread(model, current, None, None, dispatch=False)
         return Placement(model, device)
     if isinstance(device_map, Mapping) or device_map in _STRATEGIES:
-        return _Spread(model, device_map, max_memory, dispatch=True)
+        return _Spread(model, device_map, max_memory, folder, dispatch=True)
     return Placement(model, _resolve("", device_map))
 
 
@@ -54,9 +64,17 @@ def _resolve(name: str, device: DeviceLike) -> torch.device:
 
 
 class _Spread(Placement):
-    def __init__(self, model: nn.Module, request: DeviceMap, max_memory: MaxMemory | None, dispatch: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        request: DeviceMap,
+        max_memory: MaxMemory | None,
+        folder: PathLike | None,
+        dispatch: bool,
+    ) -> None:
         super().__init__(model, None)
         self._request, self._max_memory, self._dispatch = request, max_memory, dispatch
+        self._folder, self._on_disk = folder, set[str]()
         self._entries: dict[str, Any] = {}
         self._devices: dict[str, torch.device] = {}
 
@@ -70,20 +88,28 @@ class _Spread(Placement):
         known = {*keys, *dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers())}
         if strangers := [repr(name) for name in self._entries if name not in known]:
             raise CheckpointError(f"The device_map names {some(strangers)}, which the model lacks. Correct the names.")
-        offloaded = [repr(name) for name, device in self._entries.items() if device == "disk"]
-        self._devices = {name: _resolve(name, device) for name, device in self._entries.items() if device != "disk"}
-        if len(set(self._devices.values())) > 1:
-            offloaded += [repr(name) for name, device in self._devices.items() if device == CPU]
-        if offloaded:
-            raise CheckpointError(
-                f"The device_map offloads {some(offloaded)} to the disk or the CPU, which qrepack.load cannot do. "
-                "Give every module a device that runs it, or raise max_memory."
-            )
+        self._devices = {
+            name: _resolve(name, CPU if device == "disk" else device) for name, device in self._entries.items()
+        }
         if unplaced := [key for key in keys if self._entry_of(key) is None]:
             raise CheckpointError(f"The device_map gives no device for {some(unplaced)}. Add their modules to it.")
-        self._device = next(iter(self._devices.values()), self._device)
-        if len(set(self._devices.values())) > 1:
+        self._device = next((device for device in self._devices.values() if device != CPU), CPU)
+        self._offloaded = OffloadedWeights(self._device, self._folder)
+        for plan in plans:  # Ties that reach beyond the disk, and what the checkpoint lacks, stay in memory.
+            if not plan.missing and all(map(self._may_stay_on_disk, plan.slots())):
+                self._on_disk.update(slot.key for slot in plan.slots())
+        if self._needs_hooks():
             _accelerate()
+
+    def _may_stay_on_disk(self, slot: Slot) -> bool:
+        return (
+            self._dispatch
+            and isinstance(slot.skeleton, nn.Parameter)
+            and self._entries[self._entry_of(slot.key) or ""] == "disk"
+        )
+
+    def _needs_hooks(self) -> bool:
+        return self._dispatch and (len(set(self._devices.values())) > 1 or "disk" in self._entries.values())
 
     def _entry_of(self, key: str) -> str | None:
         while key and key not in self._entries:
@@ -91,17 +117,36 @@ class _Spread(Placement):
         return key if key in self._entries else None
 
     def device_of(self, key: str) -> torch.device:
+        if key in self._on_disk:
+            return META
         entry = self._entry_of(key)
         return self._device if entry is None else self._devices[entry]
 
+    def leave(self, key: str, stored: Weight | Tensor) -> None:
+        self._offloaded.leave_on_disk(key, stored)
+
     def finish(self, model: nn.Module) -> None:
-        if not self._dispatch:
-            return
-        if len(set(self._devices.values())) > 1:
-            skip_keys = getattr(unwrapped(model), "_skip_keys_device_placement", None)
+        if self._needs_hooks():
+            # accelerate knows these two only by name, and offloads them unless the CPU runs the model.
+            places = {
+                name: "disk" if self._entries[name] == "disk" else "cpu" if device == CPU else device
+                for name, device in self._devices.items()
+            }
+            offloading = ("disk",) if self._device == CPU else ("disk", "cpu")
+            for key, parameter in model.named_parameters(remove_duplicate=False):
+                if key not in self._on_disk and places[self._entry_of(key) or ""] in offloading:
+                    self._offloaded.in_memory[key] = parameter.detach()
             with deferred_weights():  # accelerate calls `state_dict()` on every module, only for the keys.
-                _accelerate().dispatch_model(model, self._devices, skip_keys=skip_keys)
-        vars(model)["hf_device_map"] = self._entries
+                _accelerate().dispatch_model(
+                    model,
+                    places,
+                    main_device="cpu" if self._device == CPU else self._device,
+                    state_dict=self._offloaded,
+                    offload_index={},
+                    skip_keys=getattr(unwrapped(model), "_skip_keys_device_placement", None),
+                )
+        if self._dispatch:
+            vars(model)["hf_device_map"] = self._entries
 
 
 def _in_models_names(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ def load(
     device: DeviceLike | None = None,
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
+    offload_folder: PathLike | None = None,
     quantization_map: Mapping[str, Any] | PathLike | None = None,
     strict: bool = True,
     subfolder: str | None = None,
@@ -40,7 +41,7 @@ def load(
     """
     started = time.perf_counter()
     model = module_inside(model, "load takes a torch.nn.Module")
-    placement = choose_placement(model, device, device_map, max_memory)
+    placement = choose_placement(model, device, device_map, max_memory, offload_folder)
     tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir))
     return load_tensors(model, tensors, quantization_map, placement, strict, started)
 

@@ -20,6 +20,7 @@ def from_pretrained(
     device: DeviceLike | None = None,
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
+    offload_folder: PathLike | None = None,
     quantization_map: Mapping[str, Any] | PathLike | None = None,
     strict: bool = True,
     subfolder: str | None = None,
@@ -32,7 +33,7 @@ def from_pretrained(
     tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir))
     require_quanto(tensors)
     model: Any = build_empty(model_class, tensors)
-    placement = choose_placement(model, device, device_map, max_memory)
+    placement = choose_placement(model, device, device_map, max_memory, offload_folder)
     load_tensors(model, tensors, quantization_map, placement, strict, time.perf_counter())
     if is_instance_of(model, "transformers", "PreTrainedModel"):  # PEFT records it as an adapter's base.
         model.name_or_path = model.config.name_or_path = os.fspath(source)

@@ -13,7 +13,7 @@ from .._errors import CheckpointError, warn
 from .._loading.adapters import has_adapters
 from .._loading.slots import declared_ties, identity
 from .._loading.wrappers import bare_name, unwrapped
-from .._quanto.deferred import Deferred, deferred_state_dict
+from .._quanto.deferred import deferred_state_dict
 from .._quanto.moves import module_inside
 from .._quanto.qmodules import is_qmodule, quantization_of
 from .._quanto.stored_weights import tensor_key
@@ -112,7 +112,7 @@ class _Contents:
 
     def _identity(self, tensor: Tensor) -> Hashable:
         part = self._deferred.get(id(tensor))
-        return identity(tensor) if part is None else part.identity
+        return identity(tensor) if part is None else (part.owner, part.position)
 
     def write(self, folder: Path, stem: str, shard_bytes: int) -> list[str]:
         from huggingface_hub import split_state_dict_into_shards_factory
@@ -137,7 +137,7 @@ class _Contents:
 
     def _values(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         values, storages = {}, set()
-        converted: Deferred.Cache = {}
+        converted: dict[Hashable, list[Tensor]] = {}
         for key, tensor in tensors.items():
             part = self._deferred.get(id(tensor))
             value = (tensor.to(CPU) if part is None else part.value(converted)).contiguous()

@@ -13,6 +13,7 @@ from . import native, ops
 from .choice import WeightTraits, choose_format, why_not_held
 from .devices import CPU, META, DeviceLike, describe, resolve_device
 from .formats import Format, find_format
+from .streamed import Streamed, on_host
 from .switch import optimizations_enabled
 from .torch_dequantize import dequantize_bits, dequantize_bytes
 from .transfer import Transfer
@@ -171,6 +172,9 @@ class Weight:
         self, format: Format, device: torch.device, copy: bool = False, transfer: Transfer = _BLOCKING
     ) -> Self:
         """Crosses to another device once, and repacks on the faster side."""
+        if isinstance(self.data, Streamed) and device.type in ("cpu", "meta"):
+            # A copy, because a write to an offloaded weight does change its bytes.
+            return self._holding(map(on_host, self._tensors()))._converted(format, device, True, transfer)
         home = self.device
         if format is self._format:
             return self if device == home and not copy else self._sent(device, transfer)

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
+from torch import nn
+
 from .._errors import CheckpointError, warn
+from .._quanto.offloaded import is_streamed, offloading_hooks
 from .plans import GroupPlan
 from .source import Source
 
@@ -45,6 +48,14 @@ def complain_of_missing(missing_keys: list[str], plans: list[GroupPlan], source:
     else:
         message += " The model keeps the values that it had for them."
     _complain(strict, message)
+
+
+def refuse_offloaded(modules: Mapping[str, nn.Module], plans: list[GroupPlan]) -> None:
+    """Their next upload would bring the old values back, or the new ones would stay on the device."""
+    names = [name for name, module in modules.items() if offloading_hooks(module)]
+    names += [slot.key for plan in plans for slot in plan.stored if is_streamed(slot.skeleton)]
+    if names:
+        raise CheckpointError(f"The model is offloaded ({some(names)}). Load it before offloading it.")
 
 
 def warn_of_quantized_donors(plans: list[GroupPlan], source: Source) -> None:

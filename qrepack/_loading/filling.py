@@ -31,17 +31,21 @@ class Filler:
         self.bytes = 0
 
     def fill(self, plan: GroupPlan) -> None:
-        distinct: dict[Slot, Weight | Tensor] = {}
+        found: dict[Slot, Weight | Tensor] = {}
         for slot in plan.stored:
             stored = take_stored(slot, self._source, self._device_of(slot))
             # Tied tensors that were saved with different values had been untied, and stay so.
-            if twin := next((other for other, value in distinct.items() if _same(value, stored)), None):
+            if twin := next((other for other, value in found.items() if _same(value, stored)), None):
                 self._share(slot, twin)
             else:
-                distinct[slot] = stored
                 self._build(slot, stored)
+            found[slot] = stored
         for slot, donor in plan.borrowed.items():
             self._share(slot, donor)
+            found[slot] = found[donor]
+        for slot, stored in found.items():
+            if self._device_of(slot).type == "meta":
+                self._placement.leave(slot.key, stored)
         kept: dict[int, Slot] = {}
         for slot in plan.missing:
             self._source.skip(slot.frozen_keys())  # The rest of an incomplete weight is not unexpected.

@@ -1,9 +1,10 @@
 """Decides which device each tensor of a load goes to."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.devices import CPU, DeviceLike, resolve_device
+from .._core.weight import Weight
 from .plans import GroupPlan
 from .source import Source
 
@@ -21,6 +22,9 @@ class Placement:
 
     def device_of(self, key: str) -> torch.device:
         return self._device
+
+    def leave(self, key: str, stored: Weight | Tensor) -> None:
+        """Gets the checkpoint's own memory for a tensor that goes to `meta`."""
 
     def finish(self, model: nn.Module) -> None:
         """Called once the model has its tensors."""

@@ -12,7 +12,7 @@ from .._quanto.qmodules import Quantization
 from .._quanto.tensors import inference
 from .adapters import unsaved_adapters
 from .buffers import place_unsaved_tensors
-from .complaints import complain_of_missing, complain_of_unmatched, some, warn_of_quantized_donors
+from .complaints import complain_of_missing, complain_of_unmatched, refuse_offloaded, some, warn_of_quantized_donors
 from .conversions import fuse_entries
 from .filling import Filler
 from .module_code import extra_state_owners, overrides_load_state_dict, rewrite_entries, run_post_hooks, set_extra_state
@@ -72,6 +72,7 @@ def fill_model(
         fill_in_abandoned_ties(modules, groups, source)
         excused = unsaved_adapters(modules, groups, source)
         plans = [plan_group(group, source, excused) for group in groups]
+        refuse_offloaded(modules, plans)
         state_owners = extra_state_owners(modules)
         missing_keys = [key for plan in plans for keys in plan.missing.values() for key in keys]
         missing_keys += [key for key in state_owners if key not in source]
@@ -80,9 +81,9 @@ def fill_model(
         placement.plan(model, plans, source)
 
         with ExitStack() as stack:
-            stack.enter_context(
-                source.streaming(key for plan in plans for keys in plan.stored.values() for key in keys)
-            )
+            stored = (item for plan in plans for item in plan.stored.items())
+            needed = (key for slot, keys in stored if placement.device_of(slot.key).type != "meta" for key in keys)
+            stack.enter_context(source.streaming(needed))
             filler = Filler(source, placement, stack)
             for plan in plans:
                 filler.fill(plan)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.streamed import on_host
 from .._quanto.stored_weights import WeightSpec
 from .wrappers import is_instance_of
 
@@ -58,6 +59,7 @@ def find_slots(modules: dict[str, nn.Module]) -> tuple[list[list[Slot]], list[st
 
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tied tensors: one object, or two over the same memory, as `a.data = b.data` makes them."""
+    tensor = on_host(tensor)
     is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     if is_dense and not tensor.is_meta and tensor.numel():
         return type(tensor), tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.streamed import UNREADABLE
 from .._core.weight import Weight
 from .._errors import LayoutError
 from .fields import flattened, read, unflattened
@@ -27,8 +28,6 @@ from .tensors import (
 )
 
 aten = torch.ops.aten
-# No process can map an address with this bit, so code that takes the codes for floats faults instead of misreading.
-_UNREADABLE = 1 << 62
 
 
 def _each(tensor: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -124,7 +123,7 @@ def _is_shared(func: Any, tensor: Any) -> bool:
 def _data_ptr(func: Any, tensor: Any) -> int:
     """accelerate finds tied tensors by this address, which is 0 for each of quanto's."""
     address = read(tensor, Weight).data.data_ptr()
-    return address and address | _UNREADABLE
+    return address and address | UNREADABLE
 
 
 @handles(FUNCTIONS, Tensor.__repr__)

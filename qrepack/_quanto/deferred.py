@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
+from operator import getitem
 from typing import Any
 
 import torch
@@ -14,29 +15,26 @@ from torch import Tensor, nn
 from .._core.devices import CPU
 from .._core.weight import Weight
 from .fields import read, why_unreadable
+from .offloaded import offloading_hooks
 from .overrides import Layer, Override
 from .stored_weights import BYTE_CODES, PACKED_CODES, SCALE, SHIFT
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """One of the tensors of a weight's plain form."""
-
-    Cache = dict[int, Weight]
+    """One of the tensors that stand for a parameter in a state dict."""
 
     stand_in: Tensor
-    weight: Weight
+    owner: Hashable  # Equal for tied parameters.
+    fetch: Callable[[], Any]  # The parameter, or its `Weight`.
     position: int
 
-    @property
-    def identity(self) -> Hashable:
-        """Equal for tied weights."""
-        return self.weight.device, self.weight.data.data_ptr(), self.weight.scale.data_ptr(), self.position
-
-    def value(self, converted: Cache) -> Tensor:
-        if id(self.weight) not in converted:
-            converted[id(self.weight)] = self.weight.to(CPU, "plain")
-        return converted[id(self.weight)]._tensors()[self.position]
+    def value(self, converted: dict[Hashable, list[Tensor]]) -> Tensor:
+        if self.owner not in converted:
+            whole = self.fetch()
+            whole = whole if why_unreadable(whole) else read(whole, Weight)
+            converted[self.owner] = whole.to(CPU, "plain")._tensors() if isinstance(whole, Weight) else [whole.to(CPU)]
+        return converted[self.owner][self.position]
 
 
 _deferred: ContextVar[dict[int, Deferred] | None] = ContextVar("qrepack_deferred", default=None)
@@ -59,11 +57,12 @@ def _save_to_state_dict(original: Callable[..., None]) -> Callable[..., None]:
         if (deferred := _deferred.get()) is None or why_unreadable(self):
             return original(self, destination, prefix, keep_vars)
         weight = read(self, Weight)
+        owner = weight.device, weight.data.data_ptr(), weight.scale.data_ptr()
         suffixes = (BYTE_CODES, SCALE) if weight._format.bits == 8 else (PACKED_CODES, SCALE, SHIFT)
         for position, (suffix, stand_in) in enumerate(zip(suffixes, _stand_ins(weight), strict=True)):
             destination[prefix + suffix[1:]] = stand_in
             if weight.device.type != "meta":
-                deferred[id(stand_in)] = Deferred(stand_in, weight, position)
+                deferred[id(stand_in)] = Deferred(stand_in, owner, lambda: weight, position)
 
     return save_to_state_dict
 
@@ -91,11 +90,25 @@ def deferred_weights() -> Iterator[dict[int, Deferred]]:
         _DEFERRAL.release()
 
 
+def _offloaded_by_accelerate(model: nn.Module, state: dict[str, Any]) -> Iterator[Deferred]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        for hook in offloading_hooks(module):
+            for name in hook.original_devices:
+                key = f"{path}.{name}" if path else name
+                keys = [
+                    key + suffix for suffix in ("", PACKED_CODES, BYTE_CODES, SCALE, SHIFT) if key + suffix in state
+                ]
+                for position, part in enumerate(state[key] for key in keys):
+                    if part.is_meta:
+                        yield Deferred(part, key, partial(getitem, hook.weights_map, name), position)
+
+
 def deferred_state_dict(model: nn.Module) -> tuple[dict[str, Any], dict[int, Deferred]]:
     """Falls back to the ordinary state dict if a module's hook computes with the stand-ins."""
     try:
         with deferred_weights() as deferred:
             state = model.state_dict()
+        deferred |= {id(part.stand_in): part for part in _offloaded_by_accelerate(model, state)}
         if not any(
             isinstance(value, Tensor) and value.is_meta and id(value) not in deferred for value in state.values()
         ):

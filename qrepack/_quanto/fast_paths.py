@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+import optimum.quanto
 import torch
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
 from optimum.quanto.nn import QModuleMixin
@@ -138,7 +139,39 @@ def _equal(original: _Function) -> _Function:
     return equal
 
 
+def _pose_as_module(original: _Function) -> _Function:
+    def __getattribute__(self: Any, name: str) -> Any:
+        wrapped = original(self, "__dict__").get("_wrapped") if name in ("__class__", "forward") else None
+        return original(self, name) if wrapped is None else getattr(wrapped, name)
+
+    return __getattribute__
+
+
+def _pass_to_module(original: _Function) -> _Function:
+    """For `__setattr__` and `__delattr__`."""
+
+    def method(self: Any, name: str, *value: Any) -> None:
+        is_own = name == "_wrapped" or name in vars(self) or "_wrapped" not in vars(self)
+        if is_own:
+            return original(self, name, *value)  # type: ignore[no-any-return]
+        return setattr(self._wrapped, name, *value) if value else delattr(self._wrapped, name)
+
+    return method
+
+
+# Pipelines move and hook only modules, which quanto's wrappers are not.
+_WRAPPERS = [getattr(optimum.quanto, name, None) for name in ("QuantizedDiffusersModel", "QuantizedTransformersModel")]
+
 OVERRIDES = [
+    *(
+        override
+        for cls in filter(None, _WRAPPERS)
+        for override in (
+            Override(cls, "__getattribute__", "self name", _pose_as_module),
+            Override(cls, "__setattr__", "self name value", _pass_to_module),
+            Override(cls, "__delattr__", "self name", _pass_to_module),
+        )
+    ),
     *(Override(cls, "create", parameters, partial(_create, cls)) for cls, parameters in CREATE_PARAMETERS.items()),
     *(Override(cls, "optimize", "self", _if_readable(optimized)) for cls in CREATE_PARAMETERS),
     *(Override(cls, "__torch_dispatch__", "op types args kwargs", _dispatch) for cls in CREATE_PARAMETERS),

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
 from .._core.choice import why_not_run
-from .._core.devices import describe
+from .._core.devices import CPU, describe
 from .._core.formats import Format
+from .._core.streamed import Streamed
 from .._core.weight import Weight
 from .._errors import LayoutError
 from .equality import same_weight
@@ -39,6 +40,7 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.equal: lambda _, *args, **kwargs: same_weight(*args, **kwargs)}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 WRITE = "any other operator that writes to an argument"
+REBUILD = "a call of the class"
 
 
 def handles(table: dict[Any, Callable[..., Any]], *keys: Any) -> Callable[[_Handler], _Handler]:
@@ -113,6 +115,8 @@ def adopt(tensor: Any) -> None:
 def stock_plain(tensor: Any) -> Any:
     """A tensor of exactly quanto's plain class, as state dicts and pickles want."""
     weight = read(tensor, Weight)
+    if isinstance(weight.data, Streamed):
+        return build_stock_plain(weight._converted(weight._format.plain, CPU))
     # Sharing only the shifts would make tied weights look half tied to whoever saves them.
     return build_stock_plain(weight._converted(weight._format.plain, weight.device, copy=weight.layout != "plain"))
 
@@ -180,6 +184,7 @@ class Repackable(QTensor):
     def __new__(cls, value: Tensor, requires_grad: bool = False, **_: Any) -> Any:
         """Libraries rebuild a parameter as `type(parameter)(value, requires_grad=...)`."""
         adopt(value)
+        FUNCTIONS[REBUILD](value)
         return nn.Parameter(value, requires_grad)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._core.weight import Weight
 from .._errors import LayoutError
-from .fields import assemble, read
+from .fields import assemble, fields_in, read
 from .tensors import FUNCTIONS, Repackable, alias, call_operator, handles, inference, is_traced
 from .writes import refuse_write, write_values
 
@@ -31,15 +31,15 @@ WRITES_THROUGH_A_VIEW = (Tensor.__setitem__, Tensor.fill_diagonal_)
 class _Origin:
     values: Tensor
     weight: Any  # None if it cannot be written to.
-    codes: Any  # The weight's when `values` last matched it.
+    write: Any  # The weight's latest when `values` last matched it.
 
     def write_back(self, func: Any) -> None:
         if self.weight is None:
             raise refuse_write(getattr(func, "__name__", func))
-        if self.weight._data is not self.codes:
+        if self.weight._fields.get("_write") is not self.write:
             raise LayoutError("The quantized weight has changed since this view of it was taken. Take the view again.")
         write_values(self.weight, self.values)
-        self.codes = self.weight._data
+        self.write = self.weight._fields["_write"]
         self.values.data.copy_(read(self.weight, Weight).dequantize())
 
     def wrap(self, result: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def _whole_view(tensor: Any) -> Tensor:
     with inference(False):
         values = tensor.dequantize()
         weight = alias(tensor) if isinstance(tensor, Repackable) else None
-        return _Origin(values.detach(), weight, tensor._data).wrap(values)
+        return _Origin(values.detach(), weight, fields_in(tensor).get("_write")).wrap(values)
 
 
 @handles(FUNCTIONS, *VIEW_FUNCTIONS, *WRITES_THROUGH_A_VIEW)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from optimum.quanto import QTensor
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from .._core.choice import why_not_held, why_not_run
 from .._core.devices import describe
 from .._core.quantize import requantized, surviving_share
 from .._core.rebind import rebind
+from .._core.streamed import Streamed, written_by
 from .._core.weight import Weight
 from .._errors import LayoutError, warn
 from .fields import QUANTIZED_WEIGHTS, fields_of, format_of, read, why_unreadable
@@ -33,9 +34,27 @@ def _like(old: Weight, new: Weight, device: torch.device, copy: bool = False) ->
     return new._converted(format if is_kept else new._wanted_by(device), device, copy)
 
 
+def _overwritten(old: Weight, new: Weight) -> Weight:
+    """An offloaded weight has a fixed place on the host."""
+    forms = [(w._format, w.device, [(part.shape, part.dtype) for part in w._tensors()]) for w in (old, new)]
+    if forms[0] != forms[1]:
+        raise LayoutError(f"An offloaded weight, {old}, cannot become {new}. Call `remove()` on the handle first.")
+    for target, source in zip(old._tensors(), new._tensors(), strict=True):
+        target.copy_(source)
+    return old
+
+
+def rebind_weight(tensor: Any, value: Any) -> None:
+    """Makes the tensor an alias of the value."""
+    rebind(tensor, alias(value))
+    tensor._fields, tensor.__class__ = value._fields, class_for(format_of(value._fields))
+
+
 def _store(tensor: Any, weight: Weight) -> None:
     """The weight has the tensor's shape, dtype and device."""
-    fields = fields_of(weight)
+    if isinstance((old := read(tensor, Weight)).data, Streamed):
+        weight = _overwritten(old, weight)
+    fields = fields_of(weight) | {"_write": object()}  # Views can tell by it that they are stale.
     tensor._fields.update(fields)
     for name in tensor._fields.keys() - fields.keys():
         del tensor._fields[name]
@@ -100,10 +119,12 @@ def set_data(func: Any, tensor: Any, value: Any) -> None:
             dtype = values.dtype if values.dtype in SCALE_DTYPES else old.dtype
             before = old.dequantize() if (old.device, old.dtype) == (values.device, dtype) else None
             value = build(_quantized_into(old, values, before, dtype, measure=True))
-        if value._fields is not tensor._fields:
-            rebind(tensor, alias(value))
-            tensor._fields = value._fields
-        tensor.__class__ = class_for(format_of(tensor._fields))
+        if value._fields is tensor._fields:
+            tensor.__class__ = class_for(format_of(tensor._fields))
+        elif isinstance(read(tensor, Weight).data, Streamed):
+            _store(tensor, read(value, Weight))
+        else:
+            rebind_weight(tensor, value)
 
 
 @handles(OPERATORS, aten.copy_)
@@ -116,15 +137,6 @@ def _copy(op: Any, target: Any, source: Any, non_blocking: bool = False) -> Any:
     return _write(op, target, source)
 
 
-def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    written = [
-        args[position] if position < len(args) else kwargs.get(formal.name)
-        for position, formal in enumerate(op._schema.arguments)
-        if formal.alias_info is not None and formal.alias_info.is_write
-    ]
-    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, QUANTIZED_WEIGHTS)]
-
-
 def refuse_write(what: object) -> LayoutError:
     return LayoutError(
         f"{what} cannot write to this quantized weight. Write to the module's `weight`, or to a dequantized copy."
@@ -134,7 +146,7 @@ def refuse_write(what: object) -> LayoutError:
 @handles(OPERATORS, WRITE)
 def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs the operator on the dequantized weights, and quantizes the results."""
-    targets = written_by(op, args, kwargs)
+    targets = [tensor for tensor in written_by(op, args, kwargs) if isinstance(tensor, QUANTIZED_WEIGHTS)]
     if not targets:
         return NotImplemented
     if torch.Tag.inplace_view in op.tags or not all(isinstance(target, Repackable) for target in targets):

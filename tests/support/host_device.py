@@ -5,9 +5,10 @@
 
 import ctypes
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils import backend_registration, dlpack
 
@@ -17,6 +18,7 @@ traffic = Counter()
 has_qrepack_kernels = False
 kernel_calls = Counter()
 
+_allocations = {}
 _DLPACK_EXTENSION_DEVICE = 12
 _aten = torch.ops.aten
 
@@ -34,7 +36,12 @@ def is_supported():
     return hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 
 
+def memory_in_use():
+    return sum(size for storage, size in _allocations.items() if not storage.expired())
+
+
 def _on_device(tensor, device):
+    _allocations[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
     capsule = dlpack.to_dlpack(tensor)
     head = _capsule_pointer(capsule, b"dltensor").contents
     head.device_type, head.device_id = _DLPACK_EXTENSION_DEVICE, device.index or 0
@@ -135,10 +142,14 @@ def install():
     kernels.impl(_aten._copy_from.default, _copy_from, "PrivateUse1")
     kernels.impl(_aten._pin_memory.default, _pin, "CPU")
     kernels.impl(_aten.is_pinned.default, _is_pinned, "CPU")
+    kernels.impl(
+        _aten.convolution_overrideable.default, partial(_run_on_host, _aten.convolution.default), "PrivateUse1"
+    )
     for view in (_aten.as_strided.default, _aten.view.default, _aten._reshape_alias.default):
         kernels.impl(view, _as_view(view), "PrivateUse1")
     fallback.fallback(_run_on_host, "PrivateUse1")
     _libraries.extend([kernels, fallback])  # Their kernels go when they do.
+    torch.sim.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     torch.accelerator.empty_cache = lambda: None
     torch.accelerator.device_count = torch.sim.device_count = lambda: 2
     return torch.device("sim", 0)

@@ -32,6 +32,9 @@ class LazyStream(torch.Stream):
     def wait_stream(self, other):
         self.queue.append(Event(other).synchronize)
 
+    def wait_event(self, event):
+        self.queue.append(event.synchronize)
+
     def synchronize(self):
         Event(self).synchronize()
 

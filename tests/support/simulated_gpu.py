@@ -57,14 +57,29 @@ def _marlin8(input, b_q_weight, b_scales, workspace, num_bits, size_m, size_n, s
     return _product(input, codes.float() * _per_weight(b_scales, size_k, "marlin8"))
 
 
+def _uncounted(kernel):
+    """The stand-ins work on the host, which is no traffic of the code under test."""
+
+    def run(*args, **kwargs):
+        before = host_device.traffic.copy()
+        result = kernel(*args, **kwargs)
+        host_device.traffic.clear()
+        host_device.traffic.update(before)
+        return result
+
+    return run
+
+
 @cache
 def install():
     device = host_device.install()
     host_device.has_qrepack_kernels = True
     devices._described[device] = TRAITS
     aten = torch.library.Library("aten", "IMPL")
-    aten.impl("_weight_int4pack_mm", _tinygemm, "PrivateUse1")
+    aten.impl("_weight_int4pack_mm", _uncounted(_tinygemm), "PrivateUse1")
     aten.impl("_convert_weight_to_int4pack", _pack_tinygemm, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # As between the CPU and a GPU, `.data =` moves a tensor.
+        aten.impl("_has_compatible_shallow_copy_type", lambda *tensors: not any(t.is_meta for t in tensors), key)
     _libraries.append(aten)
     torch.ops.quanto.gemm_f16i4_awq = _scaled_and_shifted("awq")
     torch.ops.quanto.gemm_f16i4_marlin = _scaled_and_shifted("marlin")

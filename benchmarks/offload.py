@@ -1,0 +1,51 @@
+"""A step of a FLUX-shaped model under `offload`, beside its two floors: the work alone, and the uploads alone."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import qrepack
+
+from . import flux
+from .measuring import Row, medians, seconds_on, time_beside
+
+_SHARE_OF_THE_MODEL = 0.5
+
+
+class _Runner(nn.Module):
+    """Runs each layer on an input of its width."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+        self.linears = [module for module in layers.modules() if isinstance(module, nn.Linear)]
+
+    @torch.no_grad()
+    def forward(self, inputs: dict[int, Tensor]) -> None:
+        for linear in self.linears:
+            linear(inputs[linear.in_features])
+
+
+def run(device: torch.device, scale: float, repeats: int, token_counts: tuple[int, ...]) -> list[Row]:
+    checkpoint = flux.random_checkpoint(flux.skeleton(scale))
+    models = {}
+    for name, place in (("resident", device), ("offloaded", "cpu")):
+        layers = flux.skeleton(scale).requires_grad_(False)
+        size = qrepack.requantize(layers, checkpoint, flux.quantization_map(layers), place).bytes
+        models[name] = _Runner(layers)
+    rows = []
+    with qrepack.offload(models["offloaded"], device, max_memory=int(size * _SHARE_OF_THE_MODEL)) as handle:
+        for tokens in token_counts:
+            widths = {linear.in_features for linear in models["resident"].linears}
+            inputs = {width: torch.randn(tokens, width, dtype=torch.bfloat16, device=device) for width in widths}
+            steps = {name: partial(seconds_on, device, partial(model, inputs)) for name, model in models.items()}
+            medians(steps, 1)  # The first run shows the order.
+            before = handle.bytes_moved
+            steps["offloaded"]()
+            host = torch.empty(handle.bytes_moved - before, dtype=torch.uint8, pin_memory=device.type == "cuda")
+            steps["copy"] = partial(seconds_on, device, partial(torch.empty_like(host, device=device).copy_, host))
+            times = medians(steps, repeats)
+            floor = max(("resident", "copy"), key=times.get)
+            rows.append(time_beside(f"offloaded step, {tokens} tokens", times["offloaded"], floor, times[floor]))
+    return rows

@@ -1,0 +1,224 @@
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from typing_extensions import Self
+
+from .._core.devices import CPU, DeviceLike, resolve_device
+from .._core.streamed import Streamed, on_host
+from .._errors import QRepackError
+from .._quanto.module_methods import give_methods
+from .._quanto.moves import module_inside
+from .._quanto.offloaded import is_streamed
+from .._quanto.qmodules import is_qmodule
+from .._quanto.tensors import inference
+from .._sizes import parse_size
+from .host_memory import HostMemory, aligned
+from .planning import Demand, plan_memory
+from .residents import Item, items_in, sort_out
+from .scheduler import Block, Scheduler
+
+_DENOISERS = ("transformer", "transformer_2", "unet", "controlnet")
+_DENOISING_STEPS = 20
+_LEAST_MARGIN = 2 * 10**9
+
+
+def offload(model: Any, device: DeviceLike, *, max_memory: int | str | None = None) -> "Offload":
+    """Run a module or a diffusers pipeline on a device whose memory holds only `max_memory` of its weights.
+
+    The weights stay on the host, in the device's layout. Those that do not fit are uploaded block by block, ahead of
+    their use. Trainable parameters and buffers stay on the device. `remove()` on the returned handle undoes it.
+    """
+    device = resolve_device(device)
+    if device.type == "meta":
+        raise QRepackError("Nothing can run on the meta device. Pass the device that should run the model.")
+    budget = _free_memory(device) if max_memory is None else parse_size(max_memory, "max_memory")
+    handle = Offload()
+    with inference(False), torch.no_grad():
+        handle._set_up(_models_in(model), device, budget)
+    return handle
+
+
+class Offload:
+    """What `offload` returns. It is also a context manager, which calls `remove`."""
+
+    def __init__(self) -> None:
+        self._undo = ExitStack()
+        self._scheduler = Scheduler(CPU, [])
+        self._placed_bytes = self._buffer_bytes = 0
+
+    @property
+    def bytes_moved(self) -> int:
+        """From the host to the device so far, the first placement included."""
+        return self._placed_bytes + self._scheduler.bytes_moved
+
+    @property
+    def peak_resident_bytes(self) -> int:
+        """The most device memory that the model's own tensors have taken. Activations and gradients are not counted."""
+        return self._placed_bytes + self._buffer_bytes + self._scheduler.peak_extra_bytes
+
+    def remove(self) -> None:
+        """Make it an ordinary model on the CPU again. A second call does nothing."""
+        with inference(False), torch.no_grad():
+            self._undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def _set_up(self, uses: dict[nn.Module, int], device: torch.device, budget: int) -> None:
+        blocks, fixed = sort_out(list(uses))
+        sizes = [sum(aligned(part.nbytes) for item in items for part in item.parts_on(device)) for _, items in blocks]
+        fixed_bytes = sum(part.nbytes for item in fixed for part in item.parts_on(device))
+        if budget < (needed := fixed_bytes + max(sizes, default=0)):
+            raise QRepackError(
+                f"A budget of {budget:,} bytes is too small: max_memory must be at least {needed:,}, of which "
+                f"{fixed_bytes:,} are trainable parameters and buffers, and the rest the largest block. To offload "
+                "parameters that you do not train, call `requires_grad_(False)` on them."
+            )
+        # A block with a tied tensor runs twice.
+        demands = [
+            Demand(size, uses[model] * max(len(item.places) for item in items))
+            for size, (model, items) in zip(sizes, blocks, strict=True)
+        ]
+        plan = plan_memory(demands, budget - fixed_bytes)
+        self._buffer_bytes = sum(plan.buffers)
+        self._placed_bytes = fixed_bytes + sum(sizes[index] for index in plan.resident)
+        streams = _streams_of(device)
+        buffers = [torch.empty(size, dtype=torch.uint8, device=device) for size in plan.buffers]
+        scheduler = self._scheduler = Scheduler(device, buffers, streams)
+        with ExitStack() as undo:
+            undo.callback(_move_the_rest_to_cpu, list(uses))
+            for index, host in HostMemory(pin=streams is not None).carve(sizes):
+                block, offset = Block(host), 0
+                undo.callback(_restore, block, items := blocks[index][1])
+                for item in items:
+                    offset = item.stream(
+                        device, host, offset, partial(Streamed.over, device=device, lender=scheduler, block=block)
+                    )
+                block.resident = host.to(device, copy=True) if index in plan.resident else None
+            undo.callback(scheduler.close)
+            for item in fixed:
+                item.move(device)
+            for model in uses:
+                _attach(model, device, scheduler, undo)
+            self._undo = undo.pop_all()
+
+
+def _restore(block: Block, items: list[Item]) -> None:
+    block.resident = None
+    for item in items:
+        item.restore()
+
+
+def _move_the_rest_to_cpu(models: list[nn.Module]) -> None:
+    """Also what has been added meanwhile, such as adapters."""
+    items: dict[Any, Item] = {}
+    for item in items_in([module for model in models for module in model.modules()], items):
+        if item.tensor.device != CPU:
+            item.move(CPU)
+
+
+def _models_in(subject: Any) -> dict[nn.Module, int]:
+    """Each with an estimate of how often it runs."""
+    components = None if isinstance(subject, nn.Module) else getattr(subject, "components", None)
+    if isinstance(components, Mapping):
+        found = {name: getattr(part, "_wrapped", part) for name, part in components.items()}
+        named = {name: part for name, part in found.items() if isinstance(part, nn.Module)}
+    else:
+        named = {"": module_inside(subject, "offload takes a module or a diffusers pipeline")}
+    for model in named.values():
+        for name, module in model.named_modules():
+            hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+            if "_hf_hook" in vars(module) or "group_offloading" in hooks:
+                raise QRepackError(
+                    f"{name or 'The model'} is moved by another library's hooks. Remove them first, with "
+                    "`pipe.remove_all_hooks()` or accelerate's `remove_hook_from_submodules`, or load the model again."
+                )
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if is_streamed(tensor):
+                raise QRepackError(f"{name} is offloaded already. Call `remove()` on the first handle.")
+            if tensor.is_meta:
+                raise QRepackError(f"{name} is on the meta device, and has no values. Load the model first.")
+    return {model: _DENOISING_STEPS if name in _DENOISERS else 1 for name, model in named.items()}
+
+
+def _streams_of(device: torch.device) -> Any:
+    module = torch.get_device_module(device)
+    has_streams = device.type != "cpu" and all(hasattr(module, name) for name in ("Stream", "stream", "current_stream"))
+    return module if has_streams else None
+
+
+def _free_memory(device: torch.device) -> int:
+    """Less a margin for activations: a quarter, or 2 GB if that is more and under half."""
+    module: Any = torch.get_device_module(device)
+    if hasattr(module, "mem_get_info"):
+        free = module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+    elif hasattr(module, "recommended_max_memory"):
+        free = module.recommended_max_memory() - module.current_allocated_memory()
+    else:
+        return sys.maxsize
+    return int(free - max(free // 4, min(_LEAST_MARGIN, free // 2)))
+
+
+def _attach(model: nn.Module, device: torch.device, scheduler: Scheduler, undo: ExitStack) -> None:
+    undo.enter_context(model.register_forward_pre_hook(_Entrance(device, scheduler), with_kwargs=True, prepend=True))
+    vars(model)["_apply"] = partial(_refuse_moves, model, device)
+    undo.callback(vars(model).pop, "_apply", None)
+    for module in model.modules():
+        if is_qmodule(module):
+            give_methods(module)
+        if any(isinstance(parameter, Streamed) for parameter in module._parameters.values()):
+            undo.enter_context(module._register_state_dict_hook(_save_from_host))
+
+
+class _Entrance:
+    """Starts a step, and brings the inputs to the device."""
+
+    def __init__(self, device: torch.device, scheduler: Scheduler) -> None:
+        self._device, self._scheduler = device, scheduler
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._scheduler.begin_step(id(model))
+        return tuple(map(self._arrived, args)), {name: self._arrived(value) for name, value in kwargs.items()}
+
+    def _arrived(self, value: Any) -> Any:
+        """Only tensors and plain containers of them. A cache must stay the caller's own object."""
+        if type(value) in (list, tuple, dict) and any(
+            isinstance(t, Tensor) and t.device != self._device for t in tree_leaves(value)
+        ):
+            return tree_map_only(Tensor, self._arrived, value)
+        return value.to(self._device) if isinstance(value, Tensor) else value
+
+    def __reduce__(self) -> Any:
+        raise QRepackError(
+            "An offloaded model cannot be copied or pickled. Use its `state_dict()`, or `remove()` first."
+        )
+
+
+def _refuse_moves(
+    model: nn.Module, device: torch.device, change: Callable[[Tensor], Tensor], recurse: bool = True
+) -> nn.Module:
+    """Stands in for `Module._apply`. Libraries move a model to where it is, which must pass."""
+    for dtype in {parameter.dtype for parameter in model.parameters() if is_streamed(parameter)}:
+        changed = change(torch.empty(0, dtype=dtype, device=device))
+        if (changed.dtype, changed.device) != (dtype, device):
+            raise QRepackError("An offloaded model cannot be moved or cast. Call `remove()` on its handle first.")
+    # What was added since, such as an adapter, may still have to follow.
+    for module in model.modules():
+        if not any(map(is_streamed, module._parameters.values())):
+            nn.Module._apply(module, change, recurse=False)
+    return model
+
+
+def _save_from_host(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for key in (prefix + name for name in module._parameters):
+        if isinstance(state.get(key), Streamed) and not isinstance(state[key], nn.Parameter):
+            state[key] = on_host(state[key])
