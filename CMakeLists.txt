@@ -58,9 +58,12 @@ endif()
 
 if(QREPACK_NATIVE_TESTS)
   add_executable(native_tests tests/native/kernels_test.cpp)
-  # CUDA code reads one memory through several types.
-  target_compile_options(native_tests PRIVATE -fno-strict-aliasing)
-  target_link_libraries(native_tests PRIVATE qrepack_core)
+  add_executable(native_fuzz tests/native/fuzz_test.cpp)
+  foreach(test native_tests native_fuzz)
+    # CUDA code reads one memory through several types.
+    target_compile_options(${test} PRIVATE -fno-strict-aliasing)
+    target_link_libraries(${test} PRIVATE qrepack_core)
+  endforeach()
 else()
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)

@@ -9,16 +9,18 @@ NATIVE_SOURCES := $(shell find csrc -type f)
 FORMATTED_SOURCES := $(NATIVE_SOURCES) $(wildcard tests/native/*)
 NATIVE_TESTS := -GNinja -DQREPACK_NATIVE_TESTS=ON --log-level=WARNING
 ARM_CXX := aarch64-linux-gnu-g++
+MINGW_CXX := x86_64-w64-mingw32-g++-posix
 PTXAS_TARGETS ?= 80 86 90
 # A check that lacks its tool is skipped aloud, and fails in CI.
 missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 
-.PHONY: demo test lint test-python test-native test-neon test-ptxas test-quanto benchmarks gpu-check gpu-wheels format
+.PHONY: demo test lint test-python test-native test-neon test-compilers test-ptxas test-quanto
+.PHONY: benchmarks gpu-check gpu-wheels format
 
 demo: $(VENV)/installed
 	$(BIN)/qrepack bench
 
-test: lint test-native test-neon test-ptxas test-quanto test-python
+test: lint test-python test-native test-neon test-ptxas test-quanto
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -34,6 +36,7 @@ test-native: $(VENV)/installed
 	$(BIN)/cmake -S . -B build/sanitized $(NATIVE_TESTS) -DQREPACK_SANITIZE=ON -DCMAKE_CXX_FLAGS='-O1 -Werror'
 	$(BIN)/cmake --build build/sanitized
 	build/sanitized/native_tests
+	build/sanitized/native_fuzz $(FUZZ)
 
 test-neon: $(VENV)/installed
 ifeq ($(and $(shell command -v $(ARM_CXX)),$(shell command -v qemu-aarch64)),)
@@ -41,8 +44,21 @@ ifeq ($(and $(shell command -v $(ARM_CXX)),$(shell command -v qemu-aarch64)),)
 else
 	$(BIN)/cmake -S . -B build/arm $(NATIVE_TESTS) -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=$(ARM_CXX) -DCMAKE_CXX_FLAGS='-O2 -Werror' -DCMAKE_EXE_LINKER_FLAGS=-static -DQREPACK_OPENMP=OFF
-	$(BIN)/cmake --build build/arm
+	$(BIN)/cmake --build build/arm --target native_tests
 	qemu-aarch64 build/arm/native_tests
+endif
+
+# Other toolchains: clang without OpenMP, which also runs the native tests, and MinGW for Windows, which only builds.
+test-compilers: $(VENV)/installed
+ifeq ($(and $(shell command -v clang++),$(shell command -v $(MINGW_CXX))),)
+	@$(call missing,clang++ and $(MINGW_CXX) (Debian: clang g++-mingw-w64-x86-64-posix))
+else
+	$(BIN)/cmake -S . -B build/clang $(NATIVE_TESTS) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS='-O2 -Werror'
+	$(BIN)/cmake --build build/clang --target native_tests
+	build/clang/native_tests
+	$(BIN)/cmake -S . -B build/mingw $(NATIVE_TESTS) -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 \
+		-DCMAKE_CXX_COMPILER=$(MINGW_CXX) -DCMAKE_CXX_FLAGS='-O2 -Werror' -DCMAKE_EXE_LINKER_FLAGS=-static
+	$(BIN)/cmake --build build/mingw --target native_tests
 endif
 
 # Compiles the CUDA kernels, and fails if one spills registers or uses local memory.

@@ -1,9 +1,10 @@
 import argparse
-import platform
 
 import torch
 
-from . import checkpoints, gpu, kernels, load, move, offload, training
+from qrepack._bench.measure import hardware
+
+from . import checkpoints, gpu, kernels, load, move, offload, packers, process, training
 from .measuring import print_table
 
 
@@ -13,7 +14,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="runs of each slow step (default 3)")
     parser.add_argument(
         "--only",
-        choices=["load", "checkpoints", "move", "training", "offload", "kernels", "models"],
+        choices=["load", "checkpoints", "move", "training", "process", "packers", "offload", "kernels", "models"],
         help="run one group",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -24,14 +25,16 @@ def main() -> None:
     if options.device == "cuda":
         if not torch.cuda.is_available():
             parser.error("there is no CUDA device")
-        device, hardware = torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_name()
+        device = torch.device("cuda", torch.cuda.current_device())
         groups = {"models": lambda: gpu.run(device, options.scale, options.repeats)}
     else:
-        device, hardware = torch.device("cpu"), f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        device = torch.device("cpu")
         groups = {
             "load": lambda: load.run(options.scale, options.repeats),
             "checkpoints": lambda: checkpoints.run(options.scale, options.repeats),
             "training": training.run,
+            "process": lambda: process.run(options.repeats),
+            "packers": packers.run,
             "move": lambda: move.run(options.scale, options.repeats),
         }
     tokens = (16, 1024) if device.type == "cuda" else (16,)
@@ -39,7 +42,7 @@ def main() -> None:
     groups["kernels"] = lambda: kernels.run(device)
     if options.only not in (None, *groups):
         parser.error(f"the groups for {options.device} are {list(groups)}")
-    print(f"torch {torch.__version__}, {hardware}, {torch.get_num_threads()} threads\n")
+    print(f"torch {torch.__version__}, {hardware(device)}\n")
     print_table([row for name, run in groups.items() if options.only in (None, name) for row in run()])
 
 

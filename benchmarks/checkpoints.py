@@ -16,7 +16,16 @@ from torch import nn
 from qrepack import load, save
 
 from . import flux
-from .measuring import Row, in_new_process, medians, peak_resident_bytes, seconds_of, size_beside, time_beside
+from .measuring import (
+    Row,
+    in_new_process,
+    medians,
+    peak_allocated_bytes,
+    peak_resident_bytes,
+    seconds_of,
+    size_beside,
+    time_beside,
+)
 
 _LAYER_COUNTS = (500, 5000)
 _SHARDS = 8
@@ -55,6 +64,8 @@ def _memory(folder: Path, scale: float) -> list[Row]:
         for library in libraries:
             peak = in_new_process(_load, peak_resident_bytes, library, build, path)
             rows.append(size_beside(f"peak RSS growth, {library} loading {name}", peak, "checkpoint", size))
+    allocated = in_new_process(_load, peak_allocated_bytes, "qrepack", build, path)
+    rows.append(size_beside("memory allocated during the load", allocated, "checkpoint", size))
     peak = in_new_process(_save, build, path, size // _SHARDS)
     return [*rows, size_beside("peak RSS growth, save", peak, "one shard", size // _SHARDS)]
 

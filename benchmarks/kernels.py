@@ -1,7 +1,5 @@
 """Every pair of layouts, scales and allocation included, over enough weights to leave the cache."""
 
-import ctypes
-import platform
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +10,7 @@ import qrepack
 from qrepack import PackedWeight
 
 from . import flux
-from .measuring import Row, medians, seconds_of, time_beside
+from .measuring import Row, keep_freed_memory, medians, seconds_of, time_beside
 
 _LAYOUTS = {
     "qint4": ["plain", "tinygemm_cpu", "tinygemm_cuda", "awq", "marlin"],
@@ -95,16 +93,8 @@ def _pairs(qtype: str, layouts: list[str], shape: tuple[int, int], device: torch
             yield from _compare({f"{source} -> floats": PackedWeight.dequantize}, _fill, weights[: len(weights) // 2])
 
 
-def _keep_freed_memory() -> None:
-    """Otherwise glibc hands pages back at times, and faulting them in again swamps whichever step comes next."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-
-
 def run(device: torch.device) -> list[Row]:
-    _keep_freed_memory()
+    keep_freed_memory()
     rows = [row for qtype, layouts in _LAYOUTS.items() for row in _pairs(qtype, layouts, _SHAPE, device)]
     if device.type == "cpu":
         rows += [row for shape in _OTHER_SHAPES for row in _pairs("qint4", ["plain", "tinygemm_cpu"], shape, device)]

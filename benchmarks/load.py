@@ -1,80 +1,96 @@
-"""Loading a FLUX-shaped checkpoint from the page cache, each time in a new process."""
+"""Loading one FLUX-shaped file from the page cache, with qrepack and its peers, each time in a new process.
 
-import json
+mmgp and fastsafetensors are optional: `pip install '.[peers]'`.
+"""
+
 import mmap
-import sys
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from optimum import quanto
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from qrepack import load, requantize
+import qrepack
+from qrepack._bench import presets, steps
+from qrepack._bench.measure import Settings, measure
+from qrepack._bench.steps import Step, Task
+from qrepack._quanto.stock import compile_unpacking
 
-from . import flux
-from .measuring import (
-    Row,
-    faster_than,
-    in_new_process,
-    medians,
-    peak_allocated_bytes,
-    seconds_of,
-    size_beside,
-    time_beside,
-)
+from .measuring import Row, faster_than, time_beside
+
+_TIME_LIMIT = 300
 
 
-def _write_checkpoint(path: Path, scale: float) -> None:
-    save_file(flux.random_checkpoint(flux.skeleton(scale)), path)
-    path.with_name("quanto_qmap.json").write_text(json.dumps(flux.quantization_map(flux.skeleton(scale))))
+def _requantize(task: Task) -> Iterator[Any]:
+    model, subject, requantize = task.subject.skeleton(), task.subject, qrepack.requantize
+    yield lambda: requantize(model, load_file(subject.files[0]), subject.quantization_map(), task.device)
+    yield model
 
 
-def _touch_free_memory(size: int) -> None:
+def _mmgp(task: Task) -> Iterator[Any]:
+    from mmgp import offload
+
+    compile_unpacking(task.device)
+    model = task.subject.skeleton()
+    yield lambda: offload.load_model_data(model, str(task.subject.files[0]), verboseLevel=0)
+    yield model
+
+
+def _fastsafetensors(task: Task) -> Iterator[Any]:
+    """Tensors only, and no model. They live in the loader's own buffer."""
+    from fastsafetensors import fastsafe_open
+
+    state, opened = {}, []
+
+    def read() -> None:
+        opened.append(file := fastsafe_open(str(task.subject.files[0]), device="cpu", nogds=True))
+        state.update({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+
+    yield read
+    yield state
+
+
+def _in_touched_memory(step: Step, task: Task) -> Iterator[Any]:
     """A virtual machine may have handed its free pages to the host, and then a first touch costs several times more."""
+    stages = step(task)
+    timed = next(stages)
     if hasattr(mmap, "MAP_POPULATE"):
-        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+        mmap.mmap(-1, task.subject.nbytes * 5 // 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    yield timed
+    yield from stages
 
 
-def _measure(
-    meter: Callable[[Callable[[], Any]], float], loader: str, path: Path, scale: float, touched: bool
-) -> float:
-    model = flux.skeleton(scale)
-    quantization_map = flux.quantization_map(model)
-    if loader == "quanto":
-        torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8), 4)  # Compiles outside the measurement.
-    if touched:
-        _touch_free_memory(path.stat().st_size * 5 // 4)
-    if loader == "clone":
-        return meter(lambda: {key: tensor.clone() for key, tensor in load_file(path).items()})
-    if loader == "load":
-        return meter(lambda: load(model, path))
-    if loader == "qrepack":
-        return meter(lambda: requantize(model, load_file(path), quantization_map, "cpu"))
-    return meter(lambda: quanto.requantize(model, load_file(path), quantization_map, torch.device("cpu")))
+def _rows(qtype: str, scale: float, repeats: int, folder: Path) -> Iterator[Row]:
+    subject = presets.generate("flux", scale, qtype, folder, shard_bytes=2**62)
+    shutil.copy(folder / "quanto_qmap.json", folder / f"{subject.files[0].stem}_map.json")  # mmgp's name for it.
+    peers = {name: step for name, step in (("mmgp", _mmgp), ("fastsafetensors", _fastsafetensors)) if find_spec(name)}
+    contenders = {**steps.STEPS["load"], "requantize": _requantize, **peers}
+    touched = {name: partial(_in_touched_memory, step) for name, step in contenders.items()}
+    report = measure(subject, {"load": touched}, Settings(torch.device("cpu"), repeats, _TIME_LIMIT, True, folder))
+    results = {result["contender"]: result for result in report["results"]}
+    size = f"{qtype}, {subject.nbytes / 1e9:.2f} GB"
+    for ours, what, others in (
+        ("qrepack", "load", ["quanto", *peers]),
+        ("requantize", "load_file + requantize", ["quanto"]),
+    ):
+        seconds = results[ours]["median"]
+        yield time_beside(f"{what}, {size}", seconds, "load_file + clone", results["floor"]["median"])
+        for name in others:
+            if failure := results[name]["failure"]:
+                yield Row(f"{what}, {size}", "", f"{name}: {failure}", "")
+            else:
+                yield faster_than(f"{what}, {size}", seconds, name, results[name]["median"])
 
 
 def run(scale: float, repeats: int) -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "flux.safetensors")
-        in_new_process(_write_checkpoint, path, scale)
-        size = path.stat().st_size
-        rows = []
-        for touched in (True, False):
-            steps = {
-                loader: partial(in_new_process, _measure, seconds_of, loader, path, scale, touched)
-                for loader in ("clone", "qrepack", "load", "quanto")
-            }
-            times = medians(steps, repeats)
-            what = f"load_file + requantize, {size / 1e9:.2f} GB, {'touched' if touched else 'idle'} memory"
-            rows.append(faster_than(what, times["qrepack"], "quanto", times["quanto"]))
-            rows.append(time_beside(what, times["qrepack"], "load_file + clone", times["clone"]))
-            what = what.replace("load_file + requantize", "qrepack.load")
-            rows.append(time_beside(what, times["load"], "load_file + clone", times["clone"]))
-        if sys.platform == "linux":
-            allocated = in_new_process(_measure, peak_allocated_bytes, "qrepack", path, scale, False)
-            rows.append(size_beside("memory allocated during the load", allocated, "checkpoint", size))
+    """qint8 gets half as many blocks, and so as many bytes."""
+    rows = []
+    for qtype, share in (("qint4", scale), ("qint8", scale / 2)):
+        with tempfile.TemporaryDirectory() as folder:
+            rows += _rows(qtype, share, repeats, Path(folder))
     return rows

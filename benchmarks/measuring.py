@@ -1,15 +1,19 @@
 """Timing, memory and process isolation."""
 
+import ctypes
 import multiprocessing
+import platform
 import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from qrepack._bench.meters import peak_memory, status_bytes
+from qrepack._bench.report import duration
 
 
 class Row(NamedTuple):
@@ -21,12 +25,13 @@ class Row(NamedTuple):
     ratio: str
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
 def faster_than(what: str, seconds: float, peer: str, peer_seconds: float) -> Row:
-    return Row(what, duration(seconds), f"{peer}: {duration(peer_seconds)}", f"{peer_seconds / seconds:,.1f}x faster")
+    ratio = (
+        f"{peer_seconds / seconds:,.1f}x faster"
+        if seconds <= peer_seconds
+        else f"{seconds / peer_seconds:,.1f}x SLOWER"
+    )
+    return Row(what, duration(seconds), f"{peer}: {duration(peer_seconds)}", ratio)
 
 
 def time_beside(what: str, seconds: float, floor: str, floor_seconds: float) -> Row:
@@ -75,35 +80,34 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def _status_bytes(field: str) -> int:
-    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
-
-
-def _anonymous_bytes() -> int:
-    return _status_bytes("RssAnon")
+def keep_freed_memory() -> None:
+    """Otherwise glibc hands pages back at times, and faulting them in again swamps whichever step comes next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
 
 
 def peak_resident_bytes(step: Callable[[], Any]) -> int:
-    """The growth of the resident memory, mapped files included, as the kernel records it. Linux only."""
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _status_bytes("VmRSS")
-    step()
-    return _status_bytes("VmHWM") - before
+    """The growth of the resident memory, mapped files included. Linux only."""
+    with peak_memory(torch.device("cpu")) as growth:
+        step()
+    return growth["host"]
 
 
 def peak_allocated_bytes(step: Callable[[], Any]) -> int:
     """The growth of the resident memory that no file backs, sampled every millisecond. Linux only."""
-    samples, done = [_anonymous_bytes()], threading.Event()
+    samples, done = [status_bytes("RssAnon")], threading.Event()
 
     def sample() -> None:
         while not done.wait(0.001):
-            samples.append(_anonymous_bytes())
+            samples.append(status_bytes("RssAnon"))
 
     sampler = threading.Thread(target=sample)
     sampler.start()
     try:
         result = step()
-        samples.append(_anonymous_bytes())
+        samples.append(status_bytes("RssAnon"))
         del result
     finally:
         done.set()

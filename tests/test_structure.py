@@ -17,6 +17,7 @@ LAYERS = [
     "_offload",
     "_widening",
     "_patching",
+    "_bench",
     "_cli",
 ]
 FILES = sorted(

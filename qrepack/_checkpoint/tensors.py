@@ -10,7 +10,7 @@ import mmap
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -101,11 +101,12 @@ class StoredTensors(Streamable):
                 filled = 0
             windows[-1].append(key)
             filled, total = filled + size, total + size
-        quiet = {} if sys.stderr is not None and sys.stderr.isatty() else {"disable": True}
-        with (
-            ThreadPoolExecutor(1, "qrepack-read") as worker,
-            tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False, **quiet) as bar,
-        ):
+        # Even a disabled bar makes a lock between processes.
+        is_shown = sys.stderr is not None and sys.stderr.isatty()
+        progress = (
+            tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False) if is_shown else nullcontext()
+        )
+        with ThreadPoolExecutor(1, "qrepack-read") as worker, progress as bar:
             self._stream = _Stream(self, windows, worker, bar)
             try:
                 yield
@@ -129,7 +130,8 @@ class _Stream:
         for keys in self._windows[len(self._started) : number + 2]:
             self._started.append(self._worker.submit(self._read, keys))
         tensor = self._started[number].result().pop(key)
-        self._bar.update(tensor.nbytes)
+        if self._bar is not None:
+            self._bar.update(tensor.nbytes)
         return tensor
 
     def _read(self, keys: list[str]) -> dict[str, Tensor]:

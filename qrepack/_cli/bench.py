@@ -1,104 +1,54 @@
 """`qrepack bench`."""
 
-import os
-import shutil
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-import torch
-from optimum import quanto
-from safetensors.torch import load_file, save_file
-from torch import nn
+from .._bench import demo, presets
+from .._bench.measure import Settings, measure
+from .._bench.report import lines_of, new_figure, plot
+from .._bench.steps import STEPS
+from .._bench.subject import Subject, from_checkpoint
+from .._checkpoint.json_files import write_json
+from .._checkpoint.location import locate
+from .._core.devices import resolve_device
+from .._errors import QRepackError
+from .._quanto.stock import compile_unpacking
 
-import qrepack
-
-from .subjects import Subject, choose_subject
-
-_REPEATS = 3
-
-
-def bench(subject: Subject | None = None) -> None:
-    subject = subject or choose_subject()
-    _prepare_quanto()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.safetensors")
-        quantization_map = _quantize_and_save(subject, path)
-        size = path.stat().st_size / 1e6
-        print(f"Reloading {size:.0f} MB, {_REPEATS} times each, on {torch.get_num_threads()} threads ...", flush=True)
-        copy_seconds, _ = _median_seconds(lambda _: {key: value.clone() for key, value in load_file(path).items()})
-        quanto_load, quanto_model = _time_load(quanto.requantize, subject, path, quantization_map)
-        qrepack_load, qrepack_model = _time_load(qrepack.requantize, subject, path, quantization_map)
-
-        with torch.no_grad():
-            if not torch.equal(subject.run(quanto_model), subject.run(qrepack_model)):
-                raise qrepack.QRepackError("The outputs differ between quanto and qrepack. Please report this.")
-        quanto_save, _ = _median_seconds(lambda _: quanto_model.state_dict(), repeats=1)
-        qrepack_save, _ = _median_seconds(lambda _: qrepack_model.state_dict())
-
-    print(f"\n{'':<24}{'quanto':>10}{'qrepack':>10}{'speed-up':>10}")
-    for step, slow, fast in [
-        ("load_file + requantize", quanto_load, qrepack_load),
-        ("state_dict()", quanto_save, qrepack_save),
-    ]:
-        print(f"{step:<24}{slow:>8.3f} s{fast:>8.3f} s{slow / fast:>9.1f}x")
-    print(f"\nReading the file and copying its tensors takes {copy_seconds:.3f} s.")
-    print("The outputs are bit-identical.")
-    if subject.say:
-        print(subject.say(qrepack_model))
+_DEFAULT_SCALE, _FALLBACK_SCALE = 0.1, 0.01
 
 
-def _prepare_quanto() -> None:
-    """quanto compiles its unpacking code on first use, which is no part of a load's time."""
-    if shutil.which("ninja") is None:  # It is installed with quanto, but not on the PATH of an inactive environment.
-        import ninja
-
-        os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", "")])
-    print("Warming up quanto (its first run compiles for about a minute) ...", flush=True)
+def bench(options: Namespace) -> int:
+    device = resolve_device(options.device)
+    for path in filter(None, (options.json, options.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise QRepackError(f"Cannot write {path}. Name a file in a folder that exists.")
+    figure = options.plot and new_figure(options.plot)
+    location = options.source and locate(options.source, options.subfolder, options.variant, options.revision)
+    subject = location and from_checkpoint(location, options.quantization_map)
+    print("Warming up quanto (its first run compiles for a minute or more) ...", flush=True)
+    compile_unpacking(device)
     try:
-        torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8), 4)
-    except (ImportError, OSError, RuntimeError) as error:
-        raise qrepack.QRepackError(
-            f"quanto could not compile its unpacking code, so there is nothing to compare with: {error!s:.200}. "
-            "Install a C++ compiler. qrepack itself needs none."
+        with tempfile.TemporaryDirectory(prefix="qrepack-bench-", dir=options.work_dir) as folder:
+            settings = Settings(device, options.repeats, options.time_limit, options.cache == "warm", Path(folder))
+            steps = {name: group for name, group in STEPS.items() if name in (options.only or STEPS)}
+            report = measure(subject or _made_up(options, Path(folder)), steps, settings)
+        print("", *lines_of(report), sep="\n")
+        if options.json:
+            write_json(options.json, report)
+        if options.plot:
+            plot(report, figure, options.plot)
+    except OSError as error:
+        raise QRepackError(
+            f"{error}. The benchmark writes a copy of the checkpoint: name a --work-dir with room."
         ) from error
+    return 0
 
 
-def _quantize_and_save(subject: Subject, path: Path) -> Any:
-    print(f"Quantizing {subject.name} to qint4/bf16 ...", flush=True)
-    quanto.quantize(subject.model, weights="qint4")
-    with qrepack.disable_optimizations():
-        quanto.freeze(subject.model)
-    # quanto needs a tied tensor under each of its names, and safetensors refuses shared memory.
-    save_file({key: value.clone() for key, value in subject.model.state_dict().items()}, path)
-    return quanto.quantization_map(subject.model)
-
-
-def _time_load(
-    requantize: Callable[..., Any], subject: Subject, path: Path, quantization_map: Any
-) -> tuple[float, nn.Module]:
-    def build_skeleton() -> nn.Module:
-        with torch.device("meta"):
-            return subject.build().eval()
-
-    def load(model: nn.Module) -> nn.Module:
-        requantize(model, load_file(path), quantization_map, torch.device("cpu"))
-        return model
-
-    return _median_seconds(load, build_skeleton)
-
-
-def _median_seconds(
-    step: Callable[[Any], Any], prepare: Callable[[], Any] = lambda: None, repeats: int = _REPEATS
-) -> tuple[float, Any]:
-    """The median time of `step(prepare())`, without `prepare`, and the last result."""
-    times, result = [], None
-    for _ in range(repeats):
-        prepared, result = prepare(), None
-        started = time.perf_counter()
-        result = step(prepared)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times), result
+def _made_up(options: Namespace, folder: Path) -> Subject:
+    qtype = options.qtype or "qint4"
+    if options.preset is None and (subject := demo.prepare(demo.HUB_MODEL, qtype, folder)):
+        return subject
+    print("Generating a checkpoint ...", flush=True)
+    scale = options.scale or (_DEFAULT_SCALE if options.preset else _FALLBACK_SCALE)
+    return presets.generate(options.preset or "flux", scale, qtype, folder)

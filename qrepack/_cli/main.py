@@ -1,40 +1,86 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import qrepack
 
 _SUMMARIES = {
-    "bench": "quantize a small model, reload it with quanto and with qrepack, and compare outputs and times",
+    "bench": "time loads, moves, saves and offloading with quanto and with qrepack, beside plain copies",
     "inspect": "show a checkpoint's qtypes and sizes, and the layout that each device would give its layers",
     "verify": "check a checkpoint's index, map, shapes and scales, and exit with 1 on a fault",
+    "doctor": "show the versions, and whether the CPU and CUDA kernels work here",
 }
+_SOURCE = "a checkpoint's file, folder, index or hub id"
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive(text: str) -> float:
+        if not 0 < (number := kind(text)) < float("inf"):
+            raise ValueError(text)
+        return number
+
+    return positive
+
+
+def _add_source_options(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("finding SOURCE's files")
+    group.add_argument("--quantization-map", metavar="FILE", help="by default it is found beside the weights")
+    group.add_argument("--subfolder", help="a folder inside SOURCE, such as 'transformer'")
+    group.add_argument("--variant", help="such as 'fp16', for model.fp16.safetensors")
+    group.add_argument("--revision", help="a branch, tag or commit on the hub")
+
+
+def _add_bench_options(command: argparse.ArgumentParser) -> None:
+    subject = command.add_mutually_exclusive_group()
+    subject.add_argument("source", metavar="SOURCE", nargs="?", help=f"{_SOURCE} (default: a small model from the hub)")
+    subject.add_argument(
+        "--preset", choices=["flux", "t5-xxl", "llama-8b"], help="a generated checkpoint of that shape"
+    )
+    add = command.add_argument
+    add("--scale", type=_positive(float), help="the share of the preset's blocks (default: 0.1)")
+    add("--qtype", choices=["qint2", "qint4", "qint8", "qfloat8"], help="without SOURCE (default: qint4)")
+    add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+    add("--cache", choices=["warm", "cold"], default="warm", help="the page cache before a load (default: warm)")
+    add("--only", action="append", choices=["load", "move", "save", "offload"], help="one step; may be repeated")
+    add("--repeats", type=_positive(int), default=3, metavar="N", help="runs of each step (default: 3)")
+    add(
+        "--time-limit",
+        type=_positive(float),
+        default=30,
+        metavar="SECONDS",
+        help="for a step of quanto's (default: 30)",
+    )
+    add("--work-dir", metavar="FOLDER", help="where to write checkpoints (default: the temporary folder)")
+    add("--json", type=Path, metavar="FILE", help="write the results there too")
+    add("--plot", type=Path, metavar="FILE", help="draw a chart, as .png, .svg or .pdf; needs matplotlib")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="qrepack", description=qrepack.__doc__)
     parser.add_argument("--version", action="version", version=f"qrepack {qrepack.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, summary in _SUMMARIES.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if name != "bench":
-            command.add_argument("source", metavar="SOURCE", help="a file, a folder, an index or a hub id")
-            command.add_argument("--json", action="store_true", help="print JSON, with every layer and fault")
-            command.add_argument("--quantization-map", metavar="FILE", help="by default it is found beside the weights")
-            command.add_argument("--subfolder", help="a folder inside SOURCE, such as 'transformer'")
-            command.add_argument("--variant", help="such as 'fp16', for model.fp16.safetensors")
-            command.add_argument("--revision", help="a branch, tag or commit on the hub")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _SUMMARIES.items()}
+    _add_bench_options(commands["bench"])
+    for name in ("inspect", "verify"):
+        commands[name].add_argument("source", metavar="SOURCE", help=_SOURCE)
+        commands[name].add_argument("--json", action="store_true", help="print JSON, with every layer and fault")
+    for name in ("bench", "inspect", "verify"):
+        _add_source_options(commands[name])
     return parser
 
 
 def _run(options: argparse.Namespace) -> int:
     # These import torch, which takes seconds.
+    if options.command == "doctor":
+        from .doctor import doctor
+
+        return doctor()
     if options.command == "bench":
         from .bench import bench
 
-        bench()
-        return 0
+        return bench(options)
     from .checkpoints import inspect, verify
 
     return inspect(options) if options.command == "inspect" else verify(options)
@@ -50,6 +96,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command is None:
         parser.print_help()
         return 0
+    if options.command == "bench" and ((options.scale and not options.preset) or (options.qtype and options.source)):
+        parser.error("bench takes --scale only with --preset, and --qtype only without SOURCE")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _say
@@ -57,6 +105,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except qrepack.QRepackError as error:
         _say(error)
         return 1
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:  # As after `| head`.
         sys.stdout = None
         return 1

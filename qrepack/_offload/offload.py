@@ -75,8 +75,7 @@ class Offload:
 
     def _set_up(self, uses: dict[nn.Module, int], device: torch.device, budget: int) -> None:
         blocks, fixed = sort_out(list(uses))
-        sizes = [sum(aligned(part.nbytes) for item in items for part in item.parts_on(device)) for _, items in blocks]
-        fixed_bytes = sum(part.nbytes for item in fixed for part in item.parts_on(device))
+        sizes, fixed_bytes = _sizes(blocks, fixed, device)
         if budget < (needed := fixed_bytes + max(sizes, default=0)):
             raise QRepackError(
                 f"A budget of {budget:,} bytes is too small: max_memory must be at least {needed:,}, of which "
@@ -110,6 +109,18 @@ class Offload:
             for model in uses:
                 _attach(model, device, scheduler, undo)
             self._undo = undo.pop_all()
+
+
+def _sizes(
+    blocks: list[tuple[nn.Module, list[Item]]], fixed: list[Item], device: torch.device
+) -> tuple[list[int], int]:
+    sizes = [sum(aligned(part.nbytes) for item in items for part in item.parts_on(device)) for _, items in blocks]
+    return sizes, sum(part.nbytes for item in fixed for part in item.parts_on(device))
+
+
+def smallest_budget(model: nn.Module, device: torch.device) -> int:
+    sizes, fixed_bytes = _sizes(*sort_out([model]), device)
+    return fixed_bytes + max(sizes, default=0)
 
 
 def _restore(block: Block, items: list[Item]) -> None:

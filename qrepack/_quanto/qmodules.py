@@ -107,7 +107,7 @@ def _configure(module: Any, quantization: Quantization) -> None:
     is_packed = weights is not None and weights.bits < 8
     vars(module).update(
         weight_qtype=weights,
-        weight_group_size=_group_size(math.prod(weight.shape[1:])) if is_packed else None,
+        weight_group_size=group_size_for(math.prod(weight.shape[1:])) if is_packed else None,
         activation_qtype=activations,
         optimizer=None if weights is None else MaxOptimizer() if is_packed else AbsmaxOptimizer(),
         _quantize_hooks=hooks,
@@ -117,5 +117,5 @@ def _configure(module: Any, quantization: Quantization) -> None:
             module._buffers[scale] = torch.ones((), dtype=torch.float32 if weight is None else weight.dtype, device=CPU)
 
 
-def _group_size(in_features: int) -> int | None:
+def group_size_for(in_features: int) -> int | None:
     return next((size for size in (128, 96, 64, 32) if in_features > 128 and in_features % size == 0), None)

@@ -1,9 +1,21 @@
+import json
+import time
+from dataclasses import replace
+
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
+from torch import nn
 
 import qrepack
-from qrepack._cli import bench, subjects
+from qrepack._bench import demo, presets, steps
+from qrepack._bench.measure import Settings, measure
+from qrepack._bench.report import lines_of
+from qrepack._bench.subject import from_checkpoint
+from qrepack._checkpoint.location import locate
 from qrepack._cli.main import main
+from tests.support.checkpoints import assert_holds, write_folder
+from tests.support.models import checkpoint_of, mlp
 from tests.support.processes import assert_succeeds
 
 
@@ -12,32 +24,97 @@ def test_help_does_not_import_torch():
     assert "bench" in assert_succeeds("-c", code)
 
 
-def test_offline_it_says_so_and_uses_a_generated_model(tmp_path):
-    output = assert_succeeds("-m", "qrepack", "bench", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
-    assert "generated model" in output
-    assert "offline" in output
-    assert "bit-identical" in output
+def test_a_users_checkpoint(tmp_path, capsys):
+    checkpoint = checkpoint_of(nn.Sequential(*mlp(), nn.Conv2d(4, 6, 3), nn.Linear(256, 64, bias=False)).bfloat16())
+    folder = write_folder(tmp_path / "model", checkpoint)
+    qrepack.load(model := from_checkpoint(locate(folder)).skeleton(), folder)
+    assert_holds(model, checkpoint)
+    outputs = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
+    assert main(["bench", str(folder), "--repeats", "2", "--cache", "cold", *outputs]) == 0
+    report, printed = json.loads((tmp_path / "r.json").read_text()), capsys.readouterr().out
+    assert [len(result["seconds"]) for result in report["results"]] == [2] * 12
+    assert sum(report["results"][2]["phases"].values()) == pytest.approx(1)
+    assert all(text in printed for text in ("bit-identical", "size of 2 layers", "qrepack's load: ", "cold"))
+    assert "<svg" in (tmp_path / "r.svg").read_text()
+    assert sorted(path.name for path in folder.iterdir()) == ["model.safetensors", "quanto_qmap.json"]
 
 
-def test_a_real_model(capsys):
+@pytest.mark.parametrize(("name", "billions"), [("flux", 11.9), ("t5-xxl", 4.8), ("llama-8b", 8.0)])
+def test_presets_have_their_models_sizes(name, billions):
+    layers, others = presets.PRESETS[name](1)
+    assert (
+        round(sum(torch.Size(part.shape).numel() for part in (*layers.values(), *others.values())) / 1e9, 1) == billions
+    )
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    shapes = {f"blocks.{n}.proj": presets.Layer((64, 256), True) for n in range(3)}
+    monkeypatch.setitem(presets.PRESETS, "flux", lambda scale: (shapes, {}))
+    return lambda qtype="qint4": presets.generate("flux", 1, qtype, tmp_path, shard_bytes=10_000)
+
+
+@pytest.mark.parametrize("qtype", ["qint2", "qint4", "qint8", "qfloat8"])
+def test_generated_checkpoints_are_sound(small, qtype):
+    assert main(["verify", str(small(qtype).entry)]) == 0
+
+
+def test_offline_it_says_so_and_uses_a_generated_model(small, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(demo, "HUB_MODEL", "no-such/model")
+    assert main(["bench", "--only", "load", "--repeats", "1"]) == 0
+    assert "generated model in place of no-such/model: the hub is offline" in capsys.readouterr().out
+
+
+def test_a_real_model(capsys, tmp_path):
     try:
         hf_hub_download("google/flan-t5-small", "config.json")
     except OSError:
         pytest.skip("the Hugging Face hub is out of reach")
-    bench.bench(subjects.hub_subject("google/flan-t5-small"))
-    output = capsys.readouterr().out
-    assert "bit-identical" in output
+    assert demo.prepare("google/flan-t5-small", "qint4", tmp_path).guessed_shapes == 0
+    assert "bit-identical: 'Translate" in (output := capsys.readouterr().out)
     assert "Haus" in output
 
 
-def test_different_outputs_fail_the_command(monkeypatch, capsys):
-    requantize = qrepack.requantize
+def endless(task):
+    yield lambda: time.sleep(600)
 
-    def faulty(model, *arguments):
-        requantize(model, *arguments)
-        model[0][1].bias.data += 1
 
-    monkeypatch.setattr(bench, "choose_subject", lambda: subjects.generated_subject(256, 1))
-    monkeypatch.setattr(qrepack, "requantize", faulty)
-    assert main(["bench"]) == 1
-    assert "outputs differ" in capsys.readouterr().err
+def broken(task):
+    yield lambda: 1 / 0
+
+
+def faulty(task):
+    stages = steps.load_qrepack(task)
+    yield next(stages)
+    (model := next(stages)).blocks[1].proj.bias.data += 1
+    yield model
+
+
+def test_peers_that_fail_are_reported_and_a_wrong_result_is_an_error(small, tmp_path):
+    settings = Settings(torch.device("cpu"), 2, 0.2, True, tmp_path)
+    report = measure(small(), {"load": steps.STEPS["load"] | {"quanto": endless, "other": broken}}, settings)
+    text = "\n".join(lines_of(report))
+    assert "over 0.2 s" in text
+    assert "other's load failed: ZeroDivisionError" in text
+    with pytest.raises(qrepack.QRepackError, match=r"blocks\.1\.proj\.bias differs"):
+        measure(small(), {"load": {"floor": steps.load_floor, "qrepack": faulty}}, replace(settings, repeats=1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--plot", "chart.doc"], ".png"),
+        (["--json", "absent/r.json"], "folder that exists"),
+        (["--device", "gpu"], "'gpu'"),
+    ],
+)
+def test_bad_options_fail_before_the_wait(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", ["--scale 1", "--preset flux --scale 0", "x --preset flux", "x --qtype qint8"])
+def test_bad_usage(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments.split()])

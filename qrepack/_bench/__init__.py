@@ -1,0 +1,1 @@
+"""`qrepack bench`: quanto and qrepack beside the floor, on one checkpoint."""

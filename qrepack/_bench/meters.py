@@ -1,0 +1,107 @@
+"""What a step's own process measures: memory, where the time goes, and the evidence that the result is right."""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from .._checkpoint.tensors import StoredTensors
+from .._core import native
+from .._core.transfer import StagedUpload, Transfer
+from .._quanto.deferred import deferred_state_dict
+from .._quanto.stock import LOAD_PHASES
+from . import steps
+
+_PHASES = {
+    "qrepack": [
+        (StoredTensors, "__init__", "reading"),
+        (StoredTensors, "__getitem__", "reading"),
+        (native.lib, "prefault", "mapping new memory"),
+        (native.lib, "repack", "repacking"),
+        (native.lib, "convert_scales", "repacking"),
+        (native, "copy_to", "copying"),
+        (Transfer, "send", "copying"),
+        (StagedUpload, "send", "copying"),
+        (StagedUpload, "finish", "copying"),
+    ],
+    "quanto": [(steps, "read_files", "reading"), *LOAD_PHASES],
+}
+_SAMPLED_LAYERS = 8
+
+
+@contextmanager
+def phases_of(contender: str) -> Iterator[Counter[str]]:
+    """The seconds inside certain calls. A call inside another counts only for itself."""
+    seconds: Any = Counter()
+    open_calls: list[str] = []
+
+    def timed(function: Callable[..., Any], phase: str) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            open_calls.append(phase)
+            started = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                seconds[open_calls.pop()] += (elapsed := time.perf_counter() - started)
+                if open_calls:
+                    seconds[open_calls[-1]] -= elapsed
+
+        return run
+
+    with ExitStack() as stack:
+        for owner, name, phase in _PHASES.get(contender, ()):
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name), phase)))
+        yield seconds
+
+
+def status_bytes(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[dict[str, int]]:
+    """How far the memory grows: the host's, mapped files included, on Linux, and a CUDA device's."""
+    before: dict[str, int] = {}
+    growth: dict[str, int] = {}
+    with suppress(OSError, IndexError):
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before["host"] = status_bytes("VmRSS")
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before["device"] = torch.cuda.memory_allocated(device)
+    yield growth
+    for place, start in before.items():
+        peak = status_bytes("VmHWM") if place == "host" else torch.cuda.max_memory_allocated(device)
+        growth[place] = max(0, peak - start)
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(native.as_bytes(tensor.cpu()).numpy().data)
+
+
+def checksums_of(result: nn.Module | dict[str, Tensor]) -> dict[str, int]:
+    state, deferred = deferred_state_dict(result) if isinstance(result, nn.Module) else (result, {})
+    checksums, owner = {}, None
+    converted: dict[Any, list[Tensor]] = {}
+    for key, tensor in state.items():
+        if part := deferred.get(id(tensor)):
+            converted, owner = converted if part.owner == owner else {}, part.owner
+        checksums[key] = _checksum(part.value(converted) if part else tensor)
+    return checksums
+
+
+def sample_outputs(model: nn.Module) -> list[list[float]]:
+    """Of a few layers. The bias is left out, since quanto's Marlin drops it."""
+    layers, outputs = steps.linears(model), []
+    for layer in layers[:: max(1, len(layers) // _SAMPLED_LAYERS)]:
+        weight = layer.weight
+        inputs = torch.linspace(-1, 1, layer.in_features)[None].to(weight.dtype).to(weight.device)
+        outputs.append(nn.functional.linear(inputs, weight).flatten().float().tolist())
+    return outputs

@@ -1,0 +1,28 @@
+import optimum.quanto
+
+from qrepack._cli.main import main
+from qrepack._core import devices, native, verification
+from tests.support.processes import run_python
+
+
+def test_a_sound_installation(capsys):
+    main(["doctor"])
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("0.2.7", native.current_isa(), "passed their check", "CUDA kernels"))
+
+
+def test_a_failed_check_and_a_foreign_quanto(monkeypatch, capsys):
+    monkeypatch.setattr(devices, "_described", {})
+    monkeypatch.setattr(verification, "_holds", lambda check: False)
+    monkeypatch.setattr(optimum.quanto, "__version__", "9")
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("FAILED", "runs as plain", "pip install optimum-quanto==0.2.7"))
+
+
+def test_a_missing_native_module():
+    code = (
+        "import sys; sys.modules['qrepack._native'] = None; from qrepack._cli.main import main; exit(main(['doctor']))"
+    )
+    result = run_python("-c", code)
+    assert (result.returncode, "pip install ." in result.stdout) == (1, True)

@@ -1,0 +1,127 @@
+// Calls the entry points with random formats, shapes, sizes and alignments. Each call must be refused, or stay inside
+// its buffers, which end where their allocations do. Usage: native_fuzz [calls [seed]]
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#include "api.h"
+#include "cpu/dispatch.h"
+#include "host_grid.h"
+
+namespace {
+
+using namespace qrepack;
+
+std::mt19937_64 generator;
+std::vector<Launch> launches;
+
+Index below(Index bound) { return Index(generator() % bound); }
+bool one_in(Index count) { return below(count) == 0; }
+
+template <class T>
+T any_of(std::initializer_list<T> values) {
+  return values.begin()[below(values.size())];
+}
+
+Index random_size() {
+  if (one_in(40)) return any_of<Index>({-64, -1, 0, Index{1} << 31, Index{1} << 47, INT64_MAX, INT64_MIN});
+  return any_of<Index>({1, 2, 4, 16, 32, 64, 64, 64}) * (1 + below(5));
+}
+
+Format random_format(int bits) {
+  if (one_in(30)) return {Layout(below(6)), int(below(10)), one_in(2), int(below(70)), one_in(2), int(below(10))};
+  Layout layout = Layout::kPlain;
+  if (bits == 4) layout = Layout(below(5));
+  if (bits == 8 && one_in(2)) layout = Layout::kMarlin8;
+  return {layout, bits, false, any_of({16, 32, 64}), one_in(2), any_of({2, 4, 8})};
+}
+
+bool is_small(Index count) { return count >= 0 && count <= 1024; }
+
+// Random bytes, usually as many as `rows * columns * bits` needs.
+struct Memory {
+  std::unique_ptr<Byte[]> allocation;
+  Buffer buffer;
+
+  Memory(Index rows, Index columns, Index bits) {
+    Index bytes = is_small(rows) && is_small(columns) ? (rows * bits + 7) / 8 * columns : below(64);
+    if (one_in(40)) bytes = std::max<Index>(0, bytes + below(9) - 4);
+    const Index offset = one_in(3) ? below(16) : 0;
+    allocation.reset(new Byte[offset + bytes]);
+    buffer = {one_in(200) ? nullptr : allocation.get() + offset, bytes};
+    const auto word = generator();
+    for (Index index = 0; index < bytes; ++index) allocation[offset + index] = Byte((word + index * word / 251) >> 16);
+  }
+};
+
+void fuzz_repack(int bits, Shape shape, const Launch& launch) {
+  const Format from = random_format(bits), to = random_format(bits);
+  const Memory source(shape.n, shape.k, bits), target(shape.n, shape.k, bits);
+  repack({source.buffer, from}, {target.buffer, to}, shape, launch);
+  std::vector<Byte> back(source.buffer.bytes);
+  repack({target.buffer, to}, {{back.data(), Index(back.size())}, from}, shape, launches.front());
+  if (!back.empty() && std::memcmp(back.data(), source.buffer.data, back.size()) != 0) {
+    std::printf("FAILED a round trip of %lld x %lld\n", (long long)shape.n, (long long)shape.k);
+    std::exit(1);
+  }
+}
+
+bool interleaves(const Format& format) {
+  return format.layout == Layout::kTinyGemmCpu || format.layout == Layout::kTinyGemmCuda;
+}
+
+void fuzz_scales(int bits, Index n, Index groups, const Launch& launch) {
+  const Format from = random_format(bits), to = random_format(bits);
+  const bool zero_points = one_in(5), has_shifts = bits < 8 || one_in(20);
+  const Memory scale(n, groups, interleaves(from) ? 32 : 16), shift(n, groups, zero_points ? 8 : 16);
+  const Memory target(n, groups, interleaves(to) ? 32 : 16),
+      target_shift(n, groups, has_shifts && !interleaves(to) ? 16 : 0);
+  Scales scales{{scale.buffer, from}, {}, FloatType(one_in(20) ? 2 : below(2)), zero_points};
+  if (has_shifts) scales.shift = Stored{interleaves(from) ? scale.buffer : shift.buffer, from};
+  convert_scales(scales, {target.buffer, to}, target_shift.buffer, n, groups, launch);
+}
+
+void fuzz_dequantize(int bits, Shape shape, Index groups, const Launch& launch) {
+  const Format plain{Layout::kPlain, bits, false, 0, false, 0};
+  const auto type = FloatType(below(3));
+  const Index width = type == FloatType::kFloat32 ? 32 : 16;
+  const bool zero_points = one_in(3);
+  const Memory codes(shape.n, shape.k, bits), values(shape.n, shape.k, width);
+  const Memory scale(shape.n, groups, width), shift(shape.n, groups, zero_points ? 8 : width);
+  Scales scales{{scale.buffer, plain}, {}, type, zero_points};
+  if (bits < 8 || one_in(20)) scales.shift = Stored{shift.buffer, plain};
+  dequantize({codes.buffer, random_format(bits)}, scales, values.buffer, shape, groups, launch);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  const long calls = count > 1 ? std::atol(arguments[1]) : 6000;
+  generator.seed(count > 2 ? std::atol(arguments[2]) : 0);
+  for (const std::string& isa : cpu::supported_isas()) launches.push_back({&cpu::kernels_for(isa), 2, 0, 0});
+  launches.push_back({&cuda::KernelTable<HostGrid<false>>::get(), 1, 0, 0});
+
+  long accepted[3] = {};
+  for (long call = 0; call < calls; ++call) {
+    const int bits = any_of({2, 4, 4, 4, 4, 8});
+    const Shape shape{random_size(), random_size()};
+    const Index groups = one_in(10) ? random_size() : 1 + below(8);
+    const Launch& launch = launches[below(launches.size())];
+    try {
+      if (call % 3 == 0) fuzz_repack(bits, shape, launch);
+      if (call % 3 == 1) fuzz_scales(bits, shape.n, groups, launch);
+      if (call % 3 == 2) fuzz_dequantize(bits, shape, groups, launch);
+      ++accepted[call % 3];
+    } catch (const std::invalid_argument&) {
+    }
+  }
+  std::printf("fuzz: of %ld calls, %ld repacks, %ld conversions of scales and %ld dequantizations ran\n", calls,
+              accepted[0], accepted[1], accepted[2]);
+  // A fuzzer whose calls are all refused tests nothing.
+  return *std::min_element(accepted, accepted + 3) < calls / 30;
+}
