@@ -36,14 +36,13 @@ def run(device: torch.device, scale: float, repeats: int, token_counts: tuple[in
         models[name] = _Runner(layers)
     rows = []
     with qrepack.offload(models["offloaded"], device, max_memory=int(size * _SHARE_OF_THE_MODEL)) as handle:
+        streamed = size - handle.bytes_moved  # So far, only what stays resident has moved.
         for tokens in token_counts:
             widths = {linear.in_features for linear in models["resident"].linears}
             inputs = {width: torch.randn(tokens, width, dtype=torch.bfloat16, device=device) for width in widths}
             steps = {name: partial(seconds_on, device, partial(model, inputs)) for name, model in models.items()}
             medians(steps, 1)  # The first run shows the order.
-            before = handle.bytes_moved
-            steps["offloaded"]()
-            host = torch.empty(handle.bytes_moved - before, dtype=torch.uint8, pin_memory=device.type == "cuda")
+            host = torch.empty(streamed, dtype=torch.uint8, pin_memory=device.type == "cuda")
             steps["copy"] = partial(seconds_on, device, partial(torch.empty_like(host, device=device).copy_, host))
             times = medians(steps, repeats)
             floor = max(("resident", "copy"), key=times.get)

@@ -26,6 +26,11 @@ class Transfer:
         last = len(tensors) - 1
         return [native.copy_to(t, device, early if i < last else self._non_blocking) for i, t in enumerate(tensors)]
 
+    def settle(self, device: torch.device) -> None:
+        """After a blocking upload any stream may read the result, so its repack must have ended too."""
+        if device.type == "cuda" and not self._non_blocking and self.is_keepable:
+            torch.cuda.current_stream(device).synchronize()
+
 
 class StagedUpload(Transfer):
     """Uploads through a ring of pinned slots, so that reading, uploading and repacking overlap.

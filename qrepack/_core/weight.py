@@ -173,7 +173,7 @@ class Weight:
     ) -> Self:
         """Crosses to another device once, and repacks on the faster side."""
         if isinstance(self.data, Streamed) and device.type in ("cpu", "meta"):
-            # A copy, because a write to an offloaded weight does change its bytes.
+            # A copy, because a write to an offloaded weight reuses its place on the host.
             return self._holding(map(on_host, self._tensors()))._converted(format, device, True, transfer)
         home = self.device
         if format is self._format:
@@ -183,6 +183,8 @@ class Weight:
         repacked = arrived._repacked(format)
         if device != workplace:
             return repacked._sent(device, transfer)
+        if home == CPU:
+            transfer.settle(device)
         may_share = not copy if arrived is self else transfer.is_keepable
         if may_share:
             return repacked

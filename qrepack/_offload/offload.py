@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from typing_extensions import Self
 
 from .._core.devices import CPU, DeviceLike, resolve_device
-from .._core.streamed import Streamed, on_host
+from .._core.streamed import Home, Streamed, on_host
 from .._errors import QRepackError
 from .._quanto.module_methods import give_methods
 from .._quanto.moves import module_inside
@@ -66,6 +66,8 @@ class Offload:
         """Make it an ordinary model on the CPU again. A second call does nothing."""
         with inference(False), torch.no_grad():
             self._undo.close()
+        if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):
+            torch._C._host_emptyCache()  # Otherwise torch keeps the slabs pinned, beside the restored model.
 
     def __enter__(self) -> Self:
         return self
@@ -99,9 +101,7 @@ class Offload:
                 block, offset = Block(host), 0
                 undo.callback(_restore, block, items := blocks[index][1])
                 for item in items:
-                    offset = item.stream(
-                        device, host, offset, partial(Streamed.over, device=device, lender=scheduler, block=block)
-                    )
+                    offset = item.stream(device, host, offset, partial(Home, scheduler, block))
                 block.resident = host.to(device, copy=True) if index in plan.resident else None
             undo.callback(scheduler.close)
             for item in fixed:
@@ -126,7 +126,7 @@ def smallest_budget(model: nn.Module, device: torch.device) -> int:
 def _restore(block: Block, items: list[Item]) -> None:
     block.resident = None
     for item in items:
-        item.restore()
+        item.move(CPU)
 
 
 def _move_the_rest_to_cpu(models: list[nn.Module]) -> None:

@@ -1,19 +1,20 @@
 """A model's tensors while it is offloaded: those that are streamed, and those that are fixed on the device."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.devices import CPU, META
-from .._core.rebind import rebind
-from .._core.streamed import Streamed
+from .._core.rebind import become, rebind
+from .._core.streamed import Home, Streamed
 from .._core.weight import Weight
 from .._loading.slots import identity
 from .._quanto.fields import read, why_unreadable
 from .._quanto.moves import move_tensor
+from .._quanto.offloaded import is_streamed
 from .._quanto.tensors import Repackable, adopt, build
 from .._quanto.writes import rebind_weight
 from .host_memory import aligned, place
@@ -32,54 +33,47 @@ class Item:
     def tensor(self) -> Any:
         return self.places[0][2]
 
+    def _weight_for(self, device: torch.device, place: torch.device) -> Weight:
+        """On `place`, in the device's layout."""
+        weight = read(self.tensor, Weight)
+        weight = weight._converted(weight._wanted_by(device), place)
+        if weight._format.interleaves_scales and weight._original_shift is None:  # A write would need room for it.
+            weight = replace(weight, _original_shift=weight._scales_in(weight._format.plain)[1])
+        return weight
+
     def parts_on(self, device: torch.device) -> list[Tensor]:
         """Tensors of the sizes that it has on the device."""
-        if why_unreadable(self.tensor):
-            return [self.tensor]
-        weight = read(self.tensor, Weight)
-        return weight._converted(weight._wanted_by(device), META)._tensors()
+        return [self.tensor] if why_unreadable(self.tensor) else self._weight_for(device, META)._tensors()
+
+    def _replace(self, value: Tensor) -> None:
+        """Parameters keep their identity, since an optimizer may hold them."""
+        for tensor in {id(tensor): tensor for _, _, tensor in self.places}.values():
+            gradient, tensor.grad = tensor.grad, None
+            if isinstance(tensor, Repackable):
+                rebind_weight(tensor, value)
+            elif isinstance(tensor, Streamed) or isinstance(value, Streamed):
+                become(tensor, nn.Parameter(value, False), ("_host", "home", "loans", "_is_param"))
+            elif type(tensor) in (Tensor, nn.Parameter):
+                rebind(tensor, value.detach())
+            else:
+                for table, name, _ in self.places:
+                    table[name] = (
+                        nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+                    )
+            tensor.grad = None if gradient is None else gradient.to(tensor.device)
 
     def move(self, device: torch.device) -> None:
-        """Parameters keep their identity, since an optimizer may hold them."""
-        moved = move_tensor(self.tensor.detach(), device)
-        for table, name, tensor in self.places:
-            if table.get(name) is not tensor:
-                continue
-            if isinstance(tensor, Repackable):
-                rebind_weight(tensor, moved)
-            elif type(tensor) in (Tensor, nn.Parameter):
-                gradient, tensor.grad = tensor.grad, None
-                rebind(tensor, moved.detach())
-                tensor.grad = None if gradient is None else gradient.to(device)
-            else:
-                table[name] = nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+        self._replace(move_tensor(self.tensor.detach(), device, copy=is_streamed(self.tensor)))
 
-    def stream(self, device: torch.device, block: Tensor, offset: int, over: Callable[[Tensor], Streamed]) -> int:
+    def stream(self, device: torch.device, block: Tensor, offset: int, new_home: Callable[[], Home]) -> int:
         """Moves its bytes into the block, in the device's layout. Returns the offset after them."""
-        weight = None if why_unreadable(self.tensor) else read(self.tensor, Weight)
-        weight = weight and weight._converted(weight._wanted_by(device), CPU)
-        hosts = []
+        weight = None if why_unreadable(self.tensor) else self._weight_for(device, CPU)
+        parts = []
         for part in [self.tensor.detach()] if weight is None else weight._tensors():
-            hosts.append(place(block, offset, part).copy_(part))
+            parts.append(Streamed.over(place(block, offset, part).copy_(part), device, new_home()))
             offset += aligned(part.nbytes)
-        stand_ins: dict[int, Tensor] = {}
-        for table, name, tensor in self.places:
-            if weight is not None:
-                rebind_weight(tensor, build(weight._holding(map(over, hosts))))
-            else:  # The original keeps no memory of its own, and returns in `restore`.
-                rebind(tensor, hosts[0].detach())
-                table[name] = stand_ins.setdefault(id(tensor), nn.Parameter(over(hosts[0]), tensor.requires_grad))
+        self._replace(parts[0] if weight is None else build(weight._holding(parts)))
         return offset
-
-    def restore(self) -> None:
-        """Back to an ordinary tensor on the CPU."""
-        if not why_unreadable(self.tensor):
-            return self.move(CPU)
-        copy = self.tensor.detach().to(CPU, copy=True)
-        for table, name, tensor in self.places:
-            rebind(tensor, copy.detach())
-            if isinstance(stand_in := table.get(name), Streamed):
-                table[name] = tensor.requires_grad_(stand_in.requires_grad)
 
 
 def _places(module: nn.Module, tables: tuple[str, ...]) -> Iterator[_Place]:

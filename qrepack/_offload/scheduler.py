@@ -56,17 +56,17 @@ class Scheduler:
             self._prefetch([])
 
     def lend(self, tensors: Sequence[Streamed]) -> list[Tensor]:
-        blocks = list(dict.fromkeys(tensor.block for tensor in tensors))
+        blocks = list(dict.fromkeys(tensor.home.block for tensor in tensors if tensor.home.block))
         needed = [block for block in blocks if block.resident is None][: len(self._buffers)]
         memory = {block: block.resident for block in blocks} | {block: self._use(block, needed) for block in needed}
-        if self._latest[1] not in blocks:
+        if blocks and self._latest[1] not in blocks:
             self._next[self._latest] = blocks[0]
             self._latest = (self._latest[1], blocks[0])
             self._prefetch(needed)
         # An operator that spans more blocks than there are buffers gets copies of its own.
-        extra = sum(tensor.nbytes for tensor in tensors if memory[tensor.block] is None)
+        extra = sum(tensor.nbytes for tensor in tensors if memory.get(tensor.home.block) is None)
         self.bytes_moved, self.peak_extra_bytes = self.bytes_moved + extra, max(self.peak_extra_bytes, extra)
-        return [self._place_of(tensor, memory[tensor.block]) for tensor in tensors]
+        return [self._place_of(tensor, memory.get(tensor.home.block)) for tensor in tensors]
 
     def close(self) -> None:
         with lending_lock:
@@ -74,14 +74,17 @@ class Scheduler:
                 self._side.synchronize()
             for stream in (user for buffer in self._buffers for user in buffer.users):
                 stream.synchronize()
-            self._buffers = []
+            self._buffers, self._next, self._latest = [], {}, (None, None)
 
     def _place_of(self, tensor: Streamed, memory: Tensor | None) -> Tensor:
-        host = tensor.host
         if memory is None:
-            return host.to(self._device, copy=True)
-        offset = host.data_ptr() - tensor.block.host.data_ptr() if host.numel() else 0
-        return memory.view(host.dtype).as_strided(host.shape, host.stride(), offset // host.itemsize)
+            return tensor.host.to(self._device, copy=True)
+        if (lent := tensor.loans.get(id(memory))) is None:
+            host = tensor.host
+            offset = (host.data_ptr() - tensor.home.block.host.data_ptr()) // host.itemsize if host.numel() else 0
+            with torch.inference_mode(False):
+                lent = tensor.loans[id(memory)] = memory.view(host.dtype).as_strided(host.shape, host.stride(), offset)
+        return lent
 
     def _use(self, block: Block, kept: list[Block]) -> Tensor:
         buffer = self._holding(block, kept)

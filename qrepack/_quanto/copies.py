@@ -126,6 +126,11 @@ def _data_ptr(func: Any, tensor: Any) -> int:
     return address and address | UNREADABLE
 
 
+@handles(FUNCTIONS, Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__)
+def _refuse_raw_memory(func: Any, *args: Any, **kwargs: Any) -> None:
+    raise LayoutError(f"{func.__name__} needs floats in memory, which a quantized weight lacks. `dequantize()` it.")
+
+
 @handles(FUNCTIONS, Tensor.__repr__)
 def _repr(func: Any, tensor: Any, **_: Any) -> str:
     return Repackable.__repr__(tensor)

@@ -32,13 +32,12 @@ from .tensors import (
     adopt,
     call_function,
     call_operator,
-    inference,
     is_traced,
     moved,
     optimized,
     stock_plain,
 )
-from .views import ReadOnlyQBytesTensor, read_only_function
+from .views import ReadOnlyQBytesTensor, read_only_function, read_only_operator
 
 _Function = Callable[..., Any]
 CREATE_PARAMETERS = {
@@ -116,17 +115,12 @@ def _function(original: _Function) -> Any:
 def _dispatch(original: _Function) -> Any:
     @wraps(original)
     def method(cls: type, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        is_write = op._schema.is_mutable
+        is_handled = op.overloadpacket in OPERATORS or op._schema.is_mutable or op.is_view
         if (
-            ((op.overloadpacket in OPERATORS or is_write) and _adopt_all(args, kwargs))
-            or is_write
-            or op.namespace == "qrepack"
-        ):
+            is_handled and op is not torch.ops.aten.t.default and _adopt_all(args, kwargs)
+        ) or op.namespace == "qrepack":
             return call_operator(op, args, kwargs or {})
-        if op.overloadpacket in (torch.ops.aten.to, torch.ops.aten._has_compatible_shallow_copy_type):
-            return op.decompose(*args, **kwargs or {})
-        with inference(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
-            return original(cls, op, types, args, kwargs)
+        return read_only_operator(partial(original, cls), op, types, args, kwargs or {})
 
     return classmethod(method)
 

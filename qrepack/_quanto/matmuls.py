@@ -14,8 +14,11 @@ from optimum.quanto.tensor.weights.tinygemm.qbits import TinyGemmQBitsLinearFunc
 from torch import Tensor
 
 from .._core.devices import describe
+from .._core.streamed import Streamed, lending_lock
+from .._core.weight import Weight
 from .._errors import QRepackError
-from .fields import format_of
+from .fields import INNER_TENSORS, format_of, read
+from .tensors import build, inference
 
 _ALIGNMENT = 64
 # torch's qint8 x bfloat16 kernel reads whole aligned vectors of this many inputs, whatever a row's length.
@@ -34,6 +37,12 @@ def matmul(input: Tensor, weight: Any) -> Tensor:
     """`input @ weight.T`, with quanto's bits. No gradient is recorded."""
     format = format_of(weight._fields)
     assert format is not None
+    if isinstance(
+        codes := weight._data if format is format.plain and format.bits == 8 else weight._data._data, Streamed
+    ):
+        input = input.clone() if isinstance(input, Streamed) else input
+        with lending_lock:
+            return matmul(input, _borrowed(weight, codes))
     if type(input) is not Tensor and not isinstance(input, QTensor):
         input = input.clone()  # quanto would dequantize a Parameter, into float32.
     if format is format.plain:
@@ -48,6 +57,19 @@ def matmul(input: Tensor, weight: Any) -> Tensor:
         return output.view(*input.shape[:-1], output.shape[-1])
     with torch.cuda.device_of(input):  # Its kernel runs on the current device, wherever its tensors are.
         return _run(MarlinQBitsLinearFunction, input, weight)
+
+
+def _borrowed(weight: Any, codes: Streamed) -> Any:
+    """An offloaded weight over its device copy. One loan for the whole matmul is faster, and leaves autocast on."""
+    fields = weight._fields
+    parts = [codes, *(part for name in INNER_TENSORS[1:] if isinstance(part := fields.get(name), Streamed))]
+    lent, known = codes.home.lender.lend(parts), fields.setdefault("_borrowed", {})
+    if (borrowed := known.get(id(lent[0]))) is None:
+        with inference(False):
+            borrowed = build(read(weight, Weight)._holding(lent), fields.get("_workspace"))
+        if any(loan is lent[0] for loan in codes.loans.values()):  # Otherwise it is a copy for this call alone.
+            known[id(lent[0])] = borrowed
+    return borrowed
 
 
 def _run(function: Any, input: Tensor, weight: Any) -> Tensor:

@@ -9,8 +9,9 @@ from optimum.quanto.nn import QModuleMixin
 from torch import Tensor, nn
 
 from .._core.weight import Weight
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .fields import read, why_unreadable
+from .offloaded import is_streamed
 from .stored_weights import ACTIVATION_SCALES, WeightSpec
 from .tensors import Repackable, adopt, build, inference
 from .writes import set_data, write_values, write_weight
@@ -70,6 +71,11 @@ def _load_weight(
         and (key in state_dict or state_dict.keys().isdisjoint(keys))
     ):
         return False
+    if not state_dict.keys().isdisjoint((key, *keys)):
+        if assign and is_streamed(old):
+            raise CheckpointError(f"{key} is offloaded, and cannot be assigned. Leave out assign=True.")
+        if old.is_meta and not assign:
+            warn(f"{key} is on the meta device, perhaps offloaded, so loading into it does nothing. Pass assign=True.")
     if key not in state_dict:
         parts = {name: state_dict.pop(name) for name in keys if name in state_dict}
         if len(parts) < len(keys):

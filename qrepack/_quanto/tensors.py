@@ -40,6 +40,8 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.equal: lambda _, *args, **kwargs: same_weight(*args, **kwargs)}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 WRITE = "any other operator that writes to an argument"
+OTHER = "any other"
+SAVE = "a call of save_to_state_dict"
 REBUILD = "a call of the class"
 
 
@@ -201,6 +203,15 @@ class Repackable(QTensor):
     def dequantize(self) -> Any:
         return Dequantize.apply(self)
 
+    def numpy(self) -> Any:
+        array = self.detach().dequantize().cpu().numpy()
+        array.flags.writeable = False
+        return array
+
+    def save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if FUNCTIONS[SAVE](self, destination, prefix) is NotImplemented:
+            super().save_to_state_dict(destination, prefix, keep_vars)
+
     def optimize(self) -> Any:
         return moved(self, self.device).requires_grad_(self.requires_grad)
 
@@ -232,18 +243,17 @@ def call_function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = FUNCTIONS.get(func) if func is nn.functional.linear or not torch.compiler.is_dynamo_compiling() else None
     if handler is not None and (result := handler(func, *args, **kwargs)) is not NotImplemented:
         return result
-    with torch._C.DisableTorchFunctionSubclass():
-        return func(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+    return FUNCTIONS[OTHER](func, args, kwargs)
 
 
 def call_operator(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = OPERATORS.get(op.overloadpacket) or (OPERATORS[WRITE] if op._schema.is_mutable else None)
     if handler is not None and (result := handler(op, *args, **kwargs)) is not NotImplemented:
         return result
-    # torch refuses an inference tensor as a view of a normal one.
-    with inference(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
-        args, kwargs = torch.utils._pytree.tree_map_only(QTensor, lambda tensor: tensor.dequantize(), (args, kwargs))
-        return op(*args, **kwargs)
+    return OPERATORS[OTHER](op, args, kwargs)
 
 
 class PlainQBitsTensor(Repackable, WeightQBitsTensor):

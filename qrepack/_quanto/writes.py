@@ -39,9 +39,8 @@ def _overwritten(old: Weight, new: Weight) -> Weight:
     forms = [(w._format, w.device, [(part.shape, part.dtype) for part in w._tensors()]) for w in (old, new)]
     if forms[0] != forms[1]:
         raise LayoutError(f"An offloaded weight, {old}, cannot become {new}. Call `remove()` on the handle first.")
-    for target, source in zip(old._tensors(), new._tensors(), strict=True):
-        target.copy_(source)
-    return old
+    targets: list[Any] = old._tensors()
+    return new._holding(target.succeeded_by(source) for target, source in zip(targets, new._tensors(), strict=True))
 
 
 def rebind_weight(tensor: Any, value: Any) -> None:
@@ -122,7 +121,7 @@ def set_data(func: Any, tensor: Any, value: Any) -> None:
         if value._fields is tensor._fields:
             tensor.__class__ = class_for(format_of(tensor._fields))
         elif isinstance(read(tensor, Weight).data, Streamed):
-            _store(tensor, read(value, Weight))
+            rebind_weight(tensor, build(_overwritten(read(tensor, Weight), read(value, Weight))))
         else:
             rebind_weight(tensor, value)
 

@@ -13,7 +13,7 @@ from tests.support.models import checkpoint_of, output_of
 def test_loads_and_saves_from_several_threads_at_once(tmp_path):
     tokens, cases = torch.arange(6)[None], []
     for number, qtype in enumerate(["qint4", "qint8", "qint4", "qint2"]):
-        checkpoint = checkpoint_of(model := tiny_llama().to(torch.float32 if number else torch.bfloat16), qtype)
+        checkpoint = checkpoint_of(model := tiny_llama().float() if number else tiny_llama(), qtype)
         qrepack.save(qrepack.to_device(model, "cpu"), tmp_path / str(number), max_shard_size="100kB")
         cases.append((tmp_path / str(number), checkpoint, output_of(model, tokens).logits))
 

@@ -2,6 +2,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
+import diffusers
 import peft
 import pytest
 import torch
@@ -157,6 +158,19 @@ def test_a_large_update_merges_into_four_bits(bases, kind, safe):
     merge(model, kind, safe)
     assert all(layer.weight.qtype == quanto.qint4 for layer in weights)
     assert 0.95 < survival(weights) < 1.05
+
+
+def test_a_flux_pipeline_loads_and_fuses_a_lora(bases):
+    model = base_from(bases / "flux", "flux")
+    pipeline = diffusers.FluxPipeline(None, None, None, None, None, None, model)
+    layer = "transformer.transformer_blocks.0.attn.to_out.0"
+    lora = {f"{layer}.lora_A.weight": torch.randn(4, 256) / 4, f"{layer}.lora_B.weight": torch.randn(256, 4) / 4}
+    base = output(model, "flux").float()
+    pipeline.load_lora_weights(lora)
+    expected = output(model, "flux").float()
+    pipeline.fuse_lora()
+    pipeline.unload_lora_weights()
+    assert (output(model, "flux") - expected).norm() < (base - expected).norm() / 3
 
 
 def test_dora_merges(bases):

@@ -19,7 +19,7 @@ class Traffic(TorchDispatchMode):
         self.counts = counts
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if types:
+        if set(types) - {torch.Tensor, torch.nn.Parameter}:
             return NotImplemented
         result = op(*args, **kwargs or {})
         if op in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default):
@@ -45,7 +45,7 @@ class TestOnAGpu(OffloadModes):
         def counted():
             counts = Counter()
             host_device.traffic.clear()
-            with Traffic(counts) if gpu.type == "cuda" else nullcontext():
+            with Traffic(counts):  # On the simulated device too, so that CI runs it.
                 yield counts
             counts.update(up=host_device.traffic["cpu", "sim:0"], down=host_device.traffic["sim:0", "cpu"])
 

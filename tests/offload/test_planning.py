@@ -84,3 +84,11 @@ def test_the_cpu_can_be_the_device(qtype):
     with qrepack.offload(model, "cpu", max_memory="110kB"):
         assert torch.equal(output_of(model), expected)
     assert torch.equal(output_of(model), expected)
+
+
+def test_autocast_reaches_an_offloaded_matmul():
+    model = loaded(checkpoint_of(mlp(torch.float32), "qint8"))[2:3].requires_grad_(False)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = output_of(model)
+        with qrepack.offload(model, "cpu"):
+            assert output_of(model).dtype == expected.dtype == torch.bfloat16

@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from qrepack._core.devices import CPU
-from qrepack._core.streamed import Streamed
+from qrepack._core.streamed import Home, Streamed
 from qrepack._offload.scheduler import Block, Scheduler
 from tests.support.lazy_streams import LazyStream, LazyStreams
 
@@ -22,7 +22,7 @@ class Rig:
             self.blocks[number].resident = self.blocks[number].host.clone()
 
     def read(self, *numbers):
-        tensors = [Streamed.over(self.blocks[n].host, CPU, self.scheduler, self.blocks[n]) for n in numbers]
+        tensors = [Streamed.over(self.blocks[n].host, CPU, Home(self.scheduler, self.blocks[n])) for n in numbers]
         self.readings += zip(numbers, map(self.streams.copy_later, self.scheduler.lend(tensors)), strict=True)
 
     def step(self, order):

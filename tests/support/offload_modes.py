@@ -30,15 +30,22 @@ class Stack(nn.Module):
         super().__init__()
         blocks = (nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256), nn.Linear(256, 256)) for _ in range(DEPTH))
         self.blocks, self.order, self.recomputes = nn.ModuleList(blocks).bfloat16(), range(DEPTH), False
+        # Without a layer outside its lists, diffusers does not wait for a streamed block's upload.
+        self.norm = nn.LayerNorm(256, dtype=torch.bfloat16)
 
     def forward(self, values):
+        values = self.norm(values)
         for block in map(self.blocks.__getitem__, self.order):
             values = values + (recomputed(block, values, use_reentrant=False) if self.recomputes else block(values))
         return values
 
 
 def run(model, device):
-    return output_of(model, torch.linspace(-1, 1, 512).view(2, 256).bfloat16().to(device)).cpu()
+    return output_of(model, torch.linspace(-1, 1, 512).view(2, 256).to(model.norm.weight.dtype).to(device)).cpu()
+
+
+def places_for(device):
+    return {"norm": device} | {f"blocks.{number}": (device, "cpu", "disk")[number % 3] for number in range(DEPTH)}
 
 
 def size_of(model):
@@ -64,8 +71,7 @@ class QuantizedFlux(quanto.QuantizedDiffusersModel):
 
 
 def dispatch(model, device, folder):
-    places = {f"blocks.{number}": (device, "cpu", "disk")[number % 3] for number in range(DEPTH)}
-    accelerate.dispatch_model(model, places, offload_dir=folder)
+    accelerate.dispatch_model(model, places_for(device), offload_dir=folder)
 
 
 def group_offload(model, device, _, **options):
@@ -156,7 +162,7 @@ class OffloadModes:
 
     @pytest.mark.parametrize("source", ["checkpoint", "folder"])
     def test_load_offloads_to_the_cpu_and_the_disk(self, checkpoint, expected, device, tmp_path, source):
-        places = {f"blocks.{number}": (device, "cpu", "disk")[number % 3] for number in range(DEPTH)}
+        places = places_for(device)
         folder, model = tmp_path / "offload" if source == "folder" else None, on_meta(Stack).requires_grad_(False)
         qrepack.load(model, write_shards(tmp_path, checkpoint), device_map=places, offload_folder=folder)
         for path in tmp_path.glob("*.safetensors") if folder else ():
@@ -184,7 +190,7 @@ class OffloadModes:
 
     @pytest.mark.parametrize("blocks", [1.1, 2.1, 5.1, DEPTH + 1])
     def test_a_step_uploads_only_what_is_not_resident(self, model, expected, device, traffic, blocks):
-        block = size_of(loaded(checkpoint_of(Stack(), model.blocks[0][1].weight.qtype), Stack, device)) // DEPTH
+        block = size_of(loaded(checkpoint_of(Stack(), model.blocks[0][1].weight.qtype), Stack, device).blocks) // DEPTH
         handle = qrepack.offload(model, device, max_memory=(budget := int(blocks * block)))
         streamed = (DEPTH - max(0, int(blocks) - 2)) * block if blocks < DEPTH else 0
         inputs = torch.linspace(-1, 1, 512).view(2, 256).bfloat16().to(device)
@@ -266,6 +272,34 @@ class OffloadModes:
         assert layout_of(model.blocks[0][1].weight) == layout_of(resident.cpu().blocks[0][1].weight)
         assert_same_state(model.state_dict(), resident.state_dict())
         assert_same_bits(run(copy.deepcopy(model), "cpu"), run(resident, "cpu"))
+
+    @pytest.mark.parametrize(("qtype", "dtype"), [("qint4", "float16"), ("qfloat8", "float16"), ("qint8", "float32")])
+    def test_other_layouts_and_autocast(self, device, qtype, dtype):
+        checkpoint = checkpoint_of(Stack().to(getattr(torch, dtype)), qtype)
+        model, resident = (loaded(checkpoint, Stack, place).requires_grad_(False) for place in ("cpu", device))
+        autocast = torch.autocast(device.type, torch.bfloat16, enabled=dtype == "float32" and device.type == "cuda")
+        with qrepack.offload(model, device, max_memory=size_of(model) // 2), autocast:
+            assert_same_bits(run(model, device), run(resident, device))
+
+    def test_earlier_aliases_outlast_an_assignment(self, checkpoint, device):
+        model = qrepack.to_device(loaded(checkpoint, Stack, requantize=quanto.requantize), "cpu").requires_grad_(False)
+        with qrepack.offload(model, device, max_memory=size_of(model) // 2):
+            before = run(model, device)
+            for name in ("weight", "bias"):
+                first, second = (getattr(block[1], name) for block in model.blocks[:2])
+                first.data, second.data = second.data, first.data
+                assert not torch.equal(run(model, device), before)
+                first.data, second.data = second.data, first.data
+                assert_same_bits(run(model, device), before)
+
+    def test_an_optimizer_from_before_still_trains(self, checkpoint, device):
+        model = loaded(checkpoint, Stack).eval()
+        optimizer = torch.optim.SGD([model.norm.bias], lr=1)
+        with qrepack.offload(model, device, max_memory=size_of(model) // 2):
+            model(torch.ones(1, 256, dtype=torch.bfloat16)).sum().backward()
+            optimizer.step()
+        assert model.norm.bias.any()
+        assert all(parameter.grad.is_cpu for parameter in model.parameters())
 
     def test_a_language_model_generates_and_keeps_its_tie(self, device, tmp_path):
         checkpoint, tokens = checkpoint_of(tiny_llama(), exclude="lm_head"), torch.arange(6)[None].to(device)

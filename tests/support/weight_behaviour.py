@@ -71,6 +71,8 @@ WRITES = {
     "_foreach": (lambda w, x: torch._foreach_mul_([w], [x]), lambda old, x: old * x),
     "[:] =": (lambda w, x: w.__setitem__(slice(None), x), lambda old, x: x),
     "view": (lambda w, x: w.view(-1).copy_(x.flatten()), lambda old, x: x),
+    "by keyword": (lambda w, x: torch.narrow(input=w, dim=0, start=0, length=256).copy_(x), lambda old, x: x),
+    "atleast_3d": (lambda w, x: torch.atleast_3d(w).copy_(x[..., None]), lambda old, x: x),
     "view of a view": (lambda w, x: w.data.T[:].data.t().copy_(x), lambda old, x: x),
 }
 
@@ -121,18 +123,19 @@ class WeightBehaviour:
         assert_near(functional.linear(inputs, weight), functional.linear(inputs, other))
 
     def test_aliases_see_writes_but_not_assignments(self, weight):
-        alias = weight.data
+        alias, view = weight.data, weight[:4]
         weight.neg_()
+        assert_same_bits(view.clone(), values_of(weight)[:4])
         assert_same_bits(values_of(alias), before := values_of(weight))
         weight.data = random_like(weight)
         assert_same_bits(values_of(alias), before)
 
     def test_writes_that_cannot_work_raise(self, weight):
-        stale = weight[:4]
-        weight.neg_()
         before = values_of(weight)
-        with pytest.raises(LayoutError, match="Take the view again"):
-            stale.zero_()
+        with pytest.raises(LayoutError, match="needs floats"):
+            weight.apply_(abs)
+        with pytest.raises(ValueError, match="read-only"):
+            weight.float().numpy()[0] = 0
         with pytest.raises(LayoutError, match="cannot write"):
             weight.unsqueeze_(0)
         with pytest.raises(LayoutError, match=r"shape \[0\]"):
