@@ -41,6 +41,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("convert_scales", &convert_scales, without_gil);
   module.def("dequantize", &dequantize, without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
+  module.def("read_ahead", &cpu::read_ahead, without_gil);
   module.def("supported_isas", &cpu::supported_isas);
   module.attr("has_cuda") = cuda::kIsBuilt;
   module.def("why_cuda_unavailable", &cuda::why_unavailable, without_gil);

@@ -46,16 +46,20 @@ class ScaleRun {
     return array.data + order.index(first_row_, group_) * sizeof(Element);
   }
 
+  // Marlin's shuffle of 64 rows is the transpose of an 8 x 8 matrix, and its own inverse.
+  static QREPACK_INLINE void transpose(const Byte* from, Byte* to) {
+    Bytes rows[8];
+    for (int i = 0; i < 8; ++i) rows[i] = Bytes::load_lanes(from + i * kLaneBytes, 0);
+    riffle<3, sizeof(Bits)>(rows);
+    for (int i = 0; i < 8; ++i) rows[i].store_lanes(to + i * kLaneBytes, 0);
+  }
+
   // Calls visit(row, distance from the run's first element). Each loop has constants for the compiler to work with.
   template <class Visit>
   QREPACK_INLINE void for_each_row(const ScaleOrder& order, Visit visit) const {
     const Index stride = order.row_stride;
     const int rows = int(rows_);
-    if (order.shuffle == RowShuffle::kMarlinGroups) {
-      for (int i = 0; i < 8; ++i) {
-        for (int j = 0; j < 8; ++j) visit(8 * i + j, shuffled(RowShuffle::kMarlinGroups, 8 * i + j));
-      }
-    } else if (order.shuffle == RowShuffle::kMarlinOneGroup) {
+    if (order.shuffle == RowShuffle::kMarlinOneGroup) {
       for (int i = 0; i < kRows; ++i) visit(i, shuffled(RowShuffle::kMarlinOneGroup, i));
     } else if (stride == 1) {
       for (int i = 0; i < rows; ++i) visit(i, i);
@@ -69,11 +73,15 @@ class ScaleRun {
   template <class Element>
   QREPACK_INLINE void gather(const ScaleArray& array, Element* values) const {
     const Byte* from = start<Element>(array);
+    if constexpr (sizeof(Element) == sizeof(Bits)) {
+      if (array.order.shuffle == RowShuffle::kMarlinGroups) return transpose(from, bytes(values));
+    }
     for_each_row(array.order, [=](int row, Index place) { values[row] = load_element<Element>(from, place); });
   }
 
-  QREPACK_INLINE void scatter(const Bits* values, const ScaleArray& array) const {
+  QREPACK_INLINE void scatter(Bits* values, const ScaleArray& array) const {
     Byte* to = start<Bits>(array);
+    if (array.order.shuffle == RowShuffle::kMarlinGroups) return transpose(bytes(values), to);
     for_each_row(array.order, [=](int row, Index place) { store_element(to, place, values[row]); });
   }
 

@@ -9,7 +9,7 @@ Each new mapping parses the header again, so there is a fixed number of windows,
 import mmap
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .._core.native import as_bytes
+from .._core import native
 from .._errors import CheckpointError
 from .._loading.complaints import some
 from .._loading.source import Streamable
@@ -115,12 +115,12 @@ class StoredTensors(Streamable):
 
 
 class _Stream:
-    """A second thread reads the next window from the disk, while the load repacks this one."""
+    """A second thread has the next window read from the disk, while the load repacks this one."""
 
     def __init__(self, tensors: StoredTensors, windows: list[list[str]], worker: ThreadPoolExecutor, bar: Any) -> None:
         self._tensors, self._windows, self._worker, self._bar = tensors, windows, worker, bar
         self._window_of = {key: number for number, keys in enumerate(windows) for key in keys}
-        self._started: list[Future[dict[str, Tensor]]] = []
+        self._started: list[dict[str, Tensor]] = []
 
     def __contains__(self, key: str) -> bool:
         return key in self._window_of
@@ -128,25 +128,26 @@ class _Stream:
     def take(self, key: str) -> Tensor:
         number = self._window_of.pop(key)
         for keys in self._windows[len(self._started) : number + 2]:
-            self._started.append(self._worker.submit(self._read, keys))
-        tensor = self._started[number].result().pop(key)
+            self._started.append(self._open(keys))
+        tensor = self._started[number].pop(key)
         if self._bar is not None:
             self._bar.update(tensor.nbytes)
         return tensor
 
-    def _read(self, keys: list[str]) -> dict[str, Tensor]:
+    def _open(self, keys: list[str]) -> dict[str, Tensor]:
         readers: dict[WeightFile, Reader] = {}
         tensors = {key: self._tensors.read(key, readers) for key in keys}
-        for tensor in tensors.values():
-            if (
-                tensor.nbytes > mmap.PAGESIZE
-                and tensor.is_cpu
-                and tensor.layout == torch.strided
-                and tensor.is_contiguous()
-            ):
-                # A byte of each page. numpy releases the GIL, and starts no threads.
-                as_bytes(tensor.detach()).numpy()[:: mmap.PAGESIZE].max()
+        self._worker.submit(_read_ahead, list(filter(_is_worth_reading_ahead, tensors.values())))
         return tensors
+
+
+def _is_worth_reading_ahead(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.nbytes > mmap.PAGESIZE and tensor.is_contiguous()
+
+
+def _read_ahead(tensors: list[Tensor]) -> None:
+    """One call without the GIL, so that this thread does not slow the load's Python."""
+    native.lib.read_ahead([native.buffer(tensor) for tensor in tensors])
 
 
 def _open_files(location: Location, index: dict[str, str] | None) -> dict[str, WeightFile]:

@@ -77,8 +77,8 @@ def test_a_wrapped_model_takes_a_device_map_with_bare_names(tmp_path, checkpoint
 
 def test_windows_are_read_by_another_thread(tmp_path, monkeypatch, checkpoint, skeleton):
     monkeypatch.setattr(tensors, "_WINDOW_BYTES", (1, 1))
-    threads, read = [], tensors._Stream._read
-    monkeypatch.setattr(tensors._Stream, "_read", lambda *args: threads.append(threading.get_ident()) or read(*args))
+    threads, read = [], tensors._read_ahead
+    monkeypatch.setattr(tensors, "_read_ahead", lambda *args: threads.append(threading.get_ident()) or read(*args))
     qrepack.load(skeleton, write_folder(tmp_path, checkpoint))
     assert_holds(skeleton, checkpoint)
     assert len(threads) > 1

@@ -60,6 +60,7 @@ QREPACK_INLINE Bytes join_nibbles(Bytes low, Bytes high) {
 template <int Width>
 QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) {
   if constexpr (Width == 1) return {_mm256_unpacklo_epi8(a.v, b.v)};
+  if constexpr (Width == 2) return {_mm256_unpacklo_epi16(a.v, b.v)};
   if constexpr (Width == 4) return {_mm256_unpacklo_epi32(a.v, b.v)};
   return {_mm256_unpacklo_epi64(a.v, b.v)};
 }
@@ -67,6 +68,7 @@ QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) {
 template <int Width>
 QREPACK_INLINE Bytes zip_high(Bytes a, Bytes b) {
   if constexpr (Width == 1) return {_mm256_unpackhi_epi8(a.v, b.v)};
+  if constexpr (Width == 2) return {_mm256_unpackhi_epi16(a.v, b.v)};
   if constexpr (Width == 4) return {_mm256_unpackhi_epi32(a.v, b.v)};
   return {_mm256_unpackhi_epi64(a.v, b.v)};
 }

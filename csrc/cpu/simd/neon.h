@@ -33,6 +33,8 @@ QREPACK_INLINE Bytes join_nibbles(Bytes low, Bytes high) { return {vsliq_n_u8(lo
 template <int Width>
 QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) {
   if constexpr (Width == 1) return {vzip1q_u8(a.v, b.v)};
+  if constexpr (Width == 2)
+    return {vreinterpretq_u8_u16(vzip1q_u16(vreinterpretq_u16_u8(a.v), vreinterpretq_u16_u8(b.v)))};
   if constexpr (Width == 4)
     return {vreinterpretq_u8_u32(vzip1q_u32(vreinterpretq_u32_u8(a.v), vreinterpretq_u32_u8(b.v)))};
   return {vcombine_u8(vget_low_u8(a.v), vget_low_u8(b.v))};
@@ -41,6 +43,8 @@ QREPACK_INLINE Bytes zip_low(Bytes a, Bytes b) {
 template <int Width>
 QREPACK_INLINE Bytes zip_high(Bytes a, Bytes b) {
   if constexpr (Width == 1) return {vzip2q_u8(a.v, b.v)};
+  if constexpr (Width == 2)
+    return {vreinterpretq_u8_u16(vzip2q_u16(vreinterpretq_u16_u8(a.v), vreinterpretq_u16_u8(b.v)))};
   if constexpr (Width == 4)
     return {vreinterpretq_u8_u32(vzip2q_u32(vreinterpretq_u32_u8(a.v), vreinterpretq_u32_u8(b.v)))};
   return {vcombine_u8(vget_high_u8(a.v), vget_high_u8(b.v))};

@@ -45,7 +45,9 @@ QREPACK_INLINE Bytes join_nibbles(Bytes low, Bytes high) {
 
 template <int Width>
 QREPACK_INLINE Bytes zip_half(Bytes a, Bytes b, int half) {
-  using Element = std::conditional_t<Width == 1, Byte, std::conditional_t<Width == 4, std::uint32_t, std::uint64_t>>;
+  using Element = std::conditional_t<Width <= 2, std::conditional_t<Width == 1, Byte, std::uint16_t>,
+                                     std::conditional_t<Width == 4, std::uint32_t, std::uint64_t>>;
+  static_assert(sizeof(Element) == Width);
   Byte both[2 * Bytes::kSize];
   for (int i = 0; i < Bytes::kSize / Width; ++i) {
     store_element(both, 2 * i, load_element<Element>(a.v, i));
