@@ -14,13 +14,13 @@ PTXAS_TARGETS ?= 80 86 90
 # A check that lacks its tool is skipped aloud, and fails in CI.
 missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 
-.PHONY: demo test lint test-python test-native test-neon test-compilers test-ptxas test-quanto
+.PHONY: demo test lint test-python test-devices test-native test-neon test-compilers test-ptxas test-quanto
 .PHONY: benchmarks gpu-check gpu-wheels format
 
 demo: $(VENV)/installed
 	$(BIN)/qrepack bench
 
-test: lint test-python test-native test-neon test-ptxas test-quanto
+test: lint test-python test-devices test-quanto test-native test-neon test-ptxas
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -28,8 +28,11 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_SOURCES)
 
-test-python: $(VENV)/installed
-	$(BIN)/python -m pytest -q
+test-python: $(VENV)/quanto-compiled
+	$(BIN)/python -m pytest -q --ignore tests/test_processes.py
+
+test-devices: $(VENV)/quanto-compiled
+	$(BIN)/python -m pytest -q tests/test_processes.py
 
 # The CPU kernels, and the source of the CUDA kernels run on the host, under ASan and UBSan.
 test-native: $(VENV)/installed
@@ -71,7 +74,7 @@ else
 		$(foreach sm,$(PTXAS_TARGETS),-gencode arch=compute_$(sm),code=sm_$(sm)) -c csrc/cuda/runtime.cu -o build/runtime.o
 endif
 
-test-quanto: $(VENV)/installed
+test-quanto: $(VENV)/quanto-compiled
 	$(BIN)/python scripts/quanto_suite.py
 
 benchmarks: $(VENV)/installed
@@ -87,6 +90,11 @@ gpu-wheels:
 format: $(VENV)/installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED_SOURCES)
+
+# quanto compiles on first use, which tests that run side by side must not all start.
+$(VENV)/quanto-compiled: $(VENV)/installed
+	$(BIN)/python -c "import torch, optimum.quanto; torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8), 4)"
+	touch $@
 
 $(VENV)/installed: pyproject.toml setup.py CMakeLists.txt cmake/cuda.cmake $(NATIVE_SOURCES)
 	$(PYTHON) -m venv $(VENV)

@@ -4,7 +4,7 @@
 //     field        `width` bits of each byte, from bit `first` up
 //     stream       if kCanStream: an aligned store past the cache, visible to other threads after finish_streams
 //     evens_first  the bytes at even places, then those at odd ones
-//   zip_low, zip_high<Width>  the first or second halves of two vectors, interleaved in elements of 1, 4 or 8 bytes
+//   zip_low, zip_high<Width>  the first or second halves of two vectors, interleaved by 1, 2, 4 or 8 bytes
 //   join_nibbles   of two vectors of values under 16
 //   Floats         kSize floats, loaded from and stored as any type of floats.h
 //   Lookup<T>      a table of 16 values of a float type, applied to Bytes::kSize codes at a time

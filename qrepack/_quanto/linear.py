@@ -102,7 +102,12 @@ def _take_apart(op: Any, input: Tensor, weight: Any, backward: bool) -> Any:
     return _packed_matmul(input, list(inner.values()), description, backward)
 
 
-@torch.library.custom_op("qrepack::packed_matmul", mutates_args=())
+# torch 2.6 cannot infer this schema.
+@torch.library.custom_op(
+    "qrepack::packed_matmul",
+    mutates_args=(),
+    schema="(Tensor input, Tensor[] inner, str description, bool backward) -> Tensor",
+)
 def _packed_matmul(input: Tensor, inner: list[Tensor], description: str, backward: bool) -> Tensor:
     weight, workspace = unflattened(inner, description)
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunctionSubclass():

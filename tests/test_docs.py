@@ -1,0 +1,43 @@
+"""Runs each page's Python examples, in order, beside the checkpoints that they name."""
+
+import re
+import shutil
+
+import pytest
+
+import qrepack
+
+from .support.libraries import tiny_flux, tiny_llama
+from .support.models import checkpoint_of
+from .support.processes import ROOT
+
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+EXAMPLES = {path: re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE) for path, text in PAGES.items()}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    for name, build in (("llm-qint4", tiny_llama), ("flux-qint4", tiny_flux)):
+        checkpoint_of(model := build(), exclude="lm_head")
+        qrepack.save(model, folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("page", [path for path in PAGES if EXAMPLES[path]], ids=lambda path: path.name)
+def test_the_examples_run(page, checkpoints, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(checkpoints, tmp_path / "work"))
+    namespace = {}
+    for example in EXAMPLES[page]:
+        exec(compile(example, str(page), "exec"), namespace)
+    assert namespace["qrepack"] is qrepack
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = (page.parent / target).resolve() if target else page
+        assert path.exists()
+        assert not anchor or anchor in [
+            line.lstrip("# ").lower().replace(" ", "-") for line in PAGES[path].splitlines()
+        ]
