@@ -168,6 +168,8 @@ def test_a_models_own_load_state_dict_is_called_or_named():
 
 @pytest.mark.parametrize("qtype", ["qint4", "qint8"])
 def test_an_unfrozen_model_still_compiles(qtype):
+    if torch.__version__ < "2.7":
+        pytest.skip("stock quanto does not compile on this torch either")
     model, inputs = mlp(torch.float32), torch.randn(3, 256)
     quanto.quantize(model, weights=qtype)
     qrepack.patch()

@@ -150,7 +150,7 @@ def _unpickle(file: Path | io.BytesIO, name: str, mmap: bool = False) -> dict[st
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            f"{name} is damaged, or holds objects whose loading could run code. If you trust it, read it with "
+            f"{name} is damaged, or in a form whose loading could run code. If you trust it, read it with "
             "torch.load(weights_only=False) and pass its state dict to qrepack.requantize."
         ) from error
     except Exception as error:  # A damaged pickle raises almost anything.

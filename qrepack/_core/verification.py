@@ -90,7 +90,7 @@ def check_cpu() -> Format | None:
                 found = next(filter(agrees, [expected, *TINYGEMM_CPU.values()]), None)
             if found is not None:
                 break
-    if isa != first_isa:
+    if isa != first_isa:  # Also if nothing matched: the simplest kernels are then the safest.
         native.set_default_isa(isa)
     if (found, isa) != (expected, first_isa):
         outcome = (

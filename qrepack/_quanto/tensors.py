@@ -68,7 +68,7 @@ def inference(enabled: bool) -> Iterator[None]:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether torch.compile or torch.export is looking at it."""
-    return torch.compiler.is_dynamo_compiling() or is_fake(tensor)
+    return torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None or is_fake(tensor)
 
 
 def class_for(format: Format | None) -> Any:

@@ -1,6 +1,7 @@
 """Writes to a quantized weight. Each takes effect or raises. See Note [Shared fields]."""
 
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +17,14 @@ from .._core.rebind import rebind
 from .._core.streamed import Streamed, written_by
 from .._core.weight import Weight
 from .._errors import LayoutError, warn
-from .fields import QUANTIZED_WEIGHTS, fields_of, format_of, read, why_unreadable
+from .fields import INNER_TENSORS, QUANTIZED_WEIGHTS, Fields, fields_of, format_of, read, why_unreadable
 from .stored_weights import SCALE_DTYPES
 from .tensors import FUNCTIONS, OPERATORS, WRITE, Repackable, adopt, alias, build, class_for, handles, inference
 
 aten = torch.ops.aten
 _ADDITIONS = (aten.add_, aten.sub_)
 _LEAST_SURVIVAL = 0.5
+_LACKS_GUARDS = torch.__version__ < "2.13"
 
 
 def _like(old: Weight, new: Weight, device: torch.device, copy: bool = False) -> Weight:
@@ -43,8 +45,21 @@ def _overwritten(old: Weight, new: Weight) -> Weight:
     return new._holding(target.succeeded_by(source) for target, source in zip(targets, new._tensors(), strict=True))
 
 
+def _forget_graphs_if_reformed(old: Fields, new: Fields) -> None:
+    """torch 2.6 goes on running a graph that was compiled for other inner tensors. 2.13 notices by itself."""
+    forms = [(fields.get("_format"), fields.keys() & INNER_TENSORS) for fields in (old, new)]
+    if (
+        _LACKS_GUARDS
+        and forms[0] != forms[1]
+        and old["_data"].device == new["_data"].device
+        and "torch._dynamo" in sys.modules
+    ):
+        torch.compiler.reset()
+
+
 def rebind_weight(tensor: Any, value: Any) -> None:
     """Makes the tensor an alias of the value."""
+    _forget_graphs_if_reformed(tensor._fields, value._fields)
     rebind(tensor, alias(value))
     tensor._fields, tensor.__class__ = value._fields, class_for(format_of(value._fields))
 
@@ -54,6 +69,7 @@ def _store(tensor: Any, weight: Weight) -> None:
     if isinstance((old := read(tensor, Weight)).data, Streamed):
         weight = _overwritten(old, weight)
     fields = fields_of(weight) | {"_write": object()}  # Views can tell by it that they are stale.
+    _forget_graphs_if_reformed(tensor._fields, fields)
     tensor._fields.update(fields)
     for name in tensor._fields.keys() - fields.keys():
         del tensor._fields[name]

@@ -51,6 +51,8 @@ def test_variant_and_subfolder(tmp_path, checkpoint, index):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_pickle_with_its_map_inside(tmp_path, skeleton, zipped):
+    if not zipped and torch.__version__ >= "2.14":
+        pytest.skip("newer versions of torch refuse this format with weights_only")
     checkpoint = checkpoint_of(mlp(), freeze=False)
     content = {"state_dict": checkpoint.state, "quantization_map": checkpoint.map, "epoch": 3}
     torch.save(content, tmp_path / "run.pt", _use_new_zipfile_serialization=zipped)

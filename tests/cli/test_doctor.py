@@ -13,6 +13,7 @@ def test_a_sound_installation(capsys):
 
 def test_a_failed_check_and_a_foreign_quanto(monkeypatch, capsys):
     monkeypatch.setattr(devices, "_described", {})
+    monkeypatch.setattr(native, "_default_isa", native.current_isa())
     monkeypatch.setattr(verification, "_holds", lambda check: False)
     monkeypatch.setattr(optimum.quanto, "__version__", "9")
     assert main(["doctor"]) == 1

@@ -69,9 +69,12 @@ def test_two_processes_under_ddp(bases):
 
 @pytest.mark.parametrize("kind", BUILDERS)
 def test_a_compiled_model_trains(bases, kind):
+    if kind == "llama" and torch.__version__ < "2.7":
+        pytest.skip("transformers 5 does not compile on this torch")
     torch.compiler.reset()
     model, optimizer = trainee(bases / kind, kind)
-    untrained, compiled = output(model, kind), torch.compile(model, fullgraph=True)
+    # Older versions of Dynamo cannot trace PEFT's own wrapper.
+    untrained, compiled = output(model, kind), torch.compile(model, fullgraph=torch.__version__ >= "2.13")
     train(compiled, optimizer, kind, [0, 0])
     assert output(model, kind).float().norm() < untrained.float().norm()
     save_file(adapters := adapters_of(compiled), bases / "adapter.safetensors")

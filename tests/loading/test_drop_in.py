@@ -223,6 +223,7 @@ def test_a_mask_saved_as_uint8():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_submodule():
     def build():
         return nn.Sequential(nn.Linear(256, 8), torch.jit.script(nn.Conv1d(3, 3, 1)))

@@ -62,6 +62,7 @@ class TestOnTheCpu(WeightBehaviour):
 
 
 def test_a_compiled_model_sees_a_write():
+    torch.compiler.reset()
     model, inputs = qrepack.to_device(stock_layer("qint4"), "cpu"), torch.ones(2, SHAPE[1], dtype=torch.bfloat16)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     before = compiled(inputs)
