@@ -11,7 +11,7 @@ from .._core.weight import Weight
 from .._quanto.equality import same_bytes, same_stored_weight
 from .._quanto.fields import QUANTIZED_WEIGHTS, read, why_unreadable
 from .._quanto.moves import move_tensor
-from .._quanto.tensors import wrap
+from .._quanto.tensors import as_parameter, wrap
 from .placement import Placement
 from .plans import GroupPlan
 from .slots import Slot
@@ -137,7 +137,7 @@ class Filler:
 
     def _assign(self, slot: Slot, value: Tensor) -> None:
         is_parameter = isinstance(slot.skeleton, nn.Parameter)
-        self._values[slot] = nn.Parameter(value, slot.skeleton.requires_grad) if is_parameter else value
+        self._values[slot] = as_parameter(value, slot.skeleton.requires_grad) if is_parameter else value
 
 
 def _module_name(slot: Slot) -> str:

@@ -96,6 +96,17 @@ def wrap(weight: Weight) -> Any:
     return build(weight.repack(weight.layout) if weight.variant else weight)
 
 
+def as_parameter(tensor: Any, requires_grad: bool) -> Any:
+    """`nn.Parameter` for a tensor that nobody else holds.
+
+    That would detach a weight, and the first operator on any tensor subclass makes torch import 500 modules.
+    """
+    if not isinstance(tensor, Repackable):
+        return nn.Parameter(tensor, requires_grad)
+    tensor._is_param = True
+    return tensor.requires_grad_(requires_grad)
+
+
 def alias(tensor: Any) -> Any:
     """See Note [Shared fields]."""
     fields = tensor._fields
