@@ -11,7 +11,16 @@ import qrepack
 from tests.support import host_device
 
 from . import flux
-from .measuring import Row, faster_than, in_new_process, medians, seconds_of, size_beside, time_beside
+from .measuring import (
+    Row,
+    faster_than,
+    in_new_process,
+    keep_freed_memory,
+    medians,
+    seconds_of,
+    size_beside,
+    time_beside,
+)
 
 # qrepack's steps take about a millisecond, and need more samples than quanto's.
 _FAST_REPEATS = 31
@@ -23,6 +32,7 @@ def _loaded(requantize: Callable[..., Any], model: nn.Module, checkpoint: Any, d
 
 
 def _time_layer(repeats: int) -> list[Row]:
+    keep_freed_memory()
     device, checkpoint = host_device.install(), flux.random_checkpoint(flux.one_layer())
 
     def timed(requantize: Callable[..., Any], step: Callable[[nn.Module], Any]) -> Callable[[], float]:

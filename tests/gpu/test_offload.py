@@ -52,7 +52,9 @@ class TestOnAGpu(OffloadModes):
         return counted
 
     @pytest.fixture
-    def memory_in_use(self, gpu):
+    def memory_in_use(self, gpu, monkeypatch):
+        monkeypatch.setattr(host_device, "tracks_memory", True)
+
         def measure():
             gc.collect()
             return torch.cuda.memory_allocated(gpu) if gpu.type == "cuda" else host_device.memory_in_use()

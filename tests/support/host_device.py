@@ -17,6 +17,8 @@ traffic = Counter()
 # If set, qrepack's operators run the CPU's kernels on the device's memory, and are counted.
 has_qrepack_kernels = False
 kernel_calls = Counter()
+# If set, `memory_in_use` counts new tensors. That slows allocation down.
+tracks_memory = False
 
 _allocations = {}
 _DLPACK_EXTENSION_DEVICE = 12
@@ -41,7 +43,8 @@ def memory_in_use():
 
 
 def _on_device(tensor, device):
-    _allocations[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+    if tracks_memory:
+        _allocations[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
     capsule = dlpack.to_dlpack(tensor)
     head = _capsule_pointer(capsule, b"dltensor").contents
     head.device_type, head.device_id = _DLPACK_EXTENSION_DEVICE, device.index or 0
