@@ -59,6 +59,10 @@ def _in_memory_format(weight: Weight, memory_format: torch.memory_format | None)
 def _clone(op: Any, tensor: Any, memory_format: torch.memory_format | None = None) -> Any:
     with inference(False):
         weight = _in_memory_format(read(tensor, Weight), memory_format)
+        if memory_format not in (None, torch.preserve_format):
+            weight = replace(
+                weight, _stride=torch.empty(weight.shape, device="meta", memory_format=memory_format).stride()
+            )
         return build(weight._converted(weight._format, weight.device, copy=True))
 
 

@@ -145,3 +145,10 @@ model, values = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
 assert torch.equal(model[0].weight.dequantize(), values)
 assert (model(torch.eye(512).bfloat16()) - model[0].bias - values.t()).abs().max() < 0.1"""
     assert_succeeds("-c", code, ATEN_CPU_CAPABILITY="default")
+
+
+def test_contiguous_gives_a_contiguous_weight():
+    stock = quanto.quantize_weight(torch.randn(32, 16).t(), quanto.qint8, 0, torch.full((16, 1), 0.03))
+    weight = qrepack.to_device(stock, "cpu")
+    assert (weight.is_contiguous(), weight.contiguous().is_contiguous()) == (False, True)
+    assert torch.equal(weight.contiguous().dequantize(), stock.dequantize())
