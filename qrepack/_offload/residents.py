@@ -76,8 +76,8 @@ class Item:
         return offset
 
 
-def _places(module: nn.Module, tables: tuple[str, ...]) -> Iterator[_Place]:
-    for table in (vars(module)[name] for name in tables):
+def _places(module: nn.Module) -> Iterator[_Place]:
+    for table in (module._parameters, module._buffers):
         yield from ((table, name, tensor) for name, tensor in table.items() if tensor is not None)
 
 
@@ -85,7 +85,7 @@ def items_in(modules: list[nn.Module], items: dict[Hashable, Item]) -> list[Item
     """Adds the modules' tensors to `items`, and returns those that are new."""
     new = []
     for module in modules:
-        for found in _places(module, ("_parameters", "_buffers")):
+        for found in _places(module):
             adopt(found[2])
             if (key := identity(found[2])) not in items:
                 new.append(items.setdefault(key, Item()))

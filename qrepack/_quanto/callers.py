@@ -48,8 +48,7 @@ class _WholeWeights(Mapping[str, Any]):
             skeleton = dict(self._module.named_parameters(remove_duplicate=False)).get(name)
             if skeleton is None or why_unreadable(skeleton):
                 raise
-        empty = read(skeleton, Weight)
-        spec = WeightSpec(empty.qtype, empty.group_size, empty._activation_qtype)
+        spec = WeightSpec.of_weight(read(skeleton, Weight))
         weight = spec.assemble(name, {key: self._stored[key] for key in spec.keys(name)}, skeleton)
         with inference(False):
             return build(weight.to(weight.device if self._device is None else self._device))

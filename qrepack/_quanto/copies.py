@@ -1,6 +1,5 @@
 """Aliases, copies, moves, casts and pickles of a quantized weight, and questions about its memory."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
@@ -25,15 +24,10 @@ from .tensors import (
     inference,
     stock_plain,
     unpickle,
+    wrap,
 )
 
 aten = torch.ops.aten
-
-
-def _each(tensor: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    weight = read(tensor, Weight)
-    with inference(False):
-        return build(weight._holding(map(change, weight._tensors())))
 
 
 @handles(OPERATORS, aten.detach, aten.alias)
@@ -97,7 +91,9 @@ def _empty_like(op: Any, tensor: Any, dtype: Any = None, device: Any = None, **o
 
 @handles(OPERATORS, aten._pin_memory)
 def _pin_memory(op: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    return _each(tensor, lambda inner: inner.pin_memory())
+    weight = read(tensor, Weight)
+    with inference(False):
+        return build(weight._holding(inner.pin_memory() for inner in weight._tensors()))
 
 
 @handles(OPERATORS, aten.is_pinned)
@@ -166,8 +162,7 @@ def _send_to_process(tensor: Any) -> Any:
 
 
 def _receive(inner: list[Tensor], description: str, requires_grad: bool, is_parameter: bool) -> Any:
-    weight, _ = unflattened(inner, description)
-    tensor = build(weight.repack(weight.layout) if weight.variant else weight)
+    tensor = wrap(unflattened(inner, description)[0])
     return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 

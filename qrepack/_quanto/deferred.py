@@ -17,7 +17,7 @@ from .._core.weight import Weight
 from .fields import read, why_unreadable
 from .offloaded import offloading_hooks
 from .overrides import Layer, Override
-from .stored_weights import BYTE_CODES, PACKED_CODES, SCALE, SHIFT
+from .stored_weights import BYTE_CODES, PACKED_CODES, SCALE, SHIFT, WeightSpec
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _save_to_state_dict(original: Callable[..., None]) -> Callable[..., None]:
             return original(self, destination, prefix, keep_vars)
         weight = read(self, Weight)
         owner = weight.device, weight.data.data_ptr(), weight.scale.data_ptr()
-        suffixes = (BYTE_CODES, SCALE) if weight._format.bits == 8 else (PACKED_CODES, SCALE, SHIFT)
+        suffixes = WeightSpec.of_weight(weight).keys("")
         for position, (suffix, stand_in) in enumerate(zip(suffixes, _stand_ins(weight), strict=True)):
             destination[prefix + suffix[1:]] = stand_in
             if weight.device.type != "meta":

@@ -42,6 +42,10 @@ class WeightSpec:
         activations = qmodule.activation_qtype if qmodule.weight_qtype.bits == 8 else None
         return cls(qmodule.weight_qtype.name, qmodule.weight_group_size, activations and activations.name)
 
+    @classmethod
+    def of_weight(cls, weight: Weight) -> "WeightSpec":
+        return cls(weight.qtype, weight.group_size, weight._activation_qtype)
+
     @property
     def bits(self) -> int:
         bits: int = qtypes[self.qtype].bits
@@ -53,7 +57,7 @@ class WeightSpec:
         return tuple(key + suffix for suffix in suffixes)
 
     def describes(self, weight: Weight) -> bool:
-        return self == WeightSpec(weight.qtype, weight.group_size, weight._activation_qtype)
+        return self == WeightSpec.of_weight(weight)
 
     def assemble(self, key: str, tensors: Mapping[str, Tensor], skeleton: Tensor) -> Weight:
         """A plain weight over the checkpoint's own tensors, once they are found to fit."""

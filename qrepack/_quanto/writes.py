@@ -18,6 +18,7 @@ from .._core.streamed import Streamed, written_by
 from .._core.weight import Weight
 from .._errors import LayoutError, warn
 from .fields import INNER_TENSORS, QUANTIZED_WEIGHTS, Fields, fields_of, format_of, read, why_unreadable
+from .offloaded import is_streamed
 from .stored_weights import SCALE_DTYPES
 from .tensors import FUNCTIONS, OPERATORS, WRITE, Repackable, adopt, alias, build, class_for, handles, inference
 
@@ -136,7 +137,7 @@ def set_data(func: Any, tensor: Any, value: Any) -> None:
             value = build(_quantized_into(old, values, before, dtype, measure=True))
         if value._fields is tensor._fields:
             tensor.__class__ = class_for(format_of(tensor._fields))
-        elif isinstance(read(tensor, Weight).data, Streamed):
+        elif is_streamed(tensor):
             rebind_weight(tensor, build(_overwritten(read(tensor, Weight), read(value, Weight))))
         else:
             rebind_weight(tensor, value)
