@@ -4,7 +4,7 @@ import torch
 
 from qrepack._bench.measure import hardware
 
-from . import checkpoints, gpu, kernels, load, move, offload, packers, process, training
+from . import checkpoints, forward, gpu, kernels, load, move, offload, packers, process, training
 from .measuring import print_table
 
 
@@ -14,7 +14,18 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="runs of each slow step (default 3)")
     parser.add_argument(
         "--only",
-        choices=["load", "checkpoints", "move", "training", "process", "packers", "offload", "kernels", "models"],
+        choices=[
+            "load",
+            "checkpoints",
+            "move",
+            "forward",
+            "training",
+            "process",
+            "packers",
+            "offload",
+            "kernels",
+            "models",
+        ],
         help="run one group",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -35,6 +46,7 @@ def main() -> None:
             "training": training.run,
             "process": lambda: process.run(options.repeats),
             "packers": packers.run,
+            "forward": forward.run,
             "move": lambda: move.run(options.scale, options.repeats),
         }
     tokens = (16, 1024) if device.type == "cuda" else (16,)

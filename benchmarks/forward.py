@@ -1,0 +1,55 @@
+"""The forward of one layer: the Python around a matmul that is too small to count, and a layer of FLUX's width."""
+
+from functools import partial
+
+import torch
+from optimum import quanto
+from torch import nn
+
+import qrepack
+
+from .measuring import Row, faster_than, medians, seconds_of, time_beside
+
+_DEPTH, _ROUNDS = 64, 101
+
+
+def _stock(qtype: str, outputs: int, inputs: int, depth: int) -> nn.ModuleList:
+    layers = nn.ModuleList(nn.Linear(inputs, outputs, dtype=torch.bfloat16) for _ in range(depth))
+    quanto.quantize(layers, weights=qtype)
+    quanto.freeze(layers)
+    return layers.requires_grad_(False)
+
+
+def _seconds_per_layer(layers: nn.ModuleList) -> float:
+    inputs = torch.ones(1, layers[0].in_features, dtype=torch.bfloat16)
+    with torch.no_grad():
+        return seconds_of(lambda: [layer(inputs) for layer in layers]) / len(layers)
+
+
+def _python_time(qtype: str) -> list[Row]:
+    models = {name: _stock(qtype, 16, 256, _DEPTH) for name in ("quanto", "resident", "offloaded", "uploaded")}
+    qrepack.to_device(models["resident"], "cpu")
+    with qrepack.offload(models["offloaded"], "cpu"), qrepack.offload(models["uploaded"], "cpu", max_memory="16kB"):
+        times = medians({name: partial(_seconds_per_layer, model) for name, model in models.items()}, _ROUNDS)
+    cases = {"resident": "resident", "offloaded": "offloaded", "uploaded": "offloaded and uploaded for each call"}
+    return [
+        time_beside(f"{qtype} forward, 16 x 256, {what}", times[name], "quanto", times["quanto"])
+        for name, what in cases.items()
+    ]
+
+
+def _wide_layer(qtype: str) -> list[Row]:
+    models = {name: _stock(qtype, 3072, 3072, 1) for name in ("quanto", "qrepack")}
+    models["dense"] = nn.ModuleList([nn.Linear(3072, 3072, dtype=torch.bfloat16)])
+    qrepack.to_device(models["qrepack"], "cpu")
+    times = medians({name: partial(_seconds_per_layer, model) for name, model in models.items()}, _ROUNDS // 5)
+    what = f"{qtype} forward, 3072 x 3072, one token"
+    return [
+        faster_than(what, times["qrepack"], "quanto", times["quanto"]),
+        time_beside(what, times["qrepack"], "dense", times["dense"]),
+    ]
+
+
+def run() -> list[Row]:
+    rows = [row for qtype in ("qint4", "qint8") for row in _python_time(qtype)]
+    return rows + [row for qtype in ("qfloat8", "qint2") for row in _wide_layer(qtype)]
