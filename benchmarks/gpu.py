@@ -19,7 +19,9 @@ def _tensors_of(model: nn.Module) -> list[Tensor]:
     tensors = []
     for tensor in [*model.parameters(), *model.buffers()]:
         tensors += (
-            PackedWeight.from_quanto(tensor)._tensors() if isinstance(tensor, quanto.QTensor) else [tensor.detach()]
+            PackedWeight.from_quanto(tensor)._weight.tensors()
+            if isinstance(tensor, quanto.QTensor)
+            else [tensor.detach()]
         )
     return tensors
 

@@ -19,7 +19,7 @@ import qrepack
 from qrepack._bench import presets, steps
 from qrepack._bench.measure import Settings, measure
 from qrepack._bench.steps import Step, Task
-from qrepack._quanto.stock import compile_unpacking
+from qrepack._bench.stock import compile_unpacking
 
 from .measuring import Row, faster_than, time_beside
 

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from ._checkpoint.load import load
     from ._checkpoint.pretrained import from_pretrained
     from ._checkpoint.save import save
-    from ._loading.report import LoadReport
-    from ._loading.requantize import requantize
+    from ._integrations.optimizations import disable_optimizations
+    from ._integrations.patch import patch, unpatch
+    from ._model.move import to_device
+    from ._model.report import LoadReport
+    from ._model.requantize import requantize
+    from ._model.widen import widen
     from ._offload.offload import offload
-    from ._patching import patch, unpatch
-    from ._quanto.moves import to_device
-    from ._quanto.optimizations import disable_optimizations
-    from ._quanto.packed_weight import PackedWeight
-    from ._widening import widen
+    from ._tensor.packed_weight import PackedWeight
 
 __version__ = "0.1.0"
 
@@ -41,18 +41,18 @@ __all__ = [
 
 # Imported on first use, since torch and quanto take seconds and the command line's help needs neither.
 _HOMES = {
-    "LoadReport": "._loading.report",
-    "PackedWeight": "._quanto.packed_weight",
-    "disable_optimizations": "._quanto.optimizations",
+    "LoadReport": "._model.report",
+    "PackedWeight": "._tensor.packed_weight",
+    "disable_optimizations": "._integrations.optimizations",
     "from_pretrained": "._checkpoint.pretrained",
     "load": "._checkpoint.load",
     "offload": "._offload.offload",
-    "patch": "._patching",
-    "requantize": "._loading.requantize",
+    "patch": "._integrations.patch",
+    "requantize": "._model.requantize",
     "save": "._checkpoint.save",
-    "to_device": "._quanto.moves",
-    "unpatch": "._patching",
-    "widen": "._widening",
+    "to_device": "._model.move",
+    "unpatch": "._integrations.patch",
+    "widen": "._model.widen",
 }
 
 if not TYPE_CHECKING:

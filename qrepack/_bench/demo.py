@@ -13,7 +13,7 @@ from .._checkpoint.json_files import write_json
 from .._checkpoint.load import load
 from .._checkpoint.location import locate
 from .._errors import QRepackError
-from .._quanto.optimizations import disable_optimizations
+from .._integrations.optimizations import disable_optimizations
 from .subject import Subject, from_checkpoint
 
 HUB_MODEL = "google/flan-t5-base"

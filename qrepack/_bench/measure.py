@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from .._errors import QRepackError
-from .._quanto.stored_weights import BYTE_CODES
+from .._tensor.stored import BYTE_CODES
 from .steps import Step, Task
 from .subject import Subject
 from .trials import Trial, run_trial, set_page_cache

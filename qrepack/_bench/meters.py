@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from .._checkpoint.tensors import StoredTensors
 from .._core import native
 from .._core.transfer import StagedUpload, Transfer
-from .._quanto.deferred import deferred_state_dict
-from .._quanto.stock import LOAD_PHASES
+from .._tensor.deferred import deferred_state_dict
 from . import steps
+from .stock import LOAD_PHASES
 
 _PHASES = {
     "qrepack": [

@@ -12,8 +12,8 @@ from .._checkpoint.file_names import QUANTO_MAP
 from .._checkpoint.json_files import write_json
 from .._checkpoint.weight_files import Header
 from .._core.formats import PLAIN
-from .._quanto.qmodules import QTYPE_NAMES, group_size_for
-from .._quanto.stored_weights import ACTIVATION_SCALES, WeightSpec
+from .._model.qmodules import QTYPE_NAMES, group_size_for
+from .._tensor.stored import ACTIVATION_SCALES, WeightSpec
 from .subject import Layer, Subject
 
 Shapes = tuple[dict[str, Layer], dict[str, Header]]

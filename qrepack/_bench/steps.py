@@ -15,10 +15,10 @@ from .._checkpoint.load import load
 from .._checkpoint.save import save
 from .._checkpoint.weight_files import open_weight_file
 from .._core.devices import CPU
+from .._integrations.optimizations import disable_optimizations
+from .._model.move import to_device
 from .._offload.offload import offload, smallest_budget
-from .._quanto.moves import to_device
-from .._quanto.optimizations import disable_optimizations
-from .._quanto.stock import leave_and_enter_layouts, make_stock
+from .stock import leave_and_enter_layouts, make_stock
 from .subject import Subject
 
 

@@ -13,8 +13,8 @@ from .._checkpoint.location import Location, PathLike
 from .._checkpoint.survey import StoredWeight, Survey
 from .._checkpoint.weight_files import Header
 from .._errors import CheckpointError
-from .._quanto.qmodules import group_size_for
-from .._quanto.stored_weights import ACTIVATION_SCALES, tensor_key
+from .._model.qmodules import group_size_for
+from .._tensor.stored import ACTIVATION_SCALES, tensor_key
 
 
 class Layer(NamedTuple):

@@ -16,9 +16,9 @@ from torch import nn
 
 from .._core.devices import CPU, describe
 from .._errors import QRepackError, QRepackWarning
-from .._quanto.stock import compile_unpacking
 from .meters import checksums_of, peak_memory, phases_of, sample_outputs
 from .steps import Step, Task
+from .stock import compile_unpacking
 
 
 @dataclass

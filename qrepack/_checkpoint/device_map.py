@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from .._core.devices import CPU, META, DeviceLike, resolve_device
 from .._core.weight import Weight
 from .._errors import CheckpointError, QRepackError
-from .._loading.complaints import some
-from .._loading.placement import Placement
-from .._loading.plans import GroupPlan
-from .._loading.slots import Slot
-from .._loading.source import Source
-from .._loading.wrappers import bare_name, unwrapped
-from .._quanto.deferred import deferred_weights
-from .._quanto.stored_weights import SHIFT
+from .._model.complaints import some
+from .._model.placement import Placement
+from .._model.plans import GroupPlan
+from .._model.slots import Slot
+from .._model.source import Source
+from .._model.wrappers import bare_name, unwrapped
+from .._tensor.deferred import deferred_weights
+from .._tensor.stored import SHIFT
 from .disk import OffloadedWeights
 from .location import PathLike
 

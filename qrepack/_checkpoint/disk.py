@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core.weight import Weight
 from .._errors import CheckpointError
-from .._quanto.tensors import build, inference
+from .._tensor.tensor import build, inference
 from .location import PathLike
 
 
@@ -28,8 +28,8 @@ class OffloadedWeights(Mapping[str, Tensor]):
 
     def leave_on_disk(self, key: str, stored: Weight | Tensor) -> None:
         if self._folder is not None:
-            copies = self._copied(stored._tensors() if isinstance(stored, Weight) else [stored], self._folder)
-            stored = stored._holding(copies) if isinstance(stored, Weight) else copies[0]
+            copies = self._copied(stored.tensors() if isinstance(stored, Weight) else [stored], self._folder)
+            stored = stored.with_tensors(copies) if isinstance(stored, Weight) else copies[0]
         self._mapped[key] = stored
 
     def _copied(self, tensors: list[Tensor], folder: PathLike) -> list[Tensor]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from .._errors import CheckpointError
-from .._loading.complaints import some
+from .._model.complaints import some
 
 TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 QUANTO_MAP, CONFIG, GENERATION_CONFIG = "quanto_qmap.json", "config.json", "generation_config.json"

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from .._errors import CheckpointError, warn
-from .._loading.weightless import weightless
-from .._loading.wrappers import is_instance_of
-from .._quanto.stored_weights import ACTIVATION_SCALES, SCALE
+from .._model.weightless import weightless
+from .._model.wrappers import is_instance_of
+from .._tensor.stored import ACTIVATION_SCALES, SCALE
 from .file_names import CONFIG, DIFFUSERS_STEM, GENERATION_CONFIG, TRANSFORMERS_STEM
 from .json_files import read_json
 from .tensors import StoredTensors

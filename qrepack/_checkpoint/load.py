@@ -5,13 +5,13 @@ from typing import Any
 from torch import nn
 
 from .._core.devices import DeviceLike
-from .._loading.names import Names
-from .._loading.placement import Placement
-from .._loading.report import LoadReport
-from .._loading.requantize import fill_model
-from .._loading.source import Source
-from .._quanto.moves import module_inside
-from .._quanto.qmodules import is_qmodule
+from .._model.move import module_inside
+from .._model.names import Names
+from .._model.placement import Placement
+from .._model.qmodules import is_qmodule
+from .._model.report import LoadReport
+from .._model.requantize import fill_model
+from .._model.source import Source
 from .device_map import DeviceMap, MaxMemory, choose_placement
 from .location import PathLike, locate
 from .maps import derive_map, find_map, require_quanto

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from .._errors import CheckpointError
-from .._loading.quantization_map import parse_map
-from .._quanto.qmodules import Quantization, is_qmodule, quantization_of
-from .._quanto.stored_weights import ACTIVATION_SCALES, BYTE_CODES, PACKED_CODES, SCALE, tensor_key
+from .._model.qmodules import Quantization, is_qmodule, quantization_of
+from .._model.quantization_map import parse_map
+from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, PACKED_CODES, SCALE, tensor_key
 from .file_names import map_names
 from .json_files import read_json
 from .location import PathLike

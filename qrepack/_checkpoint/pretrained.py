@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.devices import DeviceLike
-from .._loading.wrappers import is_instance_of
+from .._model.wrappers import is_instance_of
 from .device_map import DeviceMap, MaxMemory, choose_placement
 from .libraries import build_empty
 from .load import load_tensors

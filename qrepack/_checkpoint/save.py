@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from .._core.devices import CPU
 from .._errors import CheckpointError, warn
-from .._loading.adapters import has_adapters
-from .._loading.slots import declared_ties, identity
-from .._loading.wrappers import bare_name, unwrapped
-from .._quanto.deferred import deferred_state_dict
-from .._quanto.moves import module_inside
-from .._quanto.qmodules import is_qmodule, quantization_of
-from .._quanto.stored_weights import tensor_key
+from .._model.adapters import has_adapters
+from .._model.move import module_inside
+from .._model.qmodules import is_qmodule, quantization_of
+from .._model.slots import declared_ties, identity
+from .._model.wrappers import bare_name, unwrapped
 from .._sizes import parse_size
+from .._tensor.deferred import deferred_state_dict
+from .._tensor.stored import tensor_key
 from .file_names import QUANTO_MAP
 from .folder import replace_files
 from .json_files import write_json

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._errors import CheckpointError
-from .._loading.quantization_map import parse_map
+from .._model.quantization_map import parse_map
 from .file_names import QUANTO_MAP, choose_entry, is_index, is_weights, is_written_by_save, map_names
 from .folder import Folder
 from .index import read_index

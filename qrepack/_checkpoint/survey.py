@@ -11,8 +11,8 @@ from torch import nn
 from .._core.choice import DeviceTraits, WeightTraits, format_or_reason
 from .._core.devices import CPU, describe, expected_of_nvidia
 from .._errors import CheckpointError
-from .._loading.names import Names
-from .._quanto.stored_weights import BYTE_CODES, PACKED_CODES, SCALE, SHIFT, tensor_key
+from .._model.names import Names
+from .._tensor.stored import BYTE_CODES, PACKED_CODES, SCALE, SHIFT, tensor_key
 from .file_names import CONFIG
 from .libraries import build_empty, class_named_by, read_config
 from .location import Location, PathLike

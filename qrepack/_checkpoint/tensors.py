@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 from .._core import native
 from .._errors import CheckpointError
-from .._loading.complaints import some
-from .._loading.source import Streamable
+from .._model.complaints import some
+from .._model.source import Streamable
 from .file_names import is_index
 from .index import read_index
 from .location import Location
@@ -118,7 +118,7 @@ class _Stream:
     """A second thread has the next window read from the disk, while the load repacks this one."""
 
     def __init__(self, tensors: StoredTensors, windows: list[list[str]], worker: ThreadPoolExecutor, bar: Any) -> None:
-        self._tensors, self._windows, self._worker, self._bar = tensors, windows, worker, bar
+        self.tensors, self._windows, self._worker, self._bar = tensors, windows, worker, bar
         self._window_of = {key: number for number, keys in enumerate(windows) for key in keys}
         self._started: list[dict[str, Tensor]] = []
 
@@ -136,7 +136,7 @@ class _Stream:
 
     def _open(self, keys: list[str]) -> dict[str, Tensor]:
         readers: dict[WeightFile, Reader] = {}
-        tensors = {key: self._tensors.read(key, readers) for key in keys}
+        tensors = {key: self.tensors.read(key, readers) for key in keys}
         self._worker.submit(_read_ahead, list(filter(_is_worth_reading_ahead, tensors.values())))
         return tensors
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from .._errors import CheckpointError, QRepackWarning
-from .._loading.complaints import some
-from .._loading.names import Names
-from .._loading.placement import Placement
-from .._loading.requantize import fill_model
-from .._loading.source import Source
-from .._quanto.stored_weights import ACTIVATION_SCALES, BYTE_CODES, PACKED_CODES, SCALE, SCALE_DTYPES, SHIFT
+from .._model.complaints import some
+from .._model.names import Names
+from .._model.placement import Placement
+from .._model.requantize import fill_model
+from .._model.source import Source
+from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, PACKED_CODES, SCALE, SCALE_DTYPES, SHIFT
 from .location import Location, PathLike
 from .maps import derive_map, stored_qtypes, without_wrappers
 from .survey import Survey

@@ -8,12 +8,12 @@ from .._bench import demo, presets
 from .._bench.measure import Settings, measure
 from .._bench.report import lines_of, new_figure, plot
 from .._bench.steps import STEPS
+from .._bench.stock import compile_unpacking
 from .._bench.subject import Subject, from_checkpoint
 from .._checkpoint.json_files import write_json
 from .._checkpoint.location import locate
 from .._core.devices import resolve_device
 from .._errors import QRepackError
-from .._quanto.stock import compile_unpacking
 
 _DEFAULT_SCALE, _FALLBACK_SCALE = 0.1, 0.01
 

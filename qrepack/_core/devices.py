@@ -7,8 +7,8 @@ import torch
 
 from .._errors import QRepackError
 from .choice import DeviceTraits
+from .first_use import check_cpu, check_cuda
 from .formats import TINYGEMM_CUDA
-from .verification import check_cpu, check_cuda
 
 DeviceLike = torch.device | str | int
 CPU, META = torch.device("cpu"), torch.device("meta")

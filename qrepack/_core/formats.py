@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from .._errors import LayoutError
 from .native import lib
+
+Layout = Literal["plain", "tinygemm_cpu", "tinygemm_cuda", "awq", "marlin", "marlin8"]
 
 _CODE_DTYPES = {
     "qint8": torch.int8,
@@ -20,9 +22,9 @@ _BITS = {"qint2": 2, "qint4": 4, **dict.fromkeys(_CODE_DTYPES, 8)}
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """Each exists once, in FORMATS."""
+    """A layout together with its qtype and parameters. Each exists once, in FORMATS, so `is` compares them."""
 
-    layout: str
+    layout: Layout
     qtype: str
     multiples: tuple[int, int] = (1, 1)  # Of the output and input features.
     variant: str | None = None

@@ -49,20 +49,20 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
     return data
 
 
-def requantized(weight: Weight, values: Tensor, before: Tensor | None) -> Weight:
+def with_values(weight: Weight, values: Tensor, before: Tensor | None) -> Weight:
     """A plain weight like `weight`. Groups that equal those of `before`, its dequantized form, keep their bits."""
-    new = quantized(values, weight.qtype, weight.group_size, weight._traits().zero_points, weight._activation_qtype)
-    new = replace(new, _stride=weight._stride)
+    new = quantized(values, weight.qtype, weight.group_size, weight.traits().zero_points, weight.activation_qtype)
+    new = replace(new, stride=weight.stride)
     if before is None or values.is_meta:
         return new
     kept = (values == before).reshape(new.scale.numel(), -1).all(1).view_as(new.scale)
     if not kept.any() or (old := weight.repack("plain")).scale.shape != kept.shape:
         return new
-    bits = weight._format.bits
+    bits = weight.format.bits
     mask = _packed(kept.to(torch.uint8) * (2**bits - 1), bits)
     data = (old.data.view(torch.uint8) & mask | new.data.view(torch.uint8) & ~mask).view(new.data.dtype)
-    return new._holding(
-        [data, *(torch.where(kept, *pair) for pair in zip(old._tensors()[1:], new._tensors()[1:], strict=True))]
+    return new.with_tensors(
+        [data, *(torch.where(kept, *pair) for pair in zip(old.tensors()[1:], new.tensors()[1:], strict=True))]
     )
 
 

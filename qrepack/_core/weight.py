@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from .._errors import LayoutError
 from . import native, ops
@@ -23,40 +22,29 @@ _BLOCKING = Transfer()
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight:
-    """The part of `PackedWeight` that knows nothing of quanto."""
+    """The whole state of a quantized weight. It knows nothing of quanto, and never changes."""
 
     data: Tensor
     scale: Tensor
     shift: Tensor | None
     shape: torch.Size
     group_size: int | None
-    _format: Format
-    _stride: tuple[int, ...]
-    _activation_qtype: str | None = None
-    # The plain layout's shifts, kept while the layout's own form of them cannot be inverted.
-    _original_shift: Tensor | None = None
+    format: Format
+    stride: tuple[int, ...]
+    activation_qtype: str | None = None
+    # These are the plain layout's shifts, kept while the layout's own form of them cannot be inverted.
+    original_shift: Tensor | None = None
 
     @property
     def layout(self) -> str:
-        return self._format.layout
-
-    @property
-    def variant(self) -> str | None:
-        """Of tinygemm_cpu."""
-        return self._format.variant
-
-    @property
-    def inner_k_tiles(self) -> int | None:
-        """Of tinygemm_cuda."""
-        return self._format.inner_k_tiles
+        return self.format.layout
 
     @property
     def qtype(self) -> str:
-        return self._format.qtype
+        return self.format.qtype
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of the scales, and of the dequantized weight."""
         return self.scale.dtype
 
     @property
@@ -65,118 +53,87 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors())
+        return sum(tensor.nbytes for tensor in self.tensors())
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._format.key}, {list(self.shape)}, {self.dtype}, {self.device})"
+    def describe(self, class_name: str = "Weight") -> str:
+        return f"{class_name}({self.format.key}, {list(self.shape)}, {self.dtype}, {self.device})"
 
-    def repack(self, layout: str, *, variant: str | None = None, inner_k_tiles: int | None = None) -> Self:
-        """This weight in another layout, on the same device.
+    __repr__ = describe
 
-        tinygemm_cpu takes `variant`, by default the one that torch runs. tinygemm_cuda takes `inner_k_tiles` (2).
-        """
-        return self._converted(self._find_format(layout, variant, inner_k_tiles), self.device)
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (self.data, self.scale, self.shift, self.original_shift) if tensor is not None]
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Weight":
+        """Return the same weight over replacements for its `tensors()`."""
+        data, scale, *shifts = tensors
+        shift = None if self.shift is None else shifts[0]
+        return self._with(self.format, data, scale, shift, None if self.original_shift is None else shifts[-1])
+
+    def plain_shift(self) -> Tensor | None:
+        """Return the shifts as the plain layout has them, or None if they would have to be computed."""
+        return self.shift if self.format is self.format.plain else self.original_shift
+
+    def traits(self) -> WeightTraits:
+        shift = self.plain_shift()
+        zero_points = shift is not None and not shift.is_floating_point()
+        has_activations = self.activation_qtype is not None
+        return WeightTraits(self.qtype, self.shape, self.group_size, self.dtype, zero_points, has_activations)
+
+    def groups(self) -> int:
+        """Count the groups in a row."""
+        return 1 if self.group_size is None else max(1, math.prod(self.shape[1:]) // self.group_size)
+
+    def format_for(self, device: torch.device) -> Format:
+        """Choose the format that the device wants for this weight."""
+        return choose_format(self.traits(), describe(device)) if optimizations_enabled() else self.format.plain
+
+    def repack(self, layout: str, *, variant: str | None = None, inner_k_tiles: int | None = None) -> "Weight":
+        return self.converted(self._find_format(layout, variant, inner_k_tiles), self.device)
 
     def to(
         self, device: DeviceLike, layout: str | None = None, *, non_blocking: bool = False, copy: bool = False
-    ) -> Self:
-        """This weight on a device, in `layout` or else in the one that the device wants.
-
-        With `copy`, the result never shares memory with this weight.
-        """
+    ) -> "Weight":
         device = resolve_device(device)
-        format = self._wanted_by(device) if layout is None else self._find_format(layout)
-        return self._converted(format, device, copy, Transfer(non_blocking))
+        format = self.format_for(device) if layout is None else self._find_format(layout)
+        return self.converted(format, device, copy, Transfer(non_blocking))
+
+    def cast(self, dtype: torch.dtype | None) -> "Weight":
+        """Convert the scales and shifts to a dtype. If that changes them, the result is in the plain layout."""
+        if dtype in (None, self.dtype):
+            return self
+        plain = self.repack("plain")
+        data, *sides = plain.tensors()
+        return plain.with_tensors([data, *(side.to(dtype) if side.is_floating_point() else side for side in sides)])
+
+    def empty_like(self, device: torch.device) -> "Weight":
+        """Allocate a weight like this one, in the layout that the device wants, with arbitrary values."""
+        shapes = self.converted(self.format_for(resolve_device(device)), META)
+        return shapes.with_tensors(torch.empty_like(tensor, device=device) for tensor in shapes.tensors())
 
     def dequantize(self) -> Tensor:
-        """The weight's values. Every layout gives the same bits."""
-        format = self._format
+        format = self.format
         if not (self._suits_kernels() and describe(self.device).has_qrepack_kernels):
-            plain = self._converted(format.plain, self.device)
+            plain = self.converted(format.plain, self.device)
             if plain.shift is None:
                 return dequantize_bytes(plain.data, plain.scale)
-            rows = self.shape[0] * self._groups()
+            rows = self.shape[0] * self.groups()
             return dequantize_bits(plain.data, format.bits, rows, plain.scale, plain.shift).reshape(self.shape)
-        n, groups = self.shape[0], self._groups()
+        n, groups = self.shape[0], self.groups()
         k = math.prod(self.shape[1:])
         if format is format.plain and n * format.bits % 8:  # Its bytes pair groups, not whole rows.
             n, k, groups = n * groups, k // groups, 1
-        scale, shift = self._scales_in(format.plain)
+        scale, shift = self.scales_in(format.plain)
         return ops.dequantize(self.data, format.key, scale, shift, n, k, groups).view(self.shape)
 
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (self.data, self.scale, self.shift, self._original_shift) if tensor is not None]
-
-    def _holding(self, tensors: Iterable[Tensor]) -> Self:
-        """The same weight over replacements for `_tensors()`."""
-        data, scale, *shifts = tensors
-        shift = None if self.shift is None else shifts[0]
-        return self._with(self._format, data, scale, shift, None if self._original_shift is None else shifts[-1])
-
-    def _with(self, format: Format, data: Tensor, scale: Tensor, shift: Tensor | None, original: Tensor | None) -> Self:
-        cls = type(self)
-        return cls(
-            data, scale, shift, self.shape, self.group_size, format, self._stride, self._activation_qtype, original
-        )
-
-    def _cast(self, dtype: torch.dtype | None) -> Self:
-        """Plain, unless nothing changes."""
-        if dtype in (None, self.dtype):
-            return self
-        data, *sides = self._converted(self._format.plain, self.device)._tensors()
-        scale, *shifts = (side.to(dtype) if side.is_floating_point() else side for side in sides)
-        return self._with(self._format.plain, data, scale, next(iter(shifts), None), None)
-
-    def _empty(self, device: torch.device) -> Self:
-        """A weight like this one, in the layout that the device wants, with arbitrary values."""
-        shapes = self._converted(self._wanted_by(resolve_device(device)), META)
-        return shapes._holding(torch.empty_like(tensor, device=device) for tensor in shapes._tensors())
-
-    def _plain_shift(self) -> Tensor | None:
-        """The shifts as the plain layout has them, if they are at hand."""
-        return self.shift if self._format is self._format.plain else self._original_shift
-
-    def _traits(self) -> WeightTraits:
-        shift = self._plain_shift()
-        zero_points = shift is not None and not shift.is_floating_point()
-        has_activations = self._activation_qtype is not None
-        return WeightTraits(self.qtype, self.shape, self.group_size, self.dtype, zero_points, has_activations)
-
-    def _groups(self) -> int:
-        return 1 if self.group_size is None else max(1, math.prod(self.shape[1:]) // self.group_size)
-
-    def _suits_kernels(self) -> bool:
-        if self._format is not self._format.plain:
-            return True
-        # quanto gives a weight of one row a scale per column, or a single one.
-        if self.scale.numel() != self.shape[0] * self._groups() or self.dtype not in native.FLOAT_TYPES:
-            return False
-        if self.shift is None:  # Unpacked codes pass their memory format on to their values.
-            return self._format.has_kernels and self.data.ndim == 2 and self.data.is_contiguous()
-        return self.shift.numel() == self.scale.numel() and self.shift.dtype in (self.dtype, torch.uint8)
-
-    def _wanted_by(self, device: torch.device) -> Format:
-        return choose_format(self._traits(), describe(device)) if optimizations_enabled() else self._format.plain
-
-    def _find_format(self, layout: str, variant: str | None = None, inner_k_tiles: int | None = None) -> Format:
-        if layout == "tinygemm_cpu" and variant is None:
-            if (local := describe(CPU).tinygemm) is None:
-                raise LayoutError("No variant of tinygemm_cpu matches this torch. Keep the weight plain, or name one.")
-            variant = local.variant
-        format = find_format(layout, self.qtype, variant, inner_k_tiles)
-        if format is not format.plain and (reason := why_not_held(format, self._traits())):
-            raise LayoutError(f"The {layout} layout cannot hold this weight: {reason}. Keep it plain.")
-        return format
-
-    def _converted(
+    def converted(
         self, format: Format, device: torch.device, copy: bool = False, transfer: Transfer = _BLOCKING
-    ) -> Self:
-        """Crosses to another device once, and repacks on the faster side."""
+    ) -> "Weight":
+        """Bring the weight into a format and onto a device. It crosses once, and is repacked on the faster side."""
         if isinstance(self.data, Streamed) and device.type in ("cpu", "meta"):
-            # A copy, because a write to an offloaded weight reuses its place on the host.
-            return self._holding(map(on_host, self._tensors()))._converted(format, device, True, transfer)
+            # It is copied, because a write to an offloaded weight reuses its place on the host.
+            return self.with_tensors(map(on_host, self.tensors())).converted(format, device, True, transfer)
         home = self.device
-        if format is self._format:
+        if format is self.format:
             return self if device == home and not copy else self._sent(device, transfer)
         workplace = _workplace(home, device)
         arrived = self if workplace == home else self._sent(workplace, transfer, to_repack=True)
@@ -188,54 +145,76 @@ class Weight:
         may_share = not copy if arrived is self else transfer.is_keepable
         if may_share:
             return repacked
-        shared = set(map(id, arrived._tensors()))
-        return repacked._holding(native.copy_to(t, device) if id(t) in shared else t for t in repacked._tensors())
+        shared = set(map(id, arrived.tensors()))
+        return repacked.with_tensors(native.copy_to(t, device) if id(t) in shared else t for t in repacked.tensors())
 
-    def _sent(self, device: torch.device, transfer: Transfer, to_repack: bool = False) -> Self:
+    def scales_in(self, format: Format) -> tuple[Tensor, Tensor | None]:
+        """Return the scales and the shifts as another format stores them."""
+        own = self.format
+        if format is own or (format.interleaves_scales and own.interleaves_scales):
+            return self.scale, self.shift
+        shift, shift_format = self.plain_shift(), own.plain
+        is_ready = shift is not None and format is own.plain
+        if shift is None:
+            shift, shift_format = self.scale if own.interleaves_scales else self.shift, own
+        shift_source = (None if is_ready else shift), shift_format.key
+        scale, *shifts = ops.convert_scales(
+            self.scale, own.key, *shift_source, format.key, self.shape[0], self.groups()
+        )
+        return scale, shift if is_ready else next(iter(shifts), None)
+
+    def _with(
+        self, format: Format, data: Tensor, scale: Tensor, shift: Tensor | None, original: Tensor | None
+    ) -> "Weight":
+        return Weight(
+            data, scale, shift, self.shape, self.group_size, format, self.stride, self.activation_qtype, original
+        )
+
+    def _suits_kernels(self) -> bool:
+        if self.format is not self.format.plain:
+            return True
+        # quanto gives a weight of one row a scale per column, or a single one.
+        if self.scale.numel() != self.shape[0] * self.groups() or self.dtype not in native.FLOAT_TYPES:
+            return False
+        if self.shift is None:  # Unpacked codes pass their memory format on to their values.
+            return self.format.has_kernels and self.data.ndim == 2 and self.data.is_contiguous()
+        return self.shift.numel() == self.scale.numel() and self.shift.dtype in (self.dtype, torch.uint8)
+
+    def _find_format(self, layout: str, variant: str | None = None, inner_k_tiles: int | None = None) -> Format:
+        if layout == "tinygemm_cpu" and variant is None:
+            if (local := describe(CPU).tinygemm) is None:
+                raise LayoutError("No variant of tinygemm_cpu matches this torch. Keep the weight plain, or name one.")
+            variant = local.variant
+        format = find_format(layout, self.qtype, variant, inner_k_tiles)
+        if format is not format.plain and (reason := why_not_held(format, self.traits())):
+            raise LayoutError(f"The {layout} layout cannot hold this weight: {reason}. Keep it plain.")
+        return format
+
+    def _sent(self, device: torch.device, transfer: Transfer, to_repack: bool = False) -> "Weight":
         # A CPU kernel waits for no stream, and one reads these bytes next, or in any later `state_dict()`.
-        if device.type == "cpu" and (to_repack or self._format is not self._format.plain):
+        if device.type == "cpu" and (to_repack or self.format is not self.format.plain):
             transfer = _BLOCKING
-        return self._holding(transfer.send(self._tensors(), device, to_repack=to_repack))
+        return self.with_tensors(transfer.send(self.tensors(), device, to_repack=to_repack))
 
-    def _repacked(self, format: Format) -> Self:
-        """Scales and shifts that keep their form are shared with this weight."""
+    def _repacked(self, format: Format) -> "Weight":
+        """Repack on this device. Scales and shifts that keep their form are shared with this weight."""
         n, k = self.shape
-        data = ops.repack(self.data, self._format.key, format.key, n, k)
-        scale, shift = self._scales_in(format)
+        data = ops.repack(self.data, self.format.key, format.key, n, k)
+        scale, shift = self.scales_in(format)
         if format is format.plain:
             return self._with(format, data.view(-1, self.group_size) if self.group_size else data, scale, shift, None)
-        original = self._plain_shift()
+        original = self.plain_shift()
         if format.interleaves_scales:
             if original is None and self.shift is not None:
-                _, original = self._scales_in(format.plain)
+                _, original = self.scales_in(format.plain)
         elif original is not None and original.is_floating_point():
             original = None  # Negation loses nothing.
         return self._with(format, data, scale, shift, original)
 
-    def _scales_in(self, format: Format) -> tuple[Tensor, Tensor | None]:
-        own = self._format
-        if format is own or (format.interleaves_scales and own.interleaves_scales):
-            return self.scale, self.shift
-        shift, shift_format = self._plain_shift(), own.plain
-        is_ready = shift is not None and format is own.plain
-        if shift is None:
-            shift, shift_format = self.scale if own.interleaves_scales else self.shift, own
-        scale, *shifts = ops.convert_scales(
-            self.scale,
-            own.key,
-            None if is_ready else shift,
-            shift_format.key,
-            format.key,
-            self.shape[0],
-            self._groups(),
-        )
-        return scale, shift if is_ready else next(iter(shifts), None)
-
 
 def _workplace(source: torch.device, target: torch.device) -> torch.device:
-    """A GPU with kernels if either side is one, and otherwise the CPU. On `meta` there is nothing to compute."""
+    """Choose where to repack: on a GPU with kernels if either side is one, and otherwise on the CPU."""
     describe(CPU)
-    for device in (target, source):
-        if device.type == "meta":
-            return device
+    if META in (source, target):
+        return META
     return next((side for side in (target, source) if side != CPU and describe(side).has_qrepack_kernels), CPU)

@@ -12,12 +12,12 @@ from typing_extensions import Self
 from .._core.devices import CPU, DeviceLike, resolve_device
 from .._core.streamed import Home, Streamed, on_host
 from .._errors import QRepackError
-from .._quanto.module_methods import give_methods
-from .._quanto.moves import module_inside
-from .._quanto.offloaded import is_streamed
-from .._quanto.qmodules import is_qmodule
-from .._quanto.tensors import inference
+from .._model.module_methods import give_methods
+from .._model.move import module_inside
+from .._model.qmodules import is_qmodule
 from .._sizes import parse_size
+from .._tensor.offloaded import is_streamed
+from .._tensor.tensor import inference
 from .host_memory import HostMemory, aligned
 from .planning import Demand, plan_memory
 from .residents import Item, items_in, sort_out

@@ -11,12 +11,12 @@ from .._core.devices import CPU, META
 from .._core.rebind import become, rebind
 from .._core.streamed import Home, Streamed
 from .._core.weight import Weight
-from .._loading.slots import identity
-from .._quanto.fields import read, why_unreadable
-from .._quanto.moves import move_tensor
-from .._quanto.offloaded import is_streamed
-from .._quanto.tensors import Repackable, adopt, build
-from .._quanto.writes import rebind_weight
+from .._model.move import move_tensor
+from .._model.slots import identity
+from .._tensor.cell import read, why_unreadable
+from .._tensor.offloaded import is_streamed
+from .._tensor.tensor import Repackable, adopt, build
+from .._tensor.writes import rebind_weight
 from .host_memory import aligned, place
 from .planning import blocks_of
 
@@ -36,14 +36,14 @@ class Item:
     def _weight_for(self, device: torch.device, place: torch.device) -> Weight:
         """On `place`, in the device's layout."""
         weight = read(self.tensor, Weight)
-        weight = weight._converted(weight._wanted_by(device), place)
-        if weight._format.interleaves_scales and weight._original_shift is None:  # A write would need room for it.
-            weight = replace(weight, _original_shift=weight._scales_in(weight._format.plain)[1])
+        weight = weight.converted(weight.format_for(device), place)
+        if weight.format.interleaves_scales and weight.original_shift is None:  # A write would need room for it.
+            weight = replace(weight, original_shift=weight.scales_in(weight.format.plain)[1])
         return weight
 
     def parts_on(self, device: torch.device) -> list[Tensor]:
         """Tensors of the sizes that it has on the device."""
-        return [self.tensor] if why_unreadable(self.tensor) else self._weight_for(device, META)._tensors()
+        return [self.tensor] if why_unreadable(self.tensor) else self._weight_for(device, META).tensors()
 
     def _replace(self, value: Tensor) -> None:
         """Parameters keep their identity, since an optimizer may hold them."""
@@ -69,10 +69,10 @@ class Item:
         """Moves its bytes into the block, in the device's layout. Returns the offset after them."""
         weight = None if why_unreadable(self.tensor) else self._weight_for(device, CPU)
         parts = []
-        for part in [self.tensor.detach()] if weight is None else weight._tensors():
+        for part in [self.tensor.detach()] if weight is None else weight.tensors():
             parts.append(Streamed.over(place(block, offset, part).copy_(part), device, new_home()))
             offset += aligned(part.nbytes)
-        self._replace(parts[0] if weight is None else build(weight._holding(parts)))
+        self._replace(parts[0] if weight is None else build(weight.with_tensors(parts)))
         return offset
 
 

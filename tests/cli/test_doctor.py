@@ -1,7 +1,7 @@
 import optimum.quanto
 
 from qrepack._cli.main import main
-from qrepack._core import devices, native, verification
+from qrepack._core import devices, first_use, native
 from tests.support.processes import run_python
 
 
@@ -14,7 +14,7 @@ def test_a_sound_installation(capsys):
 def test_a_failed_check_and_a_foreign_quanto(monkeypatch, capsys):
     monkeypatch.setattr(devices, "_described", {})
     monkeypatch.setattr(native, "_default_isa", native.current_isa())
-    monkeypatch.setattr(verification, "_holds", lambda check: False)
+    monkeypatch.setattr(first_use, "_holds", lambda check: False)
     monkeypatch.setattr(optimum.quanto, "__version__", "9")
     assert main(["doctor"]) == 1
     output = capsys.readouterr().out

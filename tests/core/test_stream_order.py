@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from qrepack._core.devices import CPU
 from qrepack._core.transfer import StagedUpload
-from qrepack._quanto.matmuls import on_default_stream
+from qrepack._tensor.matmuls import on_default_stream
 from tests.support.lazy_streams import LazyStreams
 from tests.support.weights import assert_same_bits
 

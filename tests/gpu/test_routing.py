@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qrepack import QRepackWarning
-from qrepack._core import devices, native, ops, verification
+from qrepack._core import devices, first_use, native, ops
 from tests.support import host_device
 from tests.support.simulated_gpu import TRAITS
 from tests.support.weights import assert_packs_sample, sample
@@ -35,7 +35,7 @@ def test_a_download_that_cpu_kernels_will_read_blocks(simulated):
 @pytest.fixture
 def check(simulated, monkeypatch):
     monkeypatch.setattr(native, "why_cuda_unavailable", lambda device: "")
-    return lambda: verification.check_cuda(simulated, TRAITS)
+    return lambda: first_use.check_cuda(simulated, TRAITS)
 
 
 def test_a_sound_device_passes(check):

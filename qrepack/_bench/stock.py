@@ -1,0 +1,54 @@
+"""Stock quanto, as the benchmark needs it."""
+
+import os
+import shutil
+from typing import Any
+
+import torch
+from optimum.quanto.tensor.packed import PackedTensor
+from optimum.quanto.tensor.weights.tinygemm import TinyGemmPackedTensor
+from torch import nn
+
+from .._errors import QRepackError
+from .._tensor.cell import INNER_TENSORS, LABELS, assemble, plain_through_quanto
+from .._tensor.tensor import Repackable
+
+# The calls in which a load spends its time.
+LOAD_PHASES = [(PackedTensor, "unpack", "unpacking"), (TinyGemmPackedTensor, "pack", "packing")]
+
+
+def compile_unpacking(device: torch.device) -> None:
+    """quanto compiles its kernels on first use, which is no part of a load's time."""
+    if shutil.which("ninja") is None:  # It is installed with quanto, but not on the PATH of an inactive environment.
+        import ninja
+
+        os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", "")])
+    try:
+        for place in {torch.device("cpu"), device}:
+            torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8, device=place), 4)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise QRepackError(
+            f"quanto could not compile its kernels, so there is nothing to compare with: {error!s:.200}. "
+            "Install a C++ compiler, and nvcc for a GPU. qrepack itself needs none."
+        ) from error
+
+
+def make_stock(model: nn.Module) -> None:
+    """Gives a loaded model the tensors that quanto's own load would have built, without its wait."""
+    for module in model.modules():
+        if isinstance(weight := module._parameters.get("weight"), Repackable):
+            names = {*INNER_TENSORS, *LABELS} - {"_original_shift"}
+            fields = {name: value for name, value in weight._fields.items() if name in names}
+            stock = assemble(weight._stock, weight.shape, weight.stride(), weight.dtype, weight.device, **fields)
+            module.weight = nn.Parameter(stock, weight.requires_grad)
+
+
+def leave_and_enter_layouts(model: nn.Module) -> None:
+    """What quanto does on the CPU when a model goes to another device and comes back, with copies for the two trips."""
+
+    def away(tensor: Any) -> Any:
+        is_packed = hasattr(tensor, "_data") and type(tensor._data) not in (torch.Tensor, PackedTensor)
+        return plain_through_quanto(tensor) if is_packed else tensor.to("cpu", copy=True)
+
+    model._apply(away)
+    model._apply(lambda tensor: tensor.to("cpu", copy=True))

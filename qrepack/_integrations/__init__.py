@@ -1,0 +1,1 @@
+"""What adapts qrepack to other libraries, or changes them."""

@@ -1,0 +1,78 @@
+"""PEFT's adapters in a model whose base is loaded or frozen."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import warn
+from .qmodules import is_qmodule
+from .slots import Slot
+from .source import Source
+from .wrappers import adapted_part, is_instance_of
+
+_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
+# With these, a new LoRA leaves the base's outputs as they are.
+_INITIALIZERS = {
+    "lora_A": lambda tensor: nn.init.kaiming_uniform_(tensor, a=math.sqrt(5)),
+    "lora_B": nn.init.zeros_,
+    "lora_embedding_A": nn.init.zeros_,
+    "lora_embedding_B": nn.init.normal_,
+}
+
+
+def _adapter_modules(modules: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Each with the name of its part, such as `lora_A`."""
+    for layer in modules:
+        if adapted_part(layer) == "base_layer":
+            for kind, adapter in layer.named_children():
+                yield from ((kind, module) for module in adapter.modules() if kind != "base_layer")
+
+
+def warn_of_quantized_adapters(model: nn.Module) -> None:
+    kinds = [kind for kind, module in _adapter_modules(model.modules()) if is_qmodule(module) and not module.frozen]
+    if kinds:
+        patterns = sorted({f"*{kind.partition('_')[0]}_*" if "_" in kind else f"*.{kind}.*" for kind in kinds})
+        warn(
+            f"{len(kinds)} layers of the model's adapters are being frozen, and will not train. Pass "
+            f"exclude={patterns[0] if len(patterns) == 1 else patterns!r} to quanto's quantize."
+        )
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(map(adapted_part, model.modules()))
+
+
+def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], source: Source) -> set[Slot]:
+    """The slots of adapters that need nothing from a checkpoint which has no adapters at all.
+
+    Those that are on `meta` get PEFT's initial values, and a trainable copy of a layer gets that layer's.
+    """
+    kinds = {id(module._parameters): kind for kind, module in _adapter_modules(modules.values())}
+    for model in modules.values():
+        if is_instance_of(model, "peft", "PeftModel") and (prompts := model._modules.get("prompt_encoder")):
+            kinds |= {id(module._parameters): "prompt_encoder" for module in prompts.modules()}
+    every_slot = [slot for group in groups for slot in group]
+    slots = [slot for slot in every_slot if id(slot.table) in kinds]
+    copies = [slot for slot in every_slot if ".modules_to_save." in slot.key]
+    if any(key in source for slot in slots + copies for key in (slot.key, *slot.frozen_keys())):
+        return set()
+    for slot in copies:
+        if (original := _COPY.sub(".original_module.", slot.key)) in source:
+            source.duplicate(original, slot.key)
+    for slot in slots:
+        if slot.skeleton.is_meta and (initialize := _INITIALIZERS.get(kinds[id(slot.table)])):
+            values: Tensor = initialize(torch.empty_like(slot.skeleton, device="cpu"))
+            slot.skeleton = nn.Parameter(values, slot.skeleton.requires_grad)
+    return {slot for slot in slots if not slot.skeleton.is_meta and not _depends_on_base(slot, kinds, modules)}
+
+
+def _depends_on_base(slot: Slot, kinds: dict[int, str], modules: dict[str, nn.Module]) -> bool:
+    """DoRA's magnitudes, and initializations such as PiSSA, were computed from the weights that the load replaces."""
+    if kinds[id(slot.table)] == "lora_magnitude_vector":
+        return True
+    configs = vars(modules[""]).get("peft_config") or getattr(modules.get("base_model"), "peft_config", {})
+    starts = (getattr(config, "init_lora_weights", True) for config in configs.values())
+    return any(start not in (True, False, "gaussian", "orthogonal") for start in starts)

@@ -1,0 +1,68 @@
+"""What a load says when the checkpoint and the model do not match."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+
+from .._errors import CheckpointError, warn
+from .._tensor.offloaded import is_streamed, offloading_hooks
+from .plans import GroupPlan
+from .source import Source
+
+_LISTED = 5
+
+
+def some(items: Iterable[str]) -> str:
+    listed = list(items)
+    rest = len(listed) - _LISTED
+    return ", ".join(map(str, listed[:_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _complain(strict: bool, message: str) -> None:
+    if strict:
+        raise CheckpointError(
+            f"{message} Use the model configuration and the quantization map that the checkpoint was saved with, or "
+            "pass strict=False to load the rest."
+        )
+    warn(message)
+
+
+def complain_of_unmatched(unmatched: Mapping[str, str], strict: bool) -> None:
+    if unmatched:
+        entries = some(f"{found} at {name!r}" for name, found in unmatched.items())
+        _complain(strict, f"Expected a quantizable module for each entry of the quantization map, found {entries}.")
+
+
+def complain_of_missing(missing_keys: list[str], plans: list[GroupPlan], source: Source, strict: bool) -> None:
+    if not missing_keys:
+        return
+    message = f"Expected these keys in the checkpoint, found them missing: {some(missing_keys)}."
+    if any("lora_" in key or ".modules_to_save." in key for key in missing_keys):
+        message += " Adapters that start from the base's weights must be added after the base is loaded."
+    if strict:
+        wanted = {source.origins.get(key, key) for plan in plans for keys in plan.stored.values() for key in keys}
+        spare = [key for key in source.unread_keys() if key not in wanted]
+        message += f" It has these, which nothing uses: {some(spare)}." if spare else ""
+    elif on_meta := [slot.key for plan in plans for slot in plan.missing if slot.skeleton.is_meta]:
+        message += f" These had no values, and are filled with NaN (integers with 0): {some(on_meta)}."
+    else:
+        message += " The model keeps the values that it had for them."
+    _complain(strict, message)
+
+
+def refuse_offloaded(modules: Mapping[str, nn.Module], plans: list[GroupPlan]) -> None:
+    """Their next upload would bring the old values back, or the new ones would stay on the device."""
+    names = [name for name, module in modules.items() if offloading_hooks(module)]
+    names += [slot.key for plan in plans for slot in plan.stored if is_streamed(slot.skeleton)]
+    if names:
+        raise CheckpointError(f"The model is offloaded ({some(names)}). Load it before offloading it.")
+
+
+def warn_of_quantized_donors(plans: list[GroupPlan], source: Source) -> None:
+    for plan in plans:
+        for slot, donor in plan.borrowed.items():
+            if slot.spec is None and donor.key not in source:
+                warn(
+                    f"{slot.key} is tied to {donor.key}, which the checkpoint holds only quantized, so it is quantized "
+                    "too. If it was a float tensor in the saved model, save it as well."
+                )

@@ -1,0 +1,152 @@
+"""Builds the tensors of each group of tied slots, once, on the target device."""
+
+from collections import Counter
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from .._core.transfer import Transfer, transfer_for_load
+from .._core.weight import Weight
+from .._tensor.cell import QUANTIZED_WEIGHTS, read, why_unreadable
+from .._tensor.equality import same_bytes, same_stored_weight
+from .._tensor.tensor import as_parameter, wrap
+from .move import move_tensor
+from .placement import Placement
+from .plans import GroupPlan
+from .slots import Slot
+from .source import Source
+from .stored import check_frozen, take_stored
+
+
+class Filler:
+    """Collects the new tensors. The model gets none of them before `commit`."""
+
+    def __init__(self, source: Source, placement: Placement, stack: ExitStack) -> None:
+        """All tensors have arrived on their devices when `stack` closes."""
+        self._source, self._placement, self._stack = source, placement, stack
+        self._transfers: dict[torch.device, Transfer] = {}
+        self._values: dict[Slot, Tensor] = {}
+        self.layouts: dict[str, str] = {}
+        self.bytes = 0
+
+    def fill(self, plan: GroupPlan) -> None:
+        found: dict[Slot, Weight | Tensor] = {}
+        for slot in plan.stored:
+            stored = take_stored(slot, self._source, self._device_of(slot))
+            # Tied tensors that were saved with different values had been untied, and stay so.
+            if twin := next((other for other, value in found.items() if _same(value, stored)), None):
+                self._share(slot, twin)
+            else:
+                self._build(slot, stored)
+            found[slot] = stored
+        for slot, donor in plan.borrowed.items():
+            self._share(slot, donor)
+            found[slot] = found[donor]
+        for slot, stored in found.items():
+            if self._device_of(slot).type == "meta":
+                self._placement.leave(slot.key, stored)
+        kept: dict[int, Slot] = {}
+        for slot in plan.missing:
+            self._source.skip(slot.frozen_keys())  # The rest of an incomplete weight is not unexpected.
+            if (twin := kept.setdefault(id(slot.skeleton), slot)) is slot:
+                self._keep(slot)
+            else:
+                self._share(slot, twin)
+
+    def commit(self) -> None:
+        for slot, value in self._values.items():
+            slot.table[slot.name] = value
+
+    def restore_trainable_identities(self) -> None:
+        """An optimizer or DDP may hold these Parameters. It cannot be undone, so it comes last."""
+        sharers: dict[int, list[Slot]] = {}
+        for slot, value in self._values.items():
+            if (
+                value.requires_grad
+                and type(value) is type(slot.skeleton) is nn.Parameter
+                and slot.table[slot.name] is value
+            ):
+                sharers.setdefault(id(slot.skeleton), []).append(slot)
+        uses, old_uses = Counter(map(id, self._values.values())), Counter(id(slot.skeleton) for slot in self._values)
+        for slots in sharers.values():
+            old, new = slots[0].skeleton, self._values[slots[0]]
+            is_whole_tie = uses[id(new)] == len(slots) == old_uses[id(old)]
+            if is_whole_tie and old is not new and (old.device, old.dtype) == (new.device, new.dtype):
+                old.data = new.data
+                for slot in slots:
+                    slot.table[slot.name] = old
+
+    def replacements(self) -> dict[int, Tensor]:
+        """The new tensors, by the id of the skeleton's."""
+        return {id(slot.skeleton): value for slot, value in self._values.items()}
+
+    def new_dtype(self) -> torch.dtype | None:
+        """The dtype that the checkpoint gave the first quantized weight, if the skeleton had another."""
+        slot = next((slot for slot in self._values if slot.spec), None)
+        return self._values[slot].dtype if slot and self._values[slot].dtype != slot.skeleton.dtype else None
+
+    def _device_of(self, slot: Slot) -> torch.device:
+        return self._placement.device_of(slot.key)
+
+    def _transfer_to(self, device: torch.device) -> Transfer:
+        if device not in self._transfers:
+            self._transfers[device] = self._stack.enter_context(transfer_for_load(device))
+        return self._transfers[device]
+
+    def _build(self, slot: Slot, stored: Weight | Tensor) -> None:
+        self.bytes += stored.nbytes
+        device = self._device_of(slot)
+        if isinstance(stored, Weight):
+            weight = stored.converted(stored.format_for(device), device, True, self._transfer_to(device))
+            self.layouts[_module_name(slot)] = weight.layout
+            self._assign(slot, wrap(weight))
+        elif isinstance(stored, QUANTIZED_WEIGHTS):
+            self._assign(slot, move_tensor(stored, device, copy=True))
+        else:
+            self._assign(slot, self._copy(stored, slot.skeleton, device))
+
+    def _copy(self, stored: Tensor, skeleton: Tensor, device: torch.device) -> Tensor:
+        """With the skeleton's strides, as in quanto: kernels round differently in other memory formats."""
+        if stored.layout != torch.strided or stored.stride() == skeleton.stride():
+            return self._transfer_to(device).send([stored], device)[0]
+        template = torch.empty_strided(skeleton.shape, skeleton.stride(), device="meta")
+        return torch.empty_like(template, dtype=stored.dtype, device=device).copy_(stored)
+
+    def _keep(self, slot: Slot) -> None:
+        skeleton, device = slot.skeleton, self._device_of(slot)
+        if skeleton.is_meta and device.type != "meta":
+            # Left on meta, it would ignore a later load_state_dict, and some matmuls would return arbitrary numbers.
+            filling = torch.nan if skeleton.is_floating_point() else 0
+            return self._assign(slot, torch.full(skeleton.shape, filling, dtype=skeleton.dtype, device=device))
+        if not why_unreadable(skeleton):
+            check_frozen(slot, read(skeleton, Weight))
+        if skeleton.device == device:
+            self._values[slot] = skeleton
+        else:
+            self._assign(slot, move_tensor(skeleton.detach(), device))
+
+    def _share(self, slot: Slot, donor: Slot) -> None:
+        value, device = self._values[donor], self._device_of(slot)
+        if value.device == device:
+            self._values[slot] = value
+        else:  # A tie cannot span devices.
+            self._assign(slot, move_tensor(value.detach(), device))
+        if not why_unreadable(value) and _module_name(donor) in self.layouts:
+            self.layouts[_module_name(slot)] = read(self._values[slot], Weight).layout
+
+    def _assign(self, slot: Slot, value: Tensor) -> None:
+        is_parameter = isinstance(slot.skeleton, nn.Parameter)
+        self._values[slot] = as_parameter(value, slot.skeleton.requires_grad) if is_parameter else value
+
+
+def _module_name(slot: Slot) -> str:
+    return slot.key.rpartition(".")[0]
+
+
+def _same(first: Weight | Tensor, second: Weight | Tensor) -> bool:
+    if first.device.type == "meta" or second.device.type == "meta":
+        return type(first) is type(second)
+    if isinstance(first, Weight) and isinstance(second, Weight):
+        return same_stored_weight(first, second)
+    return type(first) is Tensor and type(second) is Tensor and same_bytes(first, second)

@@ -1,0 +1,86 @@
+"""Runs the loading code that modules bring along: hooks, their own `_load_from_state_dict`, and extra state."""
+
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+from .._errors import CheckpointError
+from .qmodules import is_qmodule
+from .slots import persistent_tensors
+from .source import Source
+
+_EXTRA_STATE = "_extra_state"
+
+
+def rewrite_entries(module: nn.Module, source: Source, prefix: str = "") -> None:
+    """Lets modules rename, convert and fill in their entries, as they would under `load_state_dict`."""
+    if module._load_state_dict_pre_hooks or _has_own_loader(module):
+        entries = source.take_under(prefix)
+        _rewrite_subtree(module, entries, prefix, source)
+        source.put(entries)
+    else:
+        for name, child in module._modules.items():
+            if child is not None:
+                rewrite_entries(child, source, f"{prefix}{name}.")
+
+
+def overrides_load_state_dict(model: nn.Module) -> bool:
+    return getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+
+
+def _has_own_loader(module: nn.Module) -> bool:
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict and not is_qmodule(module)
+
+
+def _rewrite_subtree(root: nn.Module, entries: dict[str, Any], root_prefix: str, source: Source) -> None:
+    for name, module in root.named_modules(prefix=root_prefix[:-1], remove_duplicate=False):
+        prefix = name and f"{name}."
+        metadata = {**source.metadata.get(name, {}), "assign_to_params_buffers": True}
+        errors: list[str] = []
+        if _has_own_loader(module):
+            _run_loader(module, entries, prefix, metadata, errors)
+        else:
+            for hook in module._load_state_dict_pre_hooks.values():
+                hook(entries, prefix, metadata, True, [], [], errors)
+        if errors:
+            raise CheckpointError(f"{' '.join(errors)} Use the model configuration that the checkpoint was saved with.")
+
+
+def _run_loader(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any, errors: list[str]) -> None:
+    """What the loader assigns goes back among the entries, to be checked and moved like any other tensor."""
+    before = {name: tensor for _, name, tensor in persistent_tensors(module)}
+    for key in (prefix + name for name in before):  # The loader may write into what it has assigned.
+        if type(entries.get(key)) is Tensor:
+            entries[key] = entries[key].clone()
+    missing: list[str] = []
+    module._load_from_state_dict(entries, prefix, metadata, True, missing, [], errors)
+    for table, name, tensor in list(persistent_tensors(module)):
+        if tensor is None or prefix + name in missing or (tensor is before.get(name) and tensor.is_meta):
+            continue
+        entries[prefix + name] = tensor
+        if (skeleton := before.get(name)) is not None and skeleton.shape == tensor.shape:
+            table[name] = skeleton
+
+
+def extra_state_owners(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """The modules that expect extra state, by its key."""
+    return {
+        f"{name}.{_EXTRA_STATE}" if name else _EXTRA_STATE: module
+        for name, module in modules.items()
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+    }
+
+
+def set_extra_state(owners: dict[str, nn.Module], source: Source) -> None:
+    for key, module in owners.items():
+        if key in source:
+            module.set_extra_state(deepcopy(source.take(key)))
+
+
+def run_post_hooks(model: nn.Module, missing_keys: list[str], unexpected_keys: list[str]) -> None:
+    for child in model.children():
+        run_post_hooks(child, missing_keys, unexpected_keys)
+    for hook in model._load_state_dict_post_hooks.values():
+        hook(model, _IncompatibleKeys(missing_keys, unexpected_keys))

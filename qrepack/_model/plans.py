@@ -1,0 +1,62 @@
+"""Decides, from the keys alone, where each slot gets its values from."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from .._tensor.stored import SCALE
+from .slots import Slot, abandoned_ties
+from .source import Source
+from .stored import absent_keys
+
+
+@dataclass
+class GroupPlan:
+    """For one group of tied slots."""
+
+    stored: dict[Slot, tuple[str, ...]] = field(default_factory=dict)  # With the keys that hold it.
+    borrowed: dict[Slot, Slot] = field(default_factory=dict)  # An absent slot, and the tied one that stands in.
+    missing: dict[Slot, list[str]] = field(default_factory=dict)
+
+    def slots(self) -> list[Slot]:
+        return [*self.stored, *self.borrowed, *self.missing]
+
+
+def plan_group(group: list[Slot], source: Source, excused: Container[Slot]) -> GroupPlan:
+    """The `excused` slots keep their values, and no key of theirs counts as missing."""
+    absent = {slot: absent_keys(slot, source) for slot in group}
+    plan = GroupPlan()
+    for slot, keys in absent.items():
+        if not keys:
+            plan.stored[slot] = (slot.key,) if slot.key in source else slot.frozen_keys()
+    for slot, keys in absent.items():
+        if not keys:
+            continue
+        is_incomplete = len(keys) < len(slot.frozen_keys())
+        if not is_incomplete and (donor := _donor(slot, list(plan.stored), source)):
+            plan.borrowed[slot] = donor
+        else:
+            plan.missing[slot] = [] if slot in excused else keys
+    return plan
+
+
+def fill_in_abandoned_ties(modules: dict[str, nn.Module], groups: list[list[Slot]], source: Source) -> None:
+    """Never a head, which is a model's own once it is untied."""
+    alone = {group[0].key: group[0] for group in groups if len(group) == 1 and group[0].spec is None}
+    for tie in abandoned_ties(modules):
+        for stored, absent in (tie, tie[::-1]):
+            if absent in alone and stored in source and absent not in source and absent + SCALE not in source:
+                owner = modules[absent.rpartition(".")[0]]
+                if not (isinstance(owner, nn.Linear) and alone[absent].name == "weight"):
+                    source.duplicate(stored, absent)
+
+
+def _donor(slot: Slot, stored: list[Slot], source: Source) -> Slot | None:
+    floats = [other for other in stored if other.key in source]
+    frozen = [other for other in stored if other.key not in source]
+    # A quantized module takes a float weight too, and quantizes it on the fly.
+    candidates = (
+        floats + frozen if slot.spec is None else [other for other in frozen if other.spec == slot.spec] + floats
+    )
+    return next(iter(candidates), None)

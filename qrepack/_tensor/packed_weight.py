@@ -1,0 +1,122 @@
+"""`PackedWeight`, the public face of a `Weight`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._core.devices import DeviceLike
+from .._core.formats import Format, Layout
+from .._core.weight import Weight
+from .cell import read
+from .tensor import inference, wrap
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """One quantized weight, in any layout, on any device. It is immutable: every method returns a weight.
+
+    `data`, `scale` and `shift` are its tensors, as docs/layouts.md gives them. Get one with `from_quanto`.
+    """
+
+    __module__ = "qrepack"
+
+    # Users' pickles name these fields, which are those of `Weight` in the same order.
+    data: Tensor
+    scale: Tensor
+    shift: Tensor | None
+    shape: torch.Size
+    group_size: int | None
+    _format: Format
+    _stride: tuple[int, ...]
+    _activation_qtype: str | None = None
+    _original_shift: Tensor | None = None
+
+    @classmethod
+    def _of(cls, weight: Weight) -> Self:
+        return cls(*vars(weight).values())
+
+    @property
+    def _weight(self) -> Weight:
+        return Weight(*vars(self).values())
+
+    @property
+    def layout(self) -> Layout:
+        return self._format.layout
+
+    @property
+    def variant(self) -> str | None:
+        """The parameter of tinygemm_cpu. Other layouts have None."""
+        return self._format.variant
+
+    @property
+    def inner_k_tiles(self) -> int | None:
+        """The parameter of tinygemm_cuda. Other layouts have None."""
+        return self._format.inner_k_tiles
+
+    @property
+    def qtype(self) -> str:
+        return self._format.qtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the scales, and of the dequantized weight."""
+        return self.scale.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._weight.nbytes
+
+    def __repr__(self) -> str:
+        return self._weight.describe(type(self).__name__)
+
+    @classmethod
+    def from_quanto(cls, qtensor: Tensor) -> Self:
+        """Return the weight inside `qtensor`, the `weight` of a frozen module. Nothing is copied."""
+        return cls._of(read(qtensor, Weight))
+
+    def to_quanto(self) -> Tensor:
+        """Return a quanto tensor that runs this weight. Only another CPU's variant of tinygemm_cpu is copied."""
+        with inference(False):
+            tensor: Tensor = wrap(self._weight)
+        return tensor
+
+    def repack(
+        self, layout: Layout, *, variant: str | None = None, inner_k_tiles: Literal[2, 4, 8] | None = None
+    ) -> Self:
+        """Return this weight in another layout, on the same device.
+
+        Args:
+            layout: The new layout.
+            variant: For tinygemm_cpu, the instruction set whose bytes to write. By default the one that torch runs.
+            inner_k_tiles: For tinygemm_cuda, torch's parameter of that name. By default 2.
+        """
+        return self._changed(lambda weight: weight.repack(layout, variant=variant, inner_k_tiles=inner_k_tiles))
+
+    def to(
+        self, device: DeviceLike, layout: Layout | None = None, *, non_blocking: bool = False, copy: bool = False
+    ) -> Self:
+        """Return this weight on a device.
+
+        Args:
+            device: Where it goes.
+            layout: By default the layout that the device wants.
+            non_blocking: As in `Tensor.to`.
+            copy: Whether the result must share no memory with this weight.
+        """
+        return self._changed(lambda weight: weight.to(device, layout, non_blocking=non_blocking, copy=copy))
+
+    def dequantize(self) -> Tensor:
+        """Return the weight's values. Every layout gives the same bits."""
+        return self._weight.dequantize()
+
+    def _changed(self, change: Callable[[Weight], Weight]) -> Self:
+        result = change(weight := self._weight)
+        return self if result is weight else self._of(result)
