@@ -3,7 +3,7 @@
 import json
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from qrepack import load, save
+from qrepack._bench.meters import peak_allocated_bytes, peak_resident_bytes
+from qrepack._bench.rows import Row, size_beside, time_beside
+from qrepack._bench.timing import in_new_process, medians, seconds_of
 
-from . import flux
-from .measuring import (
-    Row,
-    in_new_process,
-    medians,
-    peak_allocated_bytes,
-    peak_resident_bytes,
-    seconds_of,
-    size_beside,
-    time_beside,
-)
+from . import Options, flux
 
 _LAYER_COUNTS = (500, 5000)
 _SHARDS = 8
@@ -56,21 +49,21 @@ def _save(build: _Build, path: Path, shard_bytes: int) -> float:
     return peak_resident_bytes(lambda: save(model, path.parent / "saved", max_shard_size=shard_bytes))
 
 
-def _memory(folder: Path, scale: float) -> list[Row]:
-    build, rows = partial(flux.skeleton, scale), []
+def _memory(folder: Path, scale: float) -> Iterator[Row]:
+    build = partial(flux.skeleton, scale)
     for name, libraries in (("model.pt", ["qrepack"]), ("model.safetensors", ["qrepack", "quanto"])):
         in_new_process(_write, build, path := folder / name)
         size = path.stat().st_size
         for library in libraries:
             peak = in_new_process(_load, peak_resident_bytes, library, build, path)
-            rows.append(size_beside(f"peak RSS growth, {library} loading {name}", peak, "checkpoint", size))
+            yield size_beside(f"peak RSS growth, {library} loading {name}", peak, "checkpoint", size)
     allocated = in_new_process(_load, peak_allocated_bytes, "qrepack", build, path)
-    rows.append(size_beside("memory allocated during the load", allocated, "checkpoint", size))
+    yield size_beside("memory allocated during the load", allocated, "checkpoint", size)
     peak = in_new_process(_save, build, path, size // _SHARDS)
-    return [*rows, size_beside("peak RSS growth, save", peak, "one shard", size // _SHARDS)]
+    yield size_beside("peak RSS growth, save", peak, "one shard", size // _SHARDS)
 
 
-def _growth(folder: Path, repeats: int) -> list[Row]:
+def _growth(folder: Path, repeats: int) -> Row:
     steps = {}
     for count in _LAYER_COUNTS:
         build, path = partial(_small_layers, count), folder / str(count) / "model.safetensors"
@@ -78,9 +71,11 @@ def _growth(folder: Path, repeats: int) -> list[Row]:
         _write(build, path)
         steps[count] = partial(in_new_process, _load, seconds_of, "qrepack", build, path)
     times, (few, many) = medians(steps, repeats), _LAYER_COUNTS
-    return [time_beside(f"load, per layer of {many:,}", times[many] / many, f"per layer of {few}", times[few] / few)]
+    return time_beside(f"load, per layer of {many:,}", times[many] / many, f"per layer of {few}", times[few] / few)
 
 
-def run(scale: float, repeats: int) -> list[Row]:
+def run(options: Options) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        return (_memory(Path(folder), scale) if sys.platform == "linux" else []) + _growth(Path(folder), repeats)
+        if sys.platform == "linux":
+            yield from _memory(Path(folder), options.scale)
+        yield _growth(Path(folder), options.repeats)

@@ -1,5 +1,6 @@
 """The forward of one layer: the Python around a matmul that is too small to count, and a layer of FLUX's width."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -7,8 +8,10 @@ from optimum import quanto
 from torch import nn
 
 import qrepack
+from qrepack._bench.rows import Row, faster_than, time_beside
+from qrepack._bench.timing import medians, seconds_of
 
-from .measuring import Row, faster_than, medians, seconds_of, time_beside
+from . import Options
 
 _DEPTH, _ROUNDS = 64, 101
 
@@ -50,6 +53,8 @@ def _wide_layer(qtype: str) -> list[Row]:
     ]
 
 
-def run() -> list[Row]:
-    rows = [row for qtype in ("qint4", "qint8") for row in _python_time(qtype)]
-    return rows + [row for qtype in ("qfloat8", "qint2") for row in _wide_layer(qtype)]
+def run(options: Options) -> Iterator[Row]:
+    for qtype in ("qint4", "qint8"):
+        yield from _python_time(qtype)
+    for qtype in ("qfloat8", "qint2"):
+        yield from _wide_layer(qtype)

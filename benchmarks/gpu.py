@@ -1,6 +1,6 @@
 """Loading a FLUX-shaped model onto a GPU, and moving it there and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 import qrepack
 from qrepack import PackedWeight
+from qrepack._bench.rows import Row, faster_than, size_beside, time_beside
+from qrepack._bench.timing import medians, seconds_of
 
-from . import flux
-from .measuring import Row, faster_than, medians, seconds_on, size_beside, time_beside
+from . import Options, flux
+
+DEVICES = ("cuda",)
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:
@@ -32,7 +35,7 @@ def _loads(device: torch.device, scale: float, repeats: int) -> list[Row]:
 
     def load(requantize: Callable[..., Any]) -> float:
         model = flux.skeleton(scale)
-        return seconds_on(device, lambda: requantize(model, checkpoint, flux.quantization_map(model), device))
+        return seconds_of(lambda: requantize(model, checkpoint, flux.quantization_map(model), device), device)
 
     load(qrepack.requantize)  # Runs the first-use checks and pins the staging memory.
     what, rows = f"requantize onto the GPU, {size / 1e9:.2f} GB", []
@@ -45,7 +48,7 @@ def _loads(device: torch.device, scale: float, repeats: int) -> list[Row]:
         )
     steps = {
         "qrepack": lambda: load(qrepack.requantize),
-        "copy": lambda: seconds_on(device, lambda: [tensor.to(device) for tensor in checkpoint.values()]),
+        "copy": lambda: seconds_of(lambda: [tensor.to(device) for tensor in checkpoint.values()], device),
     }
     times = medians(steps, repeats)
     rows.append(time_beside(what, times["qrepack"], "copy", times["copy"]))
@@ -57,8 +60,8 @@ def _moves(device: torch.device, scale: float, repeats: int) -> list[Row]:
     qrepack.requantize(model, flux.random_checkpoint(model), flux.quantization_map(model), cpu)
     directions, steps = {"host -> GPU": device, "GPU -> host": cpu}, {}
     for name, target in directions.items():
-        steps[name, "copy"] = lambda to=target: seconds_on(device, lambda: [t.to(to) for t in _tensors_of(model)])
-        steps[name, "qrepack"] = lambda to=target: seconds_on(device, lambda: qrepack.to_device(model, to))
+        steps[name, "copy"] = lambda to=target: seconds_of(lambda: [t.to(to) for t in _tensors_of(model)], device)
+        steps[name, "qrepack"] = lambda to=target: seconds_of(lambda: qrepack.to_device(model, to), device)
     times = medians(steps, repeats)
     rows = [time_beside(f"move {name}", times[name, "qrepack"], "copy", times[name, "copy"]) for name in directions]
 
@@ -69,7 +72,7 @@ def _moves(device: torch.device, scale: float, repeats: int) -> list[Row]:
         library.requantize(layer, checkpoint, flux.quantization_map(layer), cpu)
     times = medians(
         {
-            (name, library): lambda layer=layer, to=target: seconds_on(device, lambda: layer.to(to))
+            (name, library): lambda layer=layer, to=target: seconds_of(lambda: layer.to(to), device)
             for name, target in directions.items()
             for library, layer in layers.items()
         },
@@ -82,5 +85,6 @@ def _moves(device: torch.device, scale: float, repeats: int) -> list[Row]:
     ]
 
 
-def run(device: torch.device, scale: float, repeats: int) -> list[Row]:
-    return _loads(device, scale, repeats) + _moves(device, scale, repeats)
+def run(options: Options) -> Iterator[Row]:
+    yield from _loads(*options)
+    yield from _moves(*options)

@@ -1,6 +1,6 @@
 """Every pair of layouts, scales and allocation included, over enough weights to leave the cache."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,12 @@ import torch
 
 import qrepack
 from qrepack import PackedWeight
+from qrepack._bench.rows import Row, time_beside
+from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
 
-from . import flux
-from .measuring import Row, keep_freed_memory, medians, seconds_of, time_beside
+from . import Options, flux
 
+DEVICES = ("cpu", "cuda")
 _LAYOUTS = {
     "qint4": ["plain", "tinygemm_cpu", "tinygemm_cuda", "awq", "marlin"],
     "qint8": ["plain", "marlin8"],
@@ -93,9 +95,9 @@ def _pairs(qtype: str, layouts: list[str], shape: tuple[int, int], device: torch
             yield from _compare({f"{source} -> floats": PackedWeight.dequantize}, _fill, weights[: len(weights) // 2])
 
 
-def run(device: torch.device) -> list[Row]:
+def run(options: Options) -> Iterator[Row]:
     keep_freed_memory()
-    rows = [row for qtype, layouts in _LAYOUTS.items() for row in _pairs(qtype, layouts, _SHAPE, device)]
-    if device.type == "cpu":
-        rows += [row for shape in _OTHER_SHAPES for row in _pairs("qint4", ["plain", "tinygemm_cpu"], shape, device)]
-    return rows
+    for qtype, layouts in _LAYOUTS.items():
+        yield from _pairs(qtype, layouts, _SHAPE, options.device)
+    for shape in _OTHER_SHAPES if options.device.type == "cpu" else ():
+        yield from _pairs("qint4", ["plain", "tinygemm_cpu"], shape, options.device)

@@ -1,6 +1,6 @@
 """Leaving the CPU's layout: a move to a second device, and `state_dict()`. The device is simulated in host memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,19 +8,11 @@ from optimum import quanto
 from torch import nn
 
 import qrepack
+from qrepack._bench.rows import Row, faster_than, size_beside, time_beside
+from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
 from tests.support import host_device
 
-from . import flux
-from .measuring import (
-    Row,
-    faster_than,
-    in_new_process,
-    keep_freed_memory,
-    medians,
-    seconds_of,
-    size_beside,
-    time_beside,
-)
+from . import Options, flux
 
 # qrepack's steps take about a millisecond, and need more samples than quanto's.
 _FAST_REPEATS = 31
@@ -31,9 +23,9 @@ def _loaded(requantize: Callable[..., Any], model: nn.Module, checkpoint: Any, d
     return model
 
 
-def _time_layer(repeats: int) -> list[Row]:
+def _time_layer(device: torch.device, repeats: int) -> list[Row]:
     keep_freed_memory()
-    device, checkpoint = host_device.install(), flux.random_checkpoint(flux.one_layer())
+    checkpoint = flux.random_checkpoint(flux.one_layer())
 
     def timed(requantize: Callable[..., Any], step: Callable[[nn.Module], Any]) -> Callable[[], float]:
         def run() -> float:
@@ -55,8 +47,8 @@ def _time_layer(repeats: int) -> list[Row]:
     return rows
 
 
-def _count_traffic(scale: float) -> list[Row]:
-    device, checkpoint = host_device.install(), flux.random_checkpoint(flux.skeleton(scale))
+def _count_traffic(device: torch.device, scale: float) -> list[Row]:
+    checkpoint = flux.random_checkpoint(flux.skeleton(scale))
     size = sum(tensor.nbytes for tensor in checkpoint.values())
 
     def traffic(what: str, step: Callable[[], Any]) -> Row:
@@ -72,5 +64,7 @@ def _count_traffic(scale: float) -> list[Row]:
     ]
 
 
-def run(scale: float, repeats: int) -> list[Row]:
-    return in_new_process(_time_layer, repeats) + in_new_process(_count_traffic, scale)
+def run(options: Options) -> Iterator[Row]:
+    device = host_device.install()
+    yield from _time_layer(device, options.repeats)
+    yield from _count_traffic(device, options.scale)

@@ -1,15 +1,18 @@
 """plain -> tinygemm_cpu, codes alone, beside torch's own packer and beside the formula under torch.compile."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from qrepack._bench.rows import Row, faster_than, time_beside
+from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
 from qrepack._core import ops
 from qrepack._core.devices import CPU, describe
 from qrepack._core.formats import PLAIN
 
-from .measuring import Row, faster_than, keep_freed_memory, medians, seconds_of, time_beside
+from . import Options
 
 _N, _K = 12288, 3072
 _WEIGHTS, _ROUNDS = 8, 5
@@ -29,7 +32,7 @@ def _formula(data: Tensor, rows: int, pairs_halves: bool) -> Tensor:
     return (low | high << 4).transpose(1, 2).contiguous().view(_N, _K // 2)
 
 
-def run() -> list[Row]:
+def run(options: Options) -> Iterator[Row]:
     keep_freed_memory()
     format = describe(CPU).tinygemm
     packers = {
@@ -46,5 +49,5 @@ def run() -> list[Row]:
         for name, step in (packers | {"clone": torch.clone}).items()
     }
     times, what = medians(steps, _ROUNDS), f"qint4 plain -> tinygemm_cpu, codes, {_N} x {_K}"
-    peers = [faster_than(what, times["qrepack"], name, times[name]) for name in list(packers)[1:]]
-    return [time_beside(what, times["qrepack"], "clone", times["clone"]), *peers]
+    yield time_beside(what, times["qrepack"], "clone", times["clone"])
+    yield from (faster_than(what, times["qrepack"], name, times[name]) for name in list(packers)[1:])

@@ -4,15 +4,16 @@ import gc
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
 import qrepack
 from qrepack._bench.meters import status_bytes
+from qrepack._bench.rows import Row, size_beside, time_beside
 
-from . import flux
-from .measuring import Row, in_new_process, size_beside, time_beside
+from . import Options, flux
 
 _CYCLES, _WARM_UP = 1000, 100
 _TIMER = """
@@ -56,9 +57,8 @@ def _cycles(folder: str) -> Row:
     )
 
 
-def run(repeats: int) -> list[Row]:
-    rows = [_import_row(statement, repeats) for statement in ("import qrepack", "from qrepack import *")]
+def run(options: Options) -> Iterator[Row]:
+    yield from (_import_row(statement, options.repeats) for statement in ("import qrepack", "from qrepack import *"))
     if sys.platform == "linux":
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(in_new_process(_cycles, folder))
-    return rows
+            yield _cycles(folder)

@@ -1,14 +1,16 @@
 """A forward and a backward pass through one frozen layer, as in training an adapter before it."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 import qrepack
+from qrepack._bench.rows import Row, time_beside
+from qrepack._bench.timing import medians, seconds_of
 
-from . import flux
-from .measuring import Row, medians, seconds_of, time_beside
+from . import Options, flux
 
 _BATCHES = {256: 9, 1: 41}  # With the number of runs.
 _HOPELESS = 10
@@ -19,7 +21,7 @@ def _step(layer: nn.Module, inputs: Tensor) -> float:
     return seconds_of(lambda: torch.autograd.grad(layer(inputs), inputs, gradient))
 
 
-def run() -> list[Row]:
+def run(options: Options) -> Iterator[Row]:
     layers = {
         str(dtype).removeprefix("torch."): nn.Linear(flux.WIDTH, flux.WIDTH, dtype=dtype)
         for dtype in (torch.bfloat16, torch.float32)
@@ -28,7 +30,6 @@ def run() -> list[Row]:
     for qtype in ("qint4", "qint8"):
         layer = layers[qtype] = flux.one_layer()
         qrepack.requantize(layer, flux.random_checkpoint(layer, qtype), flux.quantization_map(layer, qtype))
-    rows = []
     for batch, repeats in _BATCHES.items():
         steps = {}
         for name, layer in layers.items():
@@ -42,5 +43,4 @@ def run() -> list[Row]:
         best = min(times.keys() & dense, key=times.get)
         for qtype in ("qint4", "qint8"):
             what = f"forward + backward, {qtype}, {flux.WIDTH} x {flux.WIDTH}, batch {batch}"
-            rows.append(time_beside(what, times[qtype], f"dense {best}", times[best]))
-    return rows
+            yield time_beside(what, times[qtype], f"dense {best}", times[best])

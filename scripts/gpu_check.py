@@ -101,10 +101,10 @@ def main() -> int:
     run_steps(check)
 
     sys.path.insert(0, str(ROOT))
-    from benchmarks.measuring import Row, print_table
+    from qrepack._bench.rows import Row
 
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}. The logs are in {WORK.relative_to(ROOT)}.\n")
-    print_table([Row(*row) for row in check.rows])
+    print(*(Row(*row) for row in [("what", "qrepack", "beside", "ratio"), ["---"] * 4, *check.rows]), sep="\n")
     return int(check.failed)
 
 

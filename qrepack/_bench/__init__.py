@@ -1,1 +1,1 @@
-"""`qrepack bench`: quanto and qrepack beside the floor, on one checkpoint."""
+"""The timing harness: of `qrepack bench`, and of the scenarios in the repository's `benchmarks` folder."""

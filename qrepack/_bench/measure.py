@@ -1,14 +1,10 @@
-"""Runs the trials in turns, checks that their results agree, and sums them up."""
+"""Runs each step's contenders in turns, checks that their results agree, and sums them up."""
 
-import platform
 import statistics
-import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -22,8 +18,7 @@ from .trials import Trial, run_trial, set_page_cache
 _ROUNDING = 0.02  # Of a layer's outputs. quanto changes bits of the shifts whenever they pass through TinyGemm.
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     device: torch.device
     repeats: int
     time_limit: float
@@ -31,76 +26,55 @@ class Settings:
     folder: Path
 
 
-def measure(subject: Subject, steps: Mapping[str, Mapping[str, Step]], settings: Settings) -> dict[str, Any]:
-    trials: dict[tuple[str, str], list[Trial]] = {(name, who): [] for name, group in steps.items() for who in group}
-    rounds = [(name, who) for name, group in steps.items() for _ in range(settings.repeats) for who in group]
-    for name, who in (bar := tqdm(rounds, unit="run", leave=False, disable=not sys.stderr.isatty())):
-        earlier, limit = trials[name, who], None if who in ("floor", "qrepack") else settings.time_limit
-        spent = sum(trial.seconds or 0 for trial in earlier)
-        if any(trial.failure for trial in earlier) or (limit is not None and spent > limit):
+class Result(NamedTuple):
+    """One contender's figures at one step. They mean nothing after a failure."""
+
+    step: str
+    contender: str
+    failure: str | None
+    seconds: list[float]
+    median: float
+    spread: float  # The range over the median.
+    peak_bytes: dict[str, int]
+    phases: dict[str, float]  # Shares of the time.
+    outputs: str | None  # How those of quanto's loaded layers compare with qrepack's.
+
+
+def measure(subject: Subject, step: str, contenders: Mapping[str, Step], settings: Settings) -> dict[str, Result]:
+    """Returns each contender's result. Peers may fail or run out of time, but the floor and qrepack may not."""
+    trials: dict[str, list[Trial]] = {name: [] for name in contenders}
+    for name, earlier in tqdm([*trials.items()] * settings.repeats, step, unit="run", leave=False, disable=None):
+        limit = None if name in ("floor", "qrepack") else settings.time_limit
+        if any(trial.failure for trial in earlier) or (limit and sum(trial.seconds for trial in earlier) > limit):
             continue
-        bar.set_description(f"{name}, {who}")
-        set_page_cache(subject.files, settings.is_warm or name != "load")
+        set_page_cache(subject.files, settings.is_warm or step != "load")
         with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
-            earlier.append(
-                run_trial(steps[name][who], who, Task(subject, settings.device, Path(folder)), not earlier, limit)
-            )
-        if limit is None and earlier[-1].failure:
-            raise QRepackError(f"The {name} step of {who} {earlier[-1].failure}")
-    return {
-        "subject": subject.name,
-        "bytes": subject.nbytes,
-        "layers": len(subject.layers),
-        "guessed_shapes": subject.guessed_shapes,
-        "device": str(settings.device),
-        "hardware": hardware(settings.device),
-        "cache": "warm" if settings.is_warm else "cold",
-        "versions": {name: version(name) for name in ("torch", "optimum-quanto", "safetensors")},
-        "agreement": _agreement({key: found[0] for key, found in trials.items()}),
-        "results": [_summary(name, who, found, subject.nbytes) for (name, who), found in trials.items()],
-    }
+            task = Task(subject, settings.device, Path(folder))
+            earlier.append(run_trial(contenders[name], name, task, not earlier, limit))
+        if earlier[-1].failure and not limit:
+            raise QRepackError(f"The {step} step of {name} {earlier[-1].failure}")
+    for name, (first, *_) in trials.items():
+        # qrepack must keep every tensor of the file, and its peers the codes.
+        for key, checksum in () if first.failure else trials["floor"][0].checksums.items():
+            if first.checksums.get(key) != checksum and (name in ("qrepack", "requantize") or key.endswith(BYTE_CODES)):
+                raise QRepackError(f"After {name}'s {step}, {key} differs from the checkpoint's. Please report this.")
+    return {name: _summary(step, name, found, trials["qrepack"][0]) for name, found in trials.items()}
 
 
-def hardware(device: torch.device) -> str:
-    name = platform.processor() or platform.machine()
-    if (info := Path("/proc/cpuinfo")).exists():
-        name = info.read_text().partition("model name")[2].partition("\n")[0].strip(" \t:") or name
-    cpu = f"{name} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
-    return f"{torch.cuda.get_device_name(device)}, {cpu}" if device.type == "cuda" else cpu
-
-
-def _agreement(trials: dict[tuple[str, str], Trial]) -> str:
-    """qrepack must keep every tensor of the file. The others must keep its codes, and compute about the same."""
-    for (name, who), trial in trials.items():
-        expected, found = trials[name, "floor"].checksums or {}, trial.checksums
-        for key in expected if found is not None else ():
-            if (
-                found is not None
-                and found.get(key) != expected[key]
-                and (who in ("qrepack", "requantize") or key.endswith(BYTE_CODES))
-            ):
-                raise QRepackError(f"After {who}'s {name}, {key} differs from the checkpoint's. Please report this.")
-    verdict = "Every tensor of qrepack's results has the checkpoint's bits."
-    ours, theirs = (trials.get(("load", who), Trial()).outputs for who in ("qrepack", "quanto"))
-    if not ours or not theirs:
-        return verdict
-    if ours == theirs:
-        return f"{verdict} Loaded by quanto, the sampled layers give bit-identical outputs."
-    for first, second in zip(map(torch.tensor, ours), map(torch.tensor, theirs), strict=True):
+def _compare_outputs(ours: Trial, theirs: Trial) -> str:
+    for first, second in zip(map(torch.tensor, ours.outputs), map(torch.tensor, theirs.outputs), strict=True):
         if not (first - second).norm() <= _ROUNDING * second.norm():
             raise QRepackError("A layer's outputs differ between quanto and qrepack. Please report this.")
-    return f"{verdict} Loaded by quanto, the sampled layers give outputs within {_ROUNDING:.0%}."
+    return "bit-identical outputs" if ours.outputs == theirs.outputs else f"outputs within {_ROUNDING:.0%}"
 
 
-def _summary(name: str, who: str, trials: list[Trial], nbytes: int) -> dict[str, Any]:
-    summary: dict[str, Any] = {"step": name, "contender": who, "failure": trials[-1].failure}
-    if trials[-1].failure:
-        return summary
-    seconds = [trial.seconds or 0 for trial in trials]
+def _summary(step: str, name: str, trials: list[Trial], ours: Trial) -> Result:
+    if failure := trials[-1].failure:
+        return Result(step, name, failure, [], 0, 0, {}, {}, None)
+    seconds = [trial.seconds for trial in trials]
     median, typical = statistics.median(seconds), trials[seconds.index(statistics.median_low(seconds))]
-    summary |= {"seconds": seconds, "median": median, "spread": (max(seconds) - min(seconds)) / median}
-    summary |= {"gb_per_s": nbytes / median / 1e9, "peak_bytes": typical.peak_bytes}
-    if name == "load" and typical.phases and typical.seconds:
-        phases = typical.phases | {"the rest": typical.seconds - sum(typical.phases.values())}
-        summary["phases"] = {phase: part / typical.seconds for phase, part in phases.items()}
-    return summary
+    phases = {phase: part / typical.seconds for phase, part in typical.phases.items() if step == "load"}
+    phases |= {"the rest": 1 - sum(phases.values())} if phases else {}
+    outputs = _compare_outputs(ours, trials[0]) if (step, name) == ("load", "quanto") else None
+    spread = (max(seconds) - min(seconds)) / median
+    return Result(step, name, None, seconds, median, spread, typical.peak_bytes, phases, outputs)

@@ -1,9 +1,10 @@
-"""What a step's own process measures: memory, where the time goes, and the evidence that the result is right."""
+"""Measures a step from inside its process: its memory, where its time goes, and whether its result is right."""
 
 import time
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,9 @@ _SAMPLED_LAYERS = 8
 
 
 @contextmanager
-def phases_of(contender: str) -> Iterator[Counter[str]]:
-    """The seconds inside certain calls. A call inside another counts only for itself."""
-    seconds: Any = Counter()
+def phases_of(contender: str) -> Iterator[dict[str, float]]:
+    """Adds up the seconds spent in each phase of a load. A call inside another counts only for its own phase."""
+    seconds: dict[str, float] = defaultdict(float)
     open_calls: list[str] = []
 
     def timed(function: Callable[..., Any], phase: str) -> Callable[..., Any]:
@@ -62,12 +63,13 @@ def phases_of(contender: str) -> Iterator[Counter[str]]:
 
 
 def status_bytes(field: str) -> int:
+    """Reads one of this process's memory figures, such as `VmRSS`. Linux only."""
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
 
 
 @contextmanager
 def peak_memory(device: torch.device) -> Iterator[dict[str, int]]:
-    """How far the memory grows: the host's, mapped files included, on Linux, and a CUDA device's."""
+    """Records how far memory grows: a CUDA device's, and on Linux the host's, mapped files included."""
     before: dict[str, int] = {}
     growth: dict[str, int] = {}
     with suppress(OSError, IndexError):
@@ -80,6 +82,24 @@ def peak_memory(device: torch.device) -> Iterator[dict[str, int]]:
     for place, start in before.items():
         peak = status_bytes("VmHWM") if place == "host" else torch.cuda.max_memory_allocated(device)
         growth[place] = max(0, peak - start)
+
+
+def peak_resident_bytes(step: Callable[[], object]) -> int:
+    """Returns how far a step grows the resident memory, mapped files included. Linux only."""
+    with peak_memory(torch.device("cpu")) as growth:
+        step()
+    return growth["host"]
+
+
+def peak_allocated_bytes(step: Callable[[], object]) -> int:
+    """Returns how far a step grows the resident memory that no file backs, sampled every millisecond. Linux only."""
+    before = peak = status_bytes("RssAnon")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(step)
+        while wait([running], 0.001).not_done:
+            peak = max(peak, status_bytes("RssAnon"))
+    running.result()
+    return max(peak, status_bytes("RssAnon")) - before
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -98,7 +118,7 @@ def checksums_of(result: nn.Module | dict[str, Tensor]) -> dict[str, int]:
 
 
 def sample_outputs(model: nn.Module) -> list[list[float]]:
-    """Of a few layers. The bias is left out, since quanto's Marlin drops it."""
+    """Runs a few layers on a fixed input. The bias is left out, since quanto's Marlin drops it."""
     layers, outputs = steps.linears(model), []
     for layer in layers[:: max(1, len(layers) // _SAMPLED_LAYERS)]:
         weight = layer.weight

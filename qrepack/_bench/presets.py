@@ -1,7 +1,7 @@
 """Checkpoints with the layers of well-known models, and random codes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,55 +16,45 @@ from .._model.qmodules import QTYPE_NAMES, group_size_for
 from .._tensor.stored import ACTIVATION_SCALES, WeightSpec
 from .subject import Layer, Subject
 
-Shapes = tuple[dict[str, Layer], dict[str, Header]]
-_SHARD_BYTES = 2 * 10**9
+Shapes = tuple[dict[str, Layer], dict[str, Header]]  # The quantized layers, and the other tensors.
+_Stack = tuple[float, list[tuple[int, int]], list[int]]  # How many blocks, their (inputs, outputs), their norms.
 
 
-def _blocks(name: str, count: int, scale: float, shapes: list[tuple[int, int]], norms: list[int], bias: bool) -> Shapes:
-    """`shapes` are (inputs, outputs)."""
-    blocks = [f"{name}.{number}" for number in range(max(1, round(count * scale)))]
-    layers = {f"{block}.linear{n}": Layer(shape[::-1], bias) for block in blocks for n, shape in enumerate(shapes)}
-    return layers, {
-        f"{block}.norm{n}.weight": Header((size,), torch.bfloat16) for block in blocks for n, size in enumerate(norms)
-    }
-
-
-def _joined(*parts: Shapes) -> Shapes:
-    return {k: v for layers, _ in parts for k, v in layers.items()}, {
-        k: v for _, rest in parts for k, v in rest.items()
-    }
+def _shapes(has_bias: bool, vocabulary: float = 0, **stacks: _Stack) -> Shapes:
+    """Spells a model out. Each stack is a named run of equal blocks."""
+    layers: dict[str, Layer] = {}
+    others = {"embedding.weight": Header((math.ceil(vocabulary), 4096), torch.bfloat16)} if vocabulary else {}
+    for name, (count, linears, norms) in stacks.items():
+        for block in (f"{name}.{number}" for number in range(max(1, round(count)))):
+            layers |= {f"{block}.linear{n}": Layer(shape[::-1], has_bias) for n, shape in enumerate(linears)}
+            others |= {f"{block}.norm{n}.weight": Header((size,), torch.bfloat16) for n, size in enumerate(norms)}
+    return layers, others
 
 
 def flux(scale: float) -> Shapes:
-    """The FLUX.1 transformer: 11.9 B weights."""
+    """Returns the shapes of FLUX.1's transformer (11.9 B weights), with a share of its blocks."""
     width = 3072
     square, up, down = (width, width), (width, 4 * width), (4 * width, width)
-    stream = [(width, 6 * width), *[square] * 4, up, down]
-    return _joined(
-        _blocks("embedders", 1, 1, [(64, width), (4096, width), (256, width), square, (768, width), square], [], True),
-        _blocks("double_blocks", 19, scale, 2 * stream, [128] * 4, True),
-        _blocks(
-            "single_blocks", 38, scale, [(width, 3 * width), *[square] * 3, up, (5 * width, width)], [128] * 2, True
-        ),
-        _blocks("head", 1, 1, [(width, 2 * width), (width, 64)], [], True),
+    return _shapes(
+        has_bias=True,
+        embedders=(1, [(64, width), (4096, width), (256, width), square, (768, width), square], []),
+        double_blocks=(19 * scale, 2 * [(width, 6 * width), *[square] * 4, up, down], [128] * 4),
+        single_blocks=(38 * scale, [(width, 3 * width), *[square] * 3, up, (5 * width, width)], [128] * 2),
+        head=(1, [(width, 2 * width), (width, 64)], []),
     )
 
 
-def _embedding(rows: int, scale: float) -> Shapes:
-    return {}, {"embedding.weight": Header((max(1, round(rows * scale)), 4096), torch.bfloat16)}
-
-
 def t5_xxl(scale: float) -> Shapes:
-    """The encoder of T5 v1.1 XXL, as FLUX uses it: 4.8 B weights."""
-    shapes = [*[(4096, 4096)] * 4, (4096, 10240), (4096, 10240), (10240, 4096)]
-    return _joined(_embedding(32128, scale), _blocks("blocks", 24, scale, shapes, [4096] * 2, False))
+    """Returns the shapes of T5 v1.1 XXL's encoder (4.8 B weights), which FLUX uses."""
+    linears = [*[(4096, 4096)] * 4, (4096, 10240), (4096, 10240), (10240, 4096)]
+    return _shapes(has_bias=False, vocabulary=32128 * scale, blocks=(24 * scale, linears, [4096] * 2))
 
 
 def llama_8b(scale: float) -> Shapes:
-    """Llama 3 8B, with its head quantized."""
-    shapes = [(4096, 4096), (4096, 1024), (4096, 1024), (4096, 4096), (4096, 14336), (4096, 14336), (14336, 4096)]
-    head = _blocks("head", 1, 1, [(4096, 256 * max(1, round(501 * scale)))], [4096], False)
-    return _joined(_embedding(128256, scale), _blocks("layers", 32, scale, shapes, [4096] * 2, False), head)
+    """Returns the shapes of Llama 3 8B, with its head quantized."""
+    linears = [(4096, 4096), (4096, 1024), (4096, 1024), (4096, 4096), (4096, 14336), (4096, 14336), (14336, 4096)]
+    head = 1, [(4096, 256 * max(1, round(501 * scale)))], [4096]
+    return _shapes(has_bias=False, vocabulary=128256 * scale, layers=(32 * scale, linears, [4096] * 2), head=head)
 
 
 PRESETS: dict[str, Callable[[float], Shapes]] = {"flux": flux, "t5-xxl": t5_xxl, "llama-8b": llama_8b}
@@ -77,6 +67,7 @@ def _random_codes(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def random_layer(name: str, layer: Layer) -> dict[str, Tensor]:
+    """Returns the tensors that a checkpoint holds for one quantized layer."""
     format, (n, k) = PLAIN[layer.qtype], layer.shape
     columns = (format.bits < 8 and group_size_for(k)) or k
     rows = n * k // columns
@@ -88,31 +79,18 @@ def random_layer(name: str, layer: Layer) -> dict[str, Tensor]:
     return tensors | ({f"{name}.bias": torch.randn(n, dtype=layer.dtype)} if layer.has_bias else {})
 
 
-def random_tensors(layers: dict[str, Layer], others: dict[str, Header]) -> Iterator[dict[str, Tensor]]:
-    yield from ({key: torch.randn(header.shape, dtype=header.dtype)} for key, header in others.items())
-    yield from (random_layer(name, layer) for name, layer in layers.items())
-
-
-def generate(preset: str, scale: float, qtype: str, folder: Path, shard_bytes: int = _SHARD_BYTES) -> Subject:
+def generate(preset: str, scale: float, qtype: str, folder: Path, shard_bytes: int = 2 * 10**9) -> Subject:
+    """Writes a preset's checkpoint into a folder, in the memory of one shard."""
     layers, others = PRESETS[preset](scale)
     layers = {name: layer._replace(qtype=QTYPE_NAMES[qtype]) for name, layer in layers.items()}
-    files: list[Path] = []
-    weight_map: dict[str, str] = {}
-    shard: dict[str, Tensor] = {}
-    nbytes = 0
-
-    def flush() -> None:
-        files.append(folder / f"part{len(files)}.safetensors")
-        save_file(shard, files[-1], {"format": "pt"})
-        weight_map.update(dict.fromkeys(shard, files[-1].name))
-        shard.clear()
-
-    for tensors in random_tensors(layers, others):
-        if nbytes >= shard_bytes * (len(files) + 1):
-            flush()
-        shard |= tensors
-        nbytes += sum(tensor.nbytes for tensor in tensors.values())
-    flush()
+    shard = {key: torch.randn(header.shape, dtype=header.dtype) for key, header in others.items()}
+    files, weight_map, nbytes = list[Path](), dict[str, str](), 0
+    for count, (name, layer) in enumerate(layers.items(), 1):
+        shard |= random_layer(name, layer)
+        if (size := sum(tensor.nbytes for tensor in shard.values())) >= shard_bytes or count == len(layers):
+            files.append(folder / f"part{len(files)}.safetensors")
+            save_file(shard, files[-1], {"format": "pt"})
+            weight_map, nbytes, shard = weight_map | dict.fromkeys(shard, files[-1].name), nbytes + size, {}
     write_json(index := folder / "model.safetensors.index.json", {"weight_map": weight_map})
     subject = Subject(f"{preset}-shaped, {qtype}, scale {scale:g}", index, files, nbytes, layers, others)
     write_json(folder / QUANTO_MAP, subject.quantization_map())

@@ -1,13 +1,22 @@
-"""A benchmark's results as a table and as a chart."""
+"""Presents the results of `qrepack bench`: as a table, as JSON and as a chart."""
 
+import platform
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from .._errors import QRepackError
+import torch
 
-_COLOURS = {"floor": "#9aa0a6", "qrepack": "#1a73e8"}
-_PEER_COLOUR = "#e8710a"
+from .._errors import QRepackError
+from .measure import Result, Settings
+from .subject import Subject
+
+_ROW = "{:9}{:9}{:>10}{:>8}{:>6}{:>7}{:>11}  {}"
+_COLOURS = {"floor": "#9aa0a6", "quanto": "#e8710a", "qrepack": "#1a73e8"}
 _MEANINGS = {
     "load": "The floor reads the files and copies each tensor.",
     "move": "From the CPU to the device and back. The floor copies each tensor twice.",
@@ -20,50 +29,96 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
-def _cells(result: dict[str, Any], floor: dict[str, Any]) -> list[str]:
-    if failure := result["failure"]:
-        return [failure.partition(":")[0], *[""] * 5]
-    runs, peaks = len(result["seconds"]), result["peak_bytes"]
-    memory = " + ".join(f"{size / 1e9:.2f} GB" + (" GPU" if place == "device" else "") for place, size in peaks.items())
-    spread, ratio = f"{result['spread']:.0%}" if runs > 1 else "", result["median"] / floor["median"]
-    return [duration(result["median"]), spread, str(runs), f"{result['gb_per_s']:.2f}", f"{ratio:.2f}x", memory]
+def hardware(device: torch.device) -> str:
+    name = platform.processor() or platform.machine()
+    if (info := Path("/proc/cpuinfo")).exists():
+        name = info.read_text().partition("model name")[2].partition("\n")[0].strip(" \t:") or name
+    cpu = f"{name} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return f"{torch.cuda.get_device_name(device)}, {cpu}" if device.type == "cuda" else cpu
 
 
-def lines_of(report: dict[str, Any]) -> Iterator[str]:
-    results = report["results"]
-    yield f"{report['subject']}: {report['bytes'] / 1e9:.2f} GB, {report['layers']} quantized layers"
-    setting = f"device {report['device']}, torch {report['versions']['torch']}, {report['cache']} page cache"
-    yield f"{report['hardware']}, {setting}\n"
-    floors = {result["step"]: result for result in results if result["contender"] == "floor"}
-    rows = [["step", "", "median", "spread", "runs", "GB/s", "vs floor", "peak memory"]]
-    for result in results:
-        step = result["step"] if result["contender"] == "floor" else ""
-        rows.append([step, result["contender"], *_cells(result, floors[result["step"]])])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(
-            cell.ljust(widths[n]) if n < 2 else cell.rjust(widths[n]) for n, cell in enumerate(row)
-        ).rstrip()
-    yield ""
-    for result in results:
-        if phases := result.get("phases"):
-            shares = ", ".join(
-                f"{phase} {share:.0%}" for phase, share in sorted(phases.items(), key=lambda item: -item[1])
-            )
-            yield f"{result['contender']}'s load: {shares}."
-        if ":" in (result["failure"] or ""):
-            yield f"{result['contender']}'s {result['step']} {result['failure']}"
-    yield ""
-    yield from (f"{step}: {_MEANINGS[step]}" for step in floors)
-    if report["device"] == "cpu" and floors.keys() & {"move", "offload"}:
-        yield "On the CPU alone, moves and offloading copy within host memory, and repack as for another device."
-    if report["guessed_shapes"]:
-        yield f"The checkpoint gives only the size of {report['guessed_shapes']} layers, so their shapes are guessed."
-    yield report["agreement"]
+@dataclass
+class Report:
+    subject: Subject
+    settings: Settings
+    results: list[Result] = field(default_factory=list)
+
+    def heading(self) -> Iterator[str]:
+        device, cache = self.settings.device, "warm" if self.settings.is_warm else "cold"
+        yield f"\n{self.subject.name}: {self.subject.nbytes / 1e9:.2f} GB, {len(self.subject.layers)} quantized layers"
+        yield f"{hardware(device)}, device {device}, torch {version('torch')}, {cache} page cache\n"
+        yield _ROW.format("step", "", "median", "spread", "runs", "GB/s", "vs floor", "peak memory")
+
+    def add(self, results: dict[str, Result]) -> Iterator[str]:
+        """Records one step's results, and yields their rows of the table."""
+        self.results += results.values()
+        for name, result in results.items():
+            failure = result.failure and [result.failure.partition(":")[0], *[""] * 5]
+            cells = failure or self._cells(result, results["floor"])
+            yield _ROW.format(result.step if name == "floor" else "", name, *cells).rstrip()
+
+    def _cells(self, result: Result, floor: Result) -> list[str]:
+        runs, rate = len(result.seconds), self.subject.nbytes / result.median / 1e9
+        peaks = (f"{size / 1e9:.2f} GB" + (" GPU" if at == "device" else "") for at, size in result.peak_bytes.items())
+        spread, ratio = f"{result.spread:.0%}" if runs > 1 else "", result.median / floor.median
+        return [duration(result.median), spread, str(runs), f"{rate:.2f}", f"{ratio:.2f}x", " + ".join(peaks)]
+
+    def footnotes(self) -> Iterator[str]:
+        for result in self.results:
+            if phases := sorted(result.phases.items(), key=lambda item: -item[1]):
+                yield f"{result.contender}'s load: {', '.join(f'{phase} {share:.0%}' for phase, share in phases)}."
+            if ":" in (result.failure or ""):
+                yield f"{result.contender}'s {result.step} {result.failure}"
+        steps = [result.step for result in self.results if result.contender == "floor"]
+        yield from ("", *(f"{step}: {_MEANINGS[step]}" for step in steps))
+        if self.settings.device.type == "cpu" and {"move", "offload"} & {*steps}:
+            yield "On the CPU alone, moves and offloading copy within host memory, and repack as for another device."
+        if count := self.subject.guessed_shapes:
+            yield f"The checkpoint gives only the size of {count} layers, so their shapes are guessed."
+        yield self._agreement()
+
+    def _agreement(self) -> str:
+        outputs = [f" Loaded by quanto, the sampled layers give {r.outputs}." for r in self.results if r.outputs]
+        return "".join(["Every tensor of qrepack's results has the checkpoint's bits.", *outputs])
+
+    def as_json(self) -> dict[str, object]:
+        def summary(result: Result) -> dict[str, object]:
+            if result.failure:
+                return {"step": result.step, "contender": result.contender, "failure": result.failure}
+            return result._asdict() | {"gb_per_s": self.subject.nbytes / result.median / 1e9}
+
+        return {
+            "subject": self.subject.name,
+            "bytes": self.subject.nbytes,
+            "layers": len(self.subject.layers),
+            "guessed_shapes": self.subject.guessed_shapes,
+            "device": str(self.settings.device),
+            "hardware": hardware(self.settings.device),
+            "cache": "warm" if self.settings.is_warm else "cold",
+            "versions": {name: version(name) for name in ("torch", "optimum-quanto", "safetensors")},
+            "agreement": self._agreement(),
+            "results": [*map(summary, self.results)],
+        }
+
+    def plot(self, figure: Any, path: Path) -> None:
+        steps = {step: [*results] for step, results in groupby(self.results, attrgetter("step"))}
+        figure.set_size_inches(7.5, 0.7 + 0.4 * len(self.results) + 0.15 * len(steps))
+        title = f"{self.subject.name} ({self.subject.nbytes / 1e9:.1f} GB)\n{hardware(self.settings.device)}"
+        figure.suptitle(f"{title}, shorter is faster", size=10)
+        for axes, (step, results) in zip(figure.subplots(len(steps), squeeze=False)[:, 0], steps.items(), strict=True):
+            for result in results:
+                name, failure = result.contender, (result.failure or "").partition(":")[0]
+                length = self.settings.time_limit if failure.startswith("over") else result.median
+                bars = axes.barh(name, length, color=_COLOURS[name], hatch="//" if failure else "", edgecolor="white")
+                axes.bar_label(bars, [failure or duration(length)], padding=4)
+            axes.set(xticks=[], xmargin=0.15, ylim=(len(results) - 0.5, -0.5))
+            axes.set_title(step, loc="left", size=10, weight="bold")
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+        figure.savefig(path, dpi=110)
 
 
 def new_figure(path: Path) -> Any:
-    """Called before the benchmark, so that a chart that cannot be drawn costs no wait."""
+    """Makes an empty figure. That comes first, so that a chart that cannot be drawn costs no wait."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -72,25 +127,3 @@ def new_figure(path: Path) -> Any:
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise QRepackError(f"Cannot draw a chart into {path}. Name a .png, .svg or .pdf file.")
     return figure
-
-
-def plot(report: dict[str, Any], figure: Any, path: Path) -> None:
-    steps = list(dict.fromkeys(result["step"] for result in report["results"]))
-    figure.set_size_inches(7.5, 0.7 + 0.4 * len(report["results"]) + 0.15 * len(steps))
-    figure.suptitle(
-        f"{report['subject']} ({report['bytes'] / 1e9:.1f} GB)\n{report['hardware']}, shorter is faster", size=10
-    )
-    for axes, step in zip(figure.subplots(len(steps), squeeze=False)[:, 0], steps, strict=True):
-        results = [result for result in report["results"] if result["step"] == step]
-        for row, result in enumerate(results):
-            failure = (result["failure"] or "").partition(":")[0]
-            length = float(failure.split()[1]) if failure.startswith("over") else result.get("median", 0)
-            colour = _COLOURS.get(result["contender"], _PEER_COLOUR)
-            bars = axes.barh(row, length, color=colour, hatch="//" if failure else "", edgecolor="white")
-            axes.bar_label(bars, [failure or duration(length)], padding=4)
-        axes.set(yticks=range(len(results)), yticklabels=[result["contender"] for result in results], xticks=[])
-        axes.set_title(step, loc="left", size=10, weight="bold")
-        axes.invert_yaxis()
-        axes.margins(x=0.15)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)

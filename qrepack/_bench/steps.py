@@ -1,10 +1,10 @@
-"""What is timed. Each step prepares itself, yields the function to time, and then yields what that left behind."""
+"""What `qrepack bench` times. A step prepares itself, and returns the function to time and what to check after it."""
 
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from optimum import quanto
@@ -22,34 +22,21 @@ from .stock import leave_and_enter_layouts, make_stock
 from .subject import Subject
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     subject: Subject
     device: torch.device
-    folder: Path  # Empty, for whatever the step writes.
+    folder: Path  # An empty folder, for whatever the step writes.
 
 
-Step = Callable[[Task], Iterator[Any]]
+# What is checked is a model, its tensors, or the folder that it is saved to.
+Prepared = tuple[Callable[[], object], nn.Module | dict[str, Tensor] | Path]
+Step = Callable[[Task], Prepared]
 
 
 def read_files(files: list[Path]) -> dict[str, Tensor]:
-    """As `load_file` does: mapped, and not yet read."""
+    """Maps the files' tensors without reading them yet, as `load_file` does."""
     opened = [open_weight_file(path) for path in files]
     return {key: read(key) for file in opened for read in [file.open()] for key in file.headers}
-
-
-def _copies(state: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    return {key: tensor.to(device, copy=True) for key, tensor in state.items()}
-
-
-def _loaded(task: Task, device: torch.device) -> nn.Module:
-    load(
-        model := task.subject.skeleton(),
-        task.subject.entry,
-        device=device,
-        quantization_map=task.subject.quantization_map(),
-    )
-    return model
 
 
 def linears(model: nn.Module) -> list[Any]:
@@ -62,126 +49,97 @@ def _use_every_layer(model: nn.Module, device: torch.device) -> None:
 
 
 def _write(state: dict[str, Tensor], folder: Path) -> None:
-    """Flushed to the disk, as `qrepack.save` does."""
+    """Saves tensors and flushes them to the disk, as `qrepack.save` does."""
     save_file({key: tensor.contiguous() for key, tensor in state.items()}, folder / "model.safetensors")
     with (folder / "model.safetensors").open("r+b") as file:
         os.fsync(file.fileno())
 
 
-def _saved(task: Task) -> dict[str, Tensor]:
-    return read_files(sorted(task.folder.glob("*.safetensors")))
+def _copied(task: Task, device: torch.device) -> dict[str, Tensor]:
+    return {key: tensor.to(device, copy=True) for key, tensor in read_files(task.subject.files).items()}
 
 
-def load_floor(task: Task) -> Iterator[Any]:
+def _loaded(task: Task, device: torch.device) -> nn.Module:
+    run, model = load_qrepack(task._replace(device=device))
+    run()
+    return model
+
+
+def load_floor(task: Task) -> Prepared:
     state: dict[str, Tensor] = {}
-    yield lambda: state.update(_copies(read_files(task.subject.files), task.device))
-    yield state
+    return lambda: state.update(_copied(task, task.device)), state
 
 
-def load_quanto(task: Task) -> Iterator[Any]:
-    model, subject = task.subject.skeleton(), task.subject
-    yield lambda: quanto.requantize(model, read_files(subject.files), subject.quantization_map(), task.device)
-    yield model
+def load_quanto(task: Task, requantize: Callable[..., object] = quanto.requantize) -> Prepared:
+    model, entries = task.subject.skeleton(), task.subject.quantization_map()
+    return lambda: requantize(model, read_files(task.subject.files), entries, task.device), model
 
 
-def load_qrepack(task: Task) -> Iterator[Any]:
-    model, subject = task.subject.skeleton(), task.subject
-    yield lambda: load(model, subject.entry, device=task.device, quantization_map=subject.quantization_map())
-    yield model
+def load_qrepack(task: Task) -> tuple[Callable[[], object], nn.Module]:
+    model, entries = task.subject.skeleton(), task.subject.quantization_map()
+    return lambda: load(model, task.subject.entry, device=task.device, quantization_map=entries), model
 
 
-def move_floor(task: Task) -> Iterator[Any]:
-    state = _copies(read_files(task.subject.files), CPU)
+def move_floor(task: Task) -> Prepared:
+    state = _copied(task, CPU)
+    trips = ((key, state[key].to(device, copy=True)) for device in (task.device, CPU) for key in state)
+    return partial(state.update, trips), state
+
+
+def move_quanto(task: Task, runs_layers: bool = False) -> Prepared:
+    make_stock(model := _loaded(task, CPU))
 
     def there_and_back() -> None:
-        for device in (task.device, CPU):
-            for key, tensor in state.items():
-                state[key] = tensor.to(device, copy=True)
+        leave_and_enter_layouts(model) if task.device == CPU else model.to(task.device)
+        if runs_layers:
+            _use_every_layer(model, task.device)
+        model.to(CPU)
 
-    yield there_and_back
-    yield state
-
-
-def _quanto_round_trip(model: nn.Module, device: torch.device, use: Callable[[], None]) -> None:
-    if device == CPU:
-        leave_and_enter_layouts(model)
-    model.to(device)
-    use()
-    model.to(CPU)
+    return there_and_back, model
 
 
-def move_quanto(task: Task) -> Iterator[Any]:
-    make_stock(model := _loaded(task, CPU))
-    yield lambda: _quanto_round_trip(model, task.device, lambda: None)
-    yield model
-
-
-def move_qrepack(task: Task) -> Iterator[Any]:
+def move_qrepack(task: Task) -> Prepared:
     model = _loaded(task, CPU)
 
-    def there_and_back() -> None:
-        if task.device == CPU:
-            with disable_optimizations():
-                model._apply(lambda tensor: tensor.to(CPU, copy=True))
+    def to_plain_and_back() -> None:
+        with disable_optimizations():
             model._apply(lambda tensor: tensor.to(CPU, copy=True))
-        else:
-            to_device(to_device(model, task.device), CPU)
+        model._apply(lambda tensor: tensor.to(CPU, copy=True))
 
-    yield there_and_back
-    yield model
+    return to_plain_and_back if task.device == CPU else lambda: to_device(to_device(model, task.device), CPU), model
 
 
-def save_floor(task: Task) -> Iterator[Any]:
-    state = _copies(read_files(task.subject.files), task.device)
-    yield lambda: _write(state, task.folder)
-    yield _saved(task)
+def save_floor(task: Task) -> Prepared:
+    return partial(_write, _copied(task, task.device), task.folder), task.folder
 
 
-def save_quanto(task: Task) -> Iterator[Any]:
+def save_quanto(task: Task) -> Prepared:
     make_stock(model := _loaded(task, task.device))
-    yield lambda: _write(model.state_dict(), task.folder)
-    yield _saved(task)
+    return lambda: _write(model.state_dict(), task.folder), task.folder
 
 
-def save_qrepack(task: Task) -> Iterator[Any]:
-    model = _loaded(task, task.device)
-    yield lambda: save(model, task.folder)
-    yield _saved(task)
+def save_qrepack(task: Task) -> Prepared:
+    return partial(save, _loaded(task, task.device), task.folder), task.folder
 
 
-def offload_floor(task: Task) -> Iterator[Any]:
-    state = {
-        key: t.pin_memory() if task.device.type == "cuda" else t.clone()
-        for key, t in read_files(task.subject.files).items()
-    }
+def offload_floor(task: Task) -> Prepared:
+    state = {key: t.pin_memory() if task.device.type == "cuda" else t for key, t in _copied(task, CPU).items()}
     buffer = torch.zeros(max(tensor.nbytes for tensor in state.values()), dtype=torch.uint8, device=task.device)
-
-    def upload() -> None:
-        for tensor in state.values():
-            buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
-
-    yield upload
-    yield state
+    places = [(buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape), tensor) for tensor in state.values()]
+    return lambda: [place.copy_(tensor, non_blocking=True) for place, tensor in places], state
 
 
-def offload_quanto(task: Task) -> Iterator[Any]:
-    make_stock(model := _loaded(task, CPU))
-    yield lambda: _quanto_round_trip(model, task.device, lambda: _use_every_layer(model, task.device))
-    yield model
-
-
-def offload_qrepack(task: Task) -> Iterator[Any]:
+def offload_qrepack(task: Task) -> Prepared:
     model = _loaded(task, CPU)
-    model.forward = lambda: _use_every_layer(model, task.device)
+    model.forward = partial(_use_every_layer, model, task.device)
     offload(model, task.device, max_memory=2 * smallest_budget(model, task.device))
     model()  # The first run shows the order.
-    yield model
-    yield model
+    return model, model
 
 
 STEPS: dict[str, dict[str, Step]] = {
     "load": {"floor": load_floor, "quanto": load_quanto, "qrepack": load_qrepack},
     "move": {"floor": move_floor, "quanto": move_quanto, "qrepack": move_qrepack},
     "save": {"floor": save_floor, "quanto": save_quanto, "qrepack": save_qrepack},
-    "offload": {"floor": offload_floor, "quanto": offload_quanto, "qrepack": offload_qrepack},
+    "offload": {"floor": offload_floor, "quanto": partial(move_quanto, runs_layers=True), "qrepack": offload_qrepack},
 }

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class Subject:
     files: list[Path]
     nbytes: int
     layers: dict[str, Layer]
-    tensors: dict[str, Header]  # All else.
+    tensors: dict[str, Header]  # Whatever is not part of a quantized layer.
     guessed_shapes: int = 0
 
     def quantization_map(self) -> dict[str, dict[str, str]]:
@@ -42,7 +43,7 @@ class Subject:
 
 
 def stand_in(layers: dict[str, Layer], tensors: dict[str, Header]) -> nn.Module:
-    """On the meta device, with nothing that requires grad."""
+    """Builds a model with these layers and tensors, on the meta device and with nothing that requires grad."""
     root = nn.Module()
 
     def parent_of(name: str) -> tuple[Any, str]:
@@ -55,13 +56,9 @@ def stand_in(layers: dict[str, Layer], tensors: dict[str, Header]) -> nn.Module:
         return module, parts[-1]
 
     for name, ((outputs, inputs, *kernel), has_bias, _, dtype) in layers.items():
-        options: dict[str, Any] = {"bias": has_bias, "device": "meta", "dtype": dtype}
         parent, last = parent_of(name)
-        parent._modules[last] = (
-            nn.Conv2d(inputs, outputs, (kernel[0], kernel[1]), **options)
-            if kernel
-            else nn.Linear(inputs, outputs, **options)
-        )
+        kind: Any = partial(nn.Conv2d, kernel_size=(kernel[0], kernel[1])) if kernel else nn.Linear
+        parent._modules[last] = kind(inputs, outputs, bias=has_bias, device="meta", dtype=dtype)
     for key, header in tensors.items():
         parent, last = parent_of(key)
         parent._parameters[last] = nn.Parameter(torch.empty(header.shape, dtype=header.dtype, device="meta"), False)
@@ -72,14 +69,9 @@ def from_checkpoint(location: Location, quantization_map: PathLike | None = None
     survey = Survey(location, quantization_map)
     headers, weights = survey.tensors.headers, survey.weights()
     if not weights:
-        raise CheckpointError(
-            f"{location.path} has no frozen weight to time. Apply quanto's `freeze` before saving it."
-        )
+        raise CheckpointError(f"{location.path} has no frozen weight to time. Apply quanto's `freeze`, then save.")
     layers = {
-        weight.module: Layer(
-            weight.shape or _likely_shape(weight), f"{weight.module}.bias" in headers, weight.qtype, weight.dtype
-        )
-        for weight in weights
+        w.module: Layer(w.shape or _likely_shape(w), f"{w.module}.bias" in headers, w.qtype, w.dtype) for w in weights
     }
     own = {f"{name}.{part}" for name in layers for part in ("weight", "bias", *ACTIVATION_SCALES)}
     others = {key: header for key, header in headers.items() if tensor_key(key) not in own}
@@ -89,11 +81,9 @@ def from_checkpoint(location: Location, quantization_map: PathLike | None = None
 
 
 def _likely_shape(weight: StoredWeight) -> tuple[int, int]:
-    """Of those that are stored alike, the squarest that a kernel takes."""
+    """Guesses a grouped layer's shape: of those that are stored alike, the squarest that a kernel takes."""
     assert weight.group_size is not None
     rows, size = weight.count // weight.group_size, weight.group_size
     divisors = {d for low in range(1, math.isqrt(rows) + 1) if rows % low == 0 for d in (low, rows // low)}
-    shapes = [
-        (rows // groups, size * groups) for groups in divisors if groups == 1 or group_size_for(size * groups) == size
-    ]
+    shapes = [(rows // count, size * count) for count in divisors if count == 1 or group_size_for(size * count) == size]
     return min(shapes, key=lambda shape: (shape[0] % 16 != 0, max(shape), shape))

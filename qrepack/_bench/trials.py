@@ -1,15 +1,14 @@
 """Runs one step once, in a process of its own, under a time limit."""
 
 import gc
-import multiprocessing
 import os
+import shutil
 import sys
-import time
+import threading
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,27 +16,29 @@ from torch import nn
 from .._core.devices import CPU, describe
 from .._errors import QRepackError, QRepackWarning
 from .meters import checksums_of, peak_memory, phases_of, sample_outputs
-from .steps import Step, Task
+from .steps import Step, Task, read_files
 from .stock import compile_unpacking
+from .timing import in_new_process, seconds_of
+
+_OUT_OF_TIME = 124  # An exit status.
 
 
 @dataclass
 class Trial:
-    seconds: float | None = None
+    seconds: float = 0
     failure: str | None = None  # Such as "over 30 s".
     peak_bytes: dict[str, int] = field(default_factory=dict)
     phases: dict[str, float] = field(default_factory=dict)
-    checksums: dict[str, int] | None = None
-    outputs: list[list[float]] | None = None
+    checksums: dict[str, int] = field(default_factory=dict)
+    outputs: list[list[float]] = field(default_factory=list)
 
 
 def set_page_cache(files: list[Path], is_warm: bool) -> None:
+    """Reads the files into the page cache, or drops them from it."""
     for path in files:
-        with path.open("rb", buffering=0) as file:
+        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
             if is_warm:
-                chunk = bytearray(16 << 20)
-                while file.readinto(chunk):
-                    pass
+                shutil.copyfileobj(file, nowhere, 16 << 20)
             elif sys.platform == "linux":
                 with suppress(OSError):
                     os.fsync(file.fileno())  # Only clean pages can be dropped.
@@ -46,69 +47,37 @@ def set_page_cache(files: list[Path], is_warm: bool) -> None:
                 raise QRepackError("Only on Linux can a file be dropped from the page cache. Use --cache warm.")
 
 
-def _finish(device: torch.device) -> None:
-    if device != CPU:
-        torch.get_device_module(device).synchronize()
-
-
-def _measure(pipe: Any, step: Step, contender: str, task: Task, check: bool) -> None:
+@torch.no_grad()
+def _measure(step: Step, contender: str, task: Task, check: bool, time_limit: float | None) -> Trial:
     with suppress(OSError):  # If memory runs out, Linux then ends this process and no other.
         Path("/proc/self/oom_score_adj").write_text("1000")
     warnings.simplefilter("ignore", QRepackWarning)
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115  No bar of a load may cross the benchmark's own.
     try:
-        with torch.no_grad():
-            if contender == "quanto":
-                compile_unpacking(task.device)
-            if task.device != CPU:
-                describe(task.device)  # Starts the device, for everyone.
-            stages = step(task)
-            timed = next(stages)
-            gc.collect()
-            _finish(task.device)
-            pipe.send(None)
-            with peak_memory(task.device) as peak, phases_of(contender) as phases:
-                started = time.perf_counter()
-                timed()
-                _finish(task.device)
-                trial = Trial(time.perf_counter() - started)
-            pipe.send(None)
-            trial.peak_bytes, trial.phases = peak, dict(phases)
-            if check:
-                trial.checksums = checksums_of(result := next(stages))
-                trial.outputs = sample_outputs(result) if isinstance(result, nn.Module) else None
+        if contender == "quanto":
+            compile_unpacking(task.device)
+        if task.device != CPU:
+            describe(task.device)  # Starts the device, for everyone.
+        timed, result = step(task)
+        gc.collect()
+        (watchdog := threading.Timer(time_limit or threading.TIMEOUT_MAX, os._exit, [_OUT_OF_TIME])).start()
+        with peak_memory(task.device) as peak, phases_of(contender) as phases:
+            seconds = seconds_of(timed, task.device)
+        watchdog.cancel()
+        trial = Trial(seconds, None, peak, dict(phases))
+        if check:
+            result = read_files(sorted(result.glob("*.safetensors"))) if isinstance(result, Path) else result
+            trial.checksums = checksums_of(result)
+            trial.outputs = sample_outputs(result) if isinstance(result, nn.Module) else []
+        return trial
     except Exception as error:
-        trial = Trial(failure=f"failed: {type(error).__name__}: {' '.join(str(error).split()):.200}")
-    pipe.send(trial)
-
-
-def _context() -> Any:
-    """A fork of a server that has only imported the libraries is as fresh as a new process, and starts at once."""
-    if sys.platform != "linux":
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    return context
+        return Trial(failure=f"failed: {type(error).__name__}: {' '.join(str(error).split()):.200}")
 
 
 def run_trial(step: Step, contender: str, task: Task, check: bool, time_limit: float | None) -> Trial:
-    context = _context()
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_measure, args=(sender, step, contender, task, check), daemon=True)
-    process.start()
-    sender.close()
+    """Times a step. With `check`, the trial also holds the evidence that its result is right."""
     try:
-        for limit in (None, time_limit, None):  # For the start of the timed part, its end, and the result.
-            if not receiver.poll(limit):
-                return Trial(failure=f"over {limit:g} s")
-            if (trial := receiver.recv()) is not None:
-                break
-        assert isinstance(trial, Trial)
-        return trial
-    except EOFError:
-        process.join()
-        return Trial(failure=f"failed: its process ended with status {process.exitcode}, perhaps out of memory")
-    finally:
-        process.kill()
-        process.join()
-        receiver.close()
+        return in_new_process(_measure, step, contender, task, check, time_limit)
+    except ChildProcessError as error:
+        died = f"failed: {error.strerror}, perhaps out of memory"
+        return Trial(failure=f"over {time_limit:g} s" if error.errno == _OUT_OF_TIME else died)

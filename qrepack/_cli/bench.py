@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .._bench import demo, presets
 from .._bench.measure import Settings, measure
-from .._bench.report import lines_of, new_figure, plot
+from .._bench.report import Report, new_figure
 from .._bench.steps import STEPS
 from .._bench.stock import compile_unpacking
 from .._bench.subject import Subject, from_checkpoint
@@ -31,13 +31,15 @@ def bench(options: Namespace) -> int:
     try:
         with tempfile.TemporaryDirectory(prefix="qrepack-bench-", dir=options.work_dir) as folder:
             settings = Settings(device, options.repeats, options.time_limit, options.cache == "warm", Path(folder))
-            steps = {name: group for name, group in STEPS.items() if name in (options.only or STEPS)}
-            report = measure(subject or _made_up(options, Path(folder)), steps, settings)
-        print("", *lines_of(report), sep="\n")
+            report = Report(subject or _made_up(options, Path(folder)), settings)
+            print(*report.heading(), sep="\n", flush=True)
+            for step in (step for step in STEPS if step in (options.only or STEPS)):
+                print(*report.add(measure(report.subject, step, STEPS[step], settings)), sep="\n", flush=True)
+        print("", *report.footnotes(), sep="\n")
         if options.json:
-            write_json(options.json, report)
+            write_json(options.json, report.as_json())
         if options.plot:
-            plot(report, figure, options.plot)
+            report.plot(figure, options.plot)
     except OSError as error:
         raise QRepackError(
             f"{error}. The benchmark writes a copy of the checkpoint: name a --work-dir with room."

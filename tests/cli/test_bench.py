@@ -1,6 +1,5 @@
 import json
 import time
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 import qrepack
 from qrepack._bench import demo, presets, steps
 from qrepack._bench.measure import Settings, measure
-from qrepack._bench.report import lines_of
+from qrepack._bench.report import Report
 from qrepack._bench.subject import from_checkpoint
 from qrepack._checkpoint.location import locate
 from qrepack._cli.main import main
@@ -77,28 +76,26 @@ def test_a_real_model(capsys, tmp_path):
 
 
 def endless(task):
-    yield lambda: time.sleep(600)
+    return lambda: time.sleep(600), {}
 
 
 def broken(task):
-    yield lambda: 1 / 0
+    return lambda: 1 / 0, {}
 
 
 def faulty(task):
-    stages = steps.load_qrepack(task)
-    yield next(stages)
-    (model := next(stages)).blocks[1].proj.bias.data += 1
-    yield model
+    load, model = steps.load_qrepack(task)
+    return lambda: (load(), model.blocks[1].proj.bias.data.add_(1)), model
 
 
 def test_peers_that_fail_are_reported_and_a_wrong_result_is_an_error(small, tmp_path):
     settings = Settings(torch.device("cpu"), 2, 0.2, True, tmp_path)
-    report = measure(small(), {"load": steps.STEPS["load"] | {"quanto": endless, "other": broken}}, settings)
-    text = "\n".join(lines_of(report))
+    report, contenders = Report(small(), settings), steps.STEPS["load"] | {"quanto": endless, "other": broken}
+    text = "\n".join([*report.add(measure(report.subject, "load", contenders, settings)), *report.footnotes()])
     assert "over 0.2 s" in text
     assert "other's load failed: ZeroDivisionError" in text
     with pytest.raises(qrepack.QRepackError, match=r"blocks\.1\.proj\.bias differs"):
-        measure(small(), {"load": {"floor": steps.load_floor, "qrepack": faulty}}, replace(settings, repeats=1))
+        measure(small(), "load", {"floor": steps.load_floor, "qrepack": faulty}, settings._replace(repeats=1))
 
 
 @pytest.mark.parametrize(
