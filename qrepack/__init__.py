@@ -10,10 +10,9 @@ if TYPE_CHECKING:
     from ._checkpoint.pretrained import from_pretrained
     from ._checkpoint.save import save
     from ._integrations.optimizations import disable_optimizations
-    from ._integrations.patch import patch, unpatch
+    from ._integrations.quanto import patch, unpatch
     from ._model.move import to_device
-    from ._model.report import LoadReport
-    from ._model.requantize import requantize
+    from ._model.requantize import LoadReport, requantize
     from ._model.widen import widen
     from ._offload.offload import offload
     from ._tensor.packed_weight import PackedWeight
@@ -41,17 +40,17 @@ __all__ = [
 
 # Imported on first use, since torch and quanto take seconds and the command line's help needs neither.
 _HOMES = {
-    "LoadReport": "._model.report",
+    "LoadReport": "._model.requantize",
     "PackedWeight": "._tensor.packed_weight",
     "disable_optimizations": "._integrations.optimizations",
     "from_pretrained": "._checkpoint.pretrained",
     "load": "._checkpoint.load",
     "offload": "._offload.offload",
-    "patch": "._integrations.patch",
+    "patch": "._integrations.quanto",
     "requantize": "._model.requantize",
     "save": "._checkpoint.save",
     "to_device": "._model.move",
-    "unpatch": "._integrations.patch",
+    "unpatch": "._integrations.quanto",
     "widen": "._model.widen",
 }
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._checkpoint.tensors import StoredTensors
 from .._core import native
 from .._core.transfer import StagedUpload, Transfer
-from .._tensor.deferred import deferred_state_dict
+from .._model.state import Entry, state_of
 from . import steps
 from .stock import LOAD_PHASES
 
@@ -107,14 +107,8 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def checksums_of(result: nn.Module | dict[str, Tensor]) -> dict[str, int]:
-    state, deferred = deferred_state_dict(result) if isinstance(result, nn.Module) else (result, {})
-    checksums, owner = {}, None
-    converted: dict[Any, list[Tensor]] = {}
-    for key, tensor in state.items():
-        if part := deferred.get(id(tensor)):
-            converted, owner = converted if part.owner == owner else {}, part.owner
-        checksums[key] = _checksum(part.value(converted) if part else tensor)
-    return checksums
+    entries = state_of(result)[0] if isinstance(result, nn.Module) else {key: Entry(t) for key, t in result.items()}
+    return {name: _checksum(part) for key, entry in entries.items() for name, part in entry.parts(key).items()}
 
 
 def sample_outputs(model: nn.Module) -> list[list[float]]:

@@ -10,8 +10,9 @@ from optimum.quanto.tensor.weights.tinygemm import TinyGemmPackedTensor
 from torch import nn
 
 from .._errors import QRepackError
-from .._tensor.cell import INNER_TENSORS, LABELS, assemble, plain_through_quanto
-from .._tensor.tensor import Repackable
+from .._tensor.attributes import build_stock, plain_through_quanto
+from .._tensor.cell import cell_of
+from .._tensor.tensor import stock_class
 
 # The calls in which a load spends its time.
 LOAD_PHASES = [(PackedTensor, "unpack", "unpacking"), (TinyGemmPackedTensor, "pack", "packing")]
@@ -36,11 +37,9 @@ def compile_unpacking(device: torch.device) -> None:
 def make_stock(model: nn.Module) -> None:
     """Gives a loaded model the tensors that quanto's own load would have built, without its wait."""
     for module in model.modules():
-        if isinstance(weight := module._parameters.get("weight"), Repackable):
-            names = {*INNER_TENSORS, *LABELS} - {"_original_shift"}
-            fields = {name: value for name, value in weight._fields.items() if name in names}
-            stock = assemble(weight._stock, weight.shape, weight.stride(), weight.dtype, weight.device, **fields)
-            module.weight = nn.Parameter(stock, weight.requires_grad)
+        if cell := cell_of(module._parameters.get("weight")):
+            stock = build_stock(cell.weight, stock_class(cell.weight.format))
+            module.weight = nn.Parameter(stock, bool(module.weight.requires_grad))
 
 
 def leave_and_enter_layouts(model: nn.Module) -> None:

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _libraries
 from .._core.devices import CPU, META, DeviceLike, resolve_device
 from .._core.weight import Weight
 from .._errors import CheckpointError, QRepackError
 from .._model.complaints import some
-from .._model.placement import Placement
-from .._model.plans import GroupPlan
-from .._model.slots import Slot
+from .._model.inventory import Slot, modules_in
+from .._model.plans import GroupPlan, Placement
 from .._model.source import Source
 from .._model.wrappers import bare_name, unwrapped
-from .._tensor.deferred import deferred_weights
 from .._tensor.stored import SHIFT
 from .disk import OffloadedWeights
 from .location import PathLike
@@ -48,14 +47,6 @@ def choose_placement(
     return Placement(model, _resolve("", device_map))
 
 
-def _accelerate() -> Any:
-    try:
-        import accelerate
-    except ImportError as error:
-        raise QRepackError("This device_map needs accelerate. Run `pip install accelerate`.") from error
-    return accelerate
-
-
 def _resolve(name: str, device: DeviceLike) -> torch.device:
     try:
         return resolve_device(device)
@@ -85,7 +76,7 @@ class _Spread(Placement):
             with _packed_sizes(plans, source):
                 self._entries = _infer(model, str(self._request), self._max_memory)
         keys = [slot.key for plan in plans for slot in plan.slots()]
-        known = {*keys, *dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers())}
+        known = {*keys, *modules_in(model), *dict(model.named_buffers())}
         if strangers := [repr(name) for name in self._entries if name not in known]:
             raise CheckpointError(f"The device_map names {some(strangers)}, which the model lacks. Correct the names.")
         self._devices = {
@@ -99,12 +90,12 @@ class _Spread(Placement):
             if not plan.missing and all(map(self._may_stay_on_disk, plan.slots())):
                 self._on_disk.update(slot.key for slot in plan.slots())
         if self._needs_hooks():
-            _accelerate()
+            _libraries.accelerate.require()
 
     def _may_stay_on_disk(self, slot: Slot) -> bool:
         return (
             self._dispatch
-            and isinstance(slot.skeleton, nn.Parameter)
+            and isinstance(slot.tensor, nn.Parameter)
             and self._entries[self._entry_of(slot.key) or ""] == "disk"
         )
 
@@ -136,29 +127,20 @@ class _Spread(Placement):
             for key, parameter in model.named_parameters(remove_duplicate=False):
                 if key not in self._on_disk and places[self._entry_of(key) or ""] in offloading:
                     self._offloaded.in_memory[key] = parameter.detach()
-            with deferred_weights():  # accelerate calls `state_dict()` on every module, only for the keys.
-                _accelerate().dispatch_model(
-                    model,
-                    places,
-                    main_device="cpu" if self._device == CPU else self._device,
-                    state_dict=self._offloaded,
-                    offload_index={},
-                    skip_keys=getattr(unwrapped(model), "_skip_keys_device_placement", None),
-                )
+            skip_keys = getattr(unwrapped(model), "_skip_keys_device_placement", None)
+            _libraries.accelerate.dispatch(model, places, self._device, self._offloaded, skip_keys)
         if self._dispatch:
             vars(model)["hf_device_map"] = self._entries
 
 
 def _in_models_names(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, Any]:
-    """A wrapped model also takes the names of the bare one. An outer module comes first, and covers its wrappers."""
-    names = [*dict(model.named_modules(remove_duplicate=False)), *dict(model.named_parameters(remove_duplicate=False))]
-    known = {bare_name(model, name): name for name in reversed(names)} | {name: name for name in names}
+    """Let a wrapped model take the bare one's names too. An outer module comes first, and covers its wrappers."""
+    names = [*modules_in(model), *dict(model.named_parameters(remove_duplicate=False))]
+    known = {bare_name(name, model): name for name in reversed(names)} | {name: name for name in names}
     return {known.get(name, name): device for name, device in device_map.items()}
 
 
 def _infer(model: nn.Module, strategy: str, max_memory: MaxMemory | None) -> dict[str, Any]:
-    utils = _accelerate().utils
-    whole = sorted({name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()})
     if not isinstance(max_memory, Mapping | None):
         raise CheckpointError(f"max_memory is {max_memory!r}. Pass a size per device: {{0: '8GB', 'cpu': '32GB'}}.")
     memory: Any = None if max_memory is None else dict(max_memory)
@@ -166,16 +148,14 @@ def _infer(model: nn.Module, strategy: str, max_memory: MaxMemory | None) -> dic
         if device not in ("cpu", "disk"):
             _resolve("max_memory", device)
     try:
-        if strategy != "sequential":
-            memory = utils.get_balanced_memory(model, memory, whole, low_zero=strategy == "balanced_low_0")
-        return dict(utils.infer_auto_device_map(model, memory, whole)) or {"": "cpu"}
+        return _libraries.accelerate.infer_device_map(model, strategy, memory)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"Cannot plan a device_map: {error}. Correct max_memory.") from error
 
 
 @contextmanager
 def _packed_sizes(plans: list[GroupPlan], source: Source) -> Iterator[None]:
-    """accelerate sizes a tensor by its shape and dtype, so the model briefly holds stand-ins of the true sizes."""
+    """Give the model stand-ins of the true sizes for a moment, since accelerate sizes a tensor by shape and dtype."""
     originals = [(slot, slot.table[slot.name]) for plan in plans for slot in plan.slots()]
     try:
         for plan in plans:
@@ -184,7 +164,7 @@ def _packed_sizes(plans: list[GroupPlan], source: Source) -> Iterator[None]:
                 size = sum(source.size_of(key) * (2 if key.endswith(SHIFT) else 1) for key in keys)
                 stand_in = torch.empty(size, dtype=torch.uint8, device="meta")
                 slot.table[slot.name] = (
-                    nn.Parameter(stand_in, False) if isinstance(slot.skeleton, nn.Parameter) else stand_in
+                    nn.Parameter(stand_in, False) if isinstance(slot.tensor, nn.Parameter) else stand_in
                 )
             for slot, donor in plan.borrowed.items():
                 slot.table[slot.name] = donor.table[donor.name]

@@ -11,9 +11,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from .._core.torch_private import inference
 from .._core.weight import Weight
 from .._errors import CheckpointError
-from .._tensor.tensor import build, inference
+from .._tensor.tensor import build
 from .location import PathLike
 
 

@@ -5,13 +5,13 @@ from typing import Any
 from torch import nn
 
 from .._core.devices import DeviceLike
-from .._model.move import module_inside
+from .._model.inventory import modules_in
 from .._model.names import Names
-from .._model.placement import Placement
+from .._model.plans import Placement
 from .._model.qmodules import is_qmodule
-from .._model.report import LoadReport
-from .._model.requantize import fill_model
+from .._model.requantize import LoadReport, fill_model
 from .._model.source import Source
+from .._model.wrappers import module_inside
 from .device_map import DeviceMap, MaxMemory, choose_placement
 from .location import PathLike, locate
 from .maps import derive_map, find_map, require_quanto
@@ -36,8 +36,22 @@ def load(
 ) -> LoadReport:
     """Load a quanto checkpoint from a file, a folder, an index or the Hugging Face hub into `model`.
 
-    It is `requantize`, tensor by tensor. The quantization map is found beside the weights, or derived from them. Any
-    error leaves the model as it was.
+    It is `requantize`, tensor by tensor. Any error leaves the model as it was.
+
+    Args:
+        model: It may be on the meta device, and is changed in place.
+        source: A file, a folder, an index or the id of a Hugging Face repository.
+        device: Where the tensors go. By default the model's device, or the CPU for a model on `meta`.
+        device_map: In place of `device`, a device, "cpu" or "disk" for each module, or a strategy such as "auto".
+        max_memory: With a strategy, the size that each device may hold.
+        offload_folder: Where "disk" keeps its copies. By default it reads the checkpoint's own files.
+        quantization_map: The map or its file. By default it is found beside the weights, or derived from them.
+        strict: Whether a missing key, or a map entry without a module, raises. Otherwise it warns.
+        subfolder: A folder inside `source`, such as "transformer".
+        variant: The "fp16" of a name such as model.fp16.safetensors.
+        revision: A branch, tag or commit on the hub.
+        token: The hub's access token. By default that of your login.
+        cache_dir: Where the hub's files are kept.
     """
     started = time.perf_counter()
     model = module_inside(model, "load takes a torch.nn.Module")
@@ -61,5 +75,5 @@ def load_tensors(
     if found := find_map(tensors, quantization_map):
         quantizations = names.of_map(found.quantizations)
     else:
-        quantizations = derive_map(tensors, source.origins, dict(model.named_modules(remove_duplicate=False)))
+        quantizations = derive_map(tensors, source.origins, modules_in(model))
     return fill_model(model, source, quantizations, placement, strict, started)

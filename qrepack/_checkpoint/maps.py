@@ -12,25 +12,19 @@ from torch import nn
 from .._errors import CheckpointError
 from .._model.qmodules import Quantization, is_qmodule, quantization_of
 from .._model.quantization_map import parse_map
-from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, PACKED_CODES, SCALE, tensor_key
+from .._model.wrappers import bare_name
+from .._tensor.stored import ACTIVATION_SCALES, StoredParts, tensor_key
 from .file_names import map_names
 from .json_files import read_json
 from .location import PathLike
 from .tensors import StoredTensors
 
 Quantizations = dict[str, Quantization]
-BYTE_QTYPES = {
-    torch.int8: "qint8",
-    torch.float8_e4m3fn: "qfloat8_e4m3fn",
-    torch.float8_e4m3fnuz: "qfloat8_e4m3fnuz",
-    torch.float8_e5m2: "qfloat8_e5m2",
-}
 _FOREIGN_KEYS = {
     "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
     "bitsandbytes": re.compile(r"\.(absmax|SCB|quant_state\.bitsandbytes__\w+)$"),
     "compressed-tensors": re.compile(r"\.weight_packed$"),
 }
-_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 
 
 class FoundMap(NamedTuple):
@@ -81,28 +75,13 @@ def find_map(tensors: StoredTensors, given: Mapping[str, Any] | PathLike | None)
     return next(iter(found), None)
 
 
-def without_wrappers(name: str) -> str:
-    """A guess, for comparing names where there is no model to ask."""
-    return _WRAPPERS.sub("", name)
-
-
 def first_difference(*maps: Quantizations) -> str | None:
-    first, second = ({without_wrappers(name): entry for name, entry in entries.items()} for entries in maps)
+    first, second = ({bare_name(name): entry for name, entry in entries.items()} for entries in maps)
     return next((name for name in first | second if first.get(name) != second.get(name)), None)
 
 
-def stored_qtypes(tensors: StoredTensors, key: str) -> list[str]:
-    """The qtypes that the tensors of the weight `key` could have."""
-    if codes := tensors.header_of(key + BYTE_CODES):
-        return [BYTE_QTYPES[codes.dtype]] if codes.dtype in BYTE_QTYPES else []
-    codes, scale = tensors.header_of(key + PACKED_CODES), tensors.header_of(key + SCALE)
-    if not (codes and scale and codes.shape and scale.shape):
-        return []
-    return [f"qint{bits}" for bits in (4, 2) if codes.shape[0] == (scale.shape[0] * bits + 7) // 8]
-
-
 def derive_map(tensors: StoredTensors, origins: Mapping[str, str], modules: Mapping[str, nn.Module]) -> Quantizations:
-    """`origins` has the checkpoint's keys by the model's names. Modules that are quantized already settle doubts."""
+    """Derive a map from the tensors, whose keys `origins` has by the model's names. Quantized modules settle doubts."""
 
     def doubt(name: str, reason: str) -> CheckpointError:
         return CheckpointError(
@@ -119,7 +98,7 @@ def derive_map(tensors: StoredTensors, origins: Mapping[str, str], modules: Mapp
             if known is None and not (module is not None and hasattr(module, "output_scale")):
                 raise doubt(name, "it was quantized, but has no frozen weight to show the qtype")
             continue
-        qtypes = stored_qtypes(tensors, weights[prefix + "weight"])
+        qtypes = StoredParts(weights[prefix + "weight"], tensors.header_of).qtypes
         if known is not None and known.weights in qtypes:
             continue
         if len(qtypes) != 1:

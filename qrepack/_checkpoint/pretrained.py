@@ -3,10 +3,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from .. import _libraries
 from .._core.devices import DeviceLike
-from .._model.wrappers import is_instance_of
+from .configs import build_empty
 from .device_map import DeviceMap, MaxMemory, choose_placement
-from .libraries import build_empty
 from .load import load_tensors
 from .location import PathLike, locate
 from .maps import require_quanto
@@ -29,12 +29,15 @@ def from_pretrained(
     token: str | bool | None = None,
     cache_dir: PathLike | None = None,
 ) -> Any:
-    """Build a transformers or diffusers model from the checkpoint's config, `load` it, and return it in eval mode."""
+    """Build a transformers or diffusers model from the checkpoint's config, `load` it, and return it in eval mode.
+
+    Args:
+        model_class: A model class or an Auto class. The other arguments are those of `load`.
+    """
     tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir))
     require_quanto(tensors)
     model: Any = build_empty(model_class, tensors)
     placement = choose_placement(model, device, device_map, max_memory, offload_folder)
     load_tensors(model, tensors, quantization_map, placement, strict, time.perf_counter())
-    if is_instance_of(model, "transformers", "PreTrainedModel"):  # PEFT records it as an adapter's base.
-        model.name_or_path = model.config.name_or_path = os.fspath(source)
+    _libraries.transformers.record_source(model, os.fspath(source))
     return model.eval()

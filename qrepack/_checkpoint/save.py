@@ -1,6 +1,5 @@
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -8,52 +7,43 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .._core.devices import CPU
+from .. import _libraries
 from .._errors import CheckpointError, warn
-from .._model.adapters import has_adapters
-from .._model.move import module_inside
 from .._model.qmodules import is_qmodule, quantization_of
-from .._model.slots import declared_ties, identity
-from .._model.wrappers import bare_name, unwrapped
+from .._model.state import Entry, state_of
+from .._model.wrappers import bare_name, module_inside, unwrapped
 from .._sizes import parse_size
-from .._tensor.deferred import deferred_state_dict
 from .._tensor.stored import tensor_key
+from .configs import weights_stem, write_config
 from .file_names import QUANTO_MAP
 from .folder import replace_files
 from .json_files import write_json
-from .libraries import weights_stem, write_config
 from .location import PathLike
 from .superseded import superseded_files
 from .weight_files import notes_for
-
-
-@dataclass
-class _Unit:
-    """What stays together in a shard: one tensor, or the parts of one quantized weight."""
-
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
 
 
 def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB") -> None:
     """Save a quantized model, with its quantization map and its config, so that quanto loads it too.
 
     Whatever interrupts it, `load` finds the folder's old checkpoint or the new one, whole.
+
+    Args:
+        model: It may be on any device, wrapped or offloaded.
+        folder: It is created if need be. A checkpoint of the same name in it is replaced.
+        max_shard_size: The bytes in one file, or a size such as "2GB".
     """
     model, path = module_inside(model, "save takes a torch.nn.Module"), Path(os.path.expanduser(folder))
     shard_bytes = parse_size(max_shard_size, "max_shard_size")
     entries = {
-        bare_name(model, name): {field: qtype or "none" for field, qtype in quantization_of(module)._asdict().items()}
+        bare_name(name, model): {field: qtype or "none" for field, qtype in quantization_of(module)._asdict().items()}
         for name, module in model.named_modules()
         if is_qmodule(module)
     }
     if not entries:
         raise CheckpointError("The model has no quantized module. Apply quanto's `quantize` and `freeze` first.")
     contents = _Contents(model)
-    if has_adapters(model):
+    if _libraries.peft.has_adapters(model):
         warn(
             "The model has adapters. Their tensors are saved, but load only into a model that has the same adapters "
             "already. For a model of its own, merge them first."
@@ -75,73 +65,65 @@ def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB
 
 
 class _Contents:
-    """A model's state dict under its bare names, with no weight converted before its shard is written."""
+    """A model's state under its bare names, with no weight converted before its shard is written."""
 
     def __init__(self, model: nn.Module) -> None:
-        state, self._deferred = deferred_state_dict(model)
-        tensors = {bare_name(model, key): value for key, value in state.items() if isinstance(value, Tensor)}
-        objects = {bare_name(model, key): value for key, value in state.items() if not isinstance(value, Tensor)}
-        metadata = getattr(state, "_metadata", {})  # A wrapper comes before the module inside, which then wins.
+        state, metadata = state_of(model)
+        entries = {bare_name(key, model): value for key, value in state.items() if isinstance(value, Entry)}
+        objects = {bare_name(key, model): value for key, value in state.items() if not isinstance(value, Entry)}
         self._notes = notes_for(
-            {bare_name(model, name): entry for name, entry in metadata.items()},
+            # A wrapper comes before the module inside, which then wins.
+            {bare_name(name, model): entry for name, entry in metadata.items()},
             {key: value for key, value in objects.items() if value is not None or key.endswith("_extra_state")},
         )
-        for key, tensor in tensors.items():
-            if tensor.is_meta and id(tensor) not in self._deferred:
+        for key, entry in entries.items():
+            if entry.tensor.is_meta and entry.fetch is None:
                 raise CheckpointError(f"{key} is on the meta device, and has no values to save. Load the model first.")
         # Of two tied keys, transformers expects the one that it ties the other to.
-        ties = list(declared_ties({"": unwrapped(model)}))
+        ties = list(_libraries.transformers.declared_ties({"": unwrapped(model)}))
         followers = {follower for _, follower in ties}
+        identities = {key: entry.identity for key, entry in entries.items()}
         owners: dict[Hashable, str] = {}
-        for key in sorted(tensors, key=lambda key: tensor_key(key) in followers):
-            owners.setdefault(self._identity(tensors[key]), key)
+        for key in sorted(entries, key=lambda key: tensor_key(key) in followers):
+            owners.setdefault(identities[key], key)
         # Quantizing a head unties it. The config must then say so, and thereby gives up the model's other ties too.
-        self.is_untied = any(
-            tie[0] not in tensors
-            or tie[1] not in tensors
-            or self._identity(tensors[tie[0]]) != self._identity(tensors[tie[1]])
-            for tie in ties
-        )
+        self.is_untied = any(identities.get(first, first) != identities.get(second, second) for first, second in ties)
         self._aliases: dict[str, str] = {}
-        self._units: dict[str, _Unit] = {}
-        for key, tensor in tensors.items():
-            if (owner := owners[self._identity(tensor)]) != key and not (self.is_untied and key in followers):
-                self._aliases[key] = owner
+        self._units: dict[str, dict[str, Entry]] = {}  # The parts of one weight stay together in a shard.
+        for key, entry in entries.items():
+            if (owner := owners[identities[key]]) != key and not (self.is_untied and key in followers):
+                self._aliases.update(zip(entry.keys(key), entry.keys(owner), strict=True))
             else:
-                self._units.setdefault(tensor_key(key), _Unit()).tensors[key] = tensor
-
-    def _identity(self, tensor: Tensor) -> Hashable:
-        part = self._deferred.get(id(tensor))
-        return identity(tensor) if part is None else (part.owner, part.position)
+                self._units.setdefault(tensor_key(key), {})[key] = entry
 
     def write(self, folder: Path, stem: str, shard_bytes: int) -> list[str]:
         from huggingface_hub import split_state_dict_into_shards_factory
 
         split = split_state_dict_into_shards_factory(
             self._units,
-            get_storage_size=lambda unit: unit.nbytes,
+            get_storage_size=lambda unit: sum(entry.nbytes for entry in unit.values()),
             filename_pattern=f"{stem}{{suffix}}.safetensors",
             max_shard_size=shard_bytes,
         )
         weight_map: dict[str, str] = {}
         for name, members in split.filename_to_tensors.items():
-            tensors = {key: tensor for member in members for key, tensor in self._units[member].tensors.items()}
+            tensors = self._values(members)
             notes = {alias: key for alias, key in self._aliases.items() if key in tensors} | {"format": "pt"}
-            save_file(self._values(tensors), folder / name, notes | ({} if weight_map else self._notes))
+            save_file(tensors, folder / name, notes | ({} if weight_map else self._notes))
             weight_map |= dict.fromkeys(tensors, name)
+            del tensors  # Otherwise two shards would be in memory at once.
         if not split.is_sharded:
             return list(split.filename_to_tensors)
         index = f"{stem}.safetensors.index.json"
         write_json(folder / index, {"metadata": split.metadata, "weight_map": weight_map})
         return [*split.filename_to_tensors, index]
 
-    def _values(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _values(self, members: list[str]) -> dict[str, Tensor]:
         values, storages = {}, set()
-        converted: dict[Hashable, list[Tensor]] = {}
-        for key, tensor in tensors.items():
-            part = self._deferred.get(id(tensor))
-            value = (tensor.to(CPU) if part is None else part.value(converted)).contiguous()
+        entries = (item for member in members for item in self._units[member].items())
+        for name, part in (item for key, entry in entries for item in entry.parts(key).items()):
+            value = part.contiguous()
             # safetensors refuses views of one storage.
-            values[key] = value.clone() if value.untyped_storage().data_ptr() in storages else value
+            values[name] = value.clone() if value.untyped_storage().data_ptr() in storages else value
             storages.add(value.untyped_storage().data_ptr())
         return values

@@ -4,12 +4,13 @@ from typing import Any
 
 from .._errors import CheckpointError
 from .._model.quantization_map import parse_map
+from .._model.wrappers import bare_name
 from .file_names import QUANTO_MAP, choose_entry, is_index, is_weights, is_written_by_save, map_names
 from .folder import Folder
 from .index import read_index
 from .json_files import read_json
 from .location import Location
-from .maps import Quantizations, first_difference, without_wrappers
+from .maps import Quantizations, first_difference
 from .tensors import StoredTensors
 
 _REMEDY = "Move it away, or save into another folder."
@@ -48,7 +49,7 @@ def superseded_files(folder: Folder, stem: str, entries: dict[str, Any]) -> set[
             )
     for name in contradicting.keys() & set(map_names(folder.files, new_entry)) - {QUANTO_MAP}:
         found = contradicting[name]
-        if not found or set(map(without_wrappers, found)) != old_modules:
+        if not found or set(map(bare_name, found)) != old_modules:
             raise CheckpointError(f"{folder.files[name]} would be taken for the new checkpoint's map. {_REMEDY}")
         old.add(name)
     return old
@@ -66,4 +67,4 @@ def _quantized_modules(folder: Folder, name: str) -> set[str]:
         keys = StoredTensors(Location(folder, name))
     except CheckpointError:
         return set()
-    return {without_wrappers(key).rpartition(".")[0] for key in keys if key.endswith("output_scale")}
+    return {bare_name(key).rpartition(".")[0] for key in keys if key.endswith("output_scale")}

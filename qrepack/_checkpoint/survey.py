@@ -12,11 +12,12 @@ from .._core.choice import DeviceTraits, WeightTraits, format_or_reason
 from .._core.devices import CPU, describe, expected_of_nvidia
 from .._errors import CheckpointError
 from .._model.names import Names
-from .._tensor.stored import BYTE_CODES, PACKED_CODES, SCALE, SHIFT, tensor_key
+from .._model.wrappers import bare_name
+from .._tensor.stored import BYTE_CODES, PACKED_CODES, SCALE, StoredParts, tensor_key
+from .configs import build_empty, class_named_by, read_config
 from .file_names import CONFIG
-from .libraries import build_empty, class_named_by, read_config
 from .location import Location, PathLike
-from .maps import find_map, require_quanto, stored_qtypes, without_wrappers
+from .maps import find_map, require_quanto
 from .tensors import StoredTensors
 
 _EASY_SHAPE = (1024, 1024)  # Every layout runs it.
@@ -52,9 +53,7 @@ class Survey:
         self.tensors = StoredTensors(location)
         require_quanto(self.tensors)
         self.map = find_map(self.tensors, quantization_map)
-        self.entries = {
-            without_wrappers(name): entry for name, entry in (self.map.quantizations if self.map else {}).items()
-        }
+        self.entries = {bare_name(name): entry for name, entry in (self.map.quantizations if self.map else {}).items()}
         self.weight_keys = list(dict.fromkeys(tensor_key(key) for key in self.tensors if tensor_key(key) != key))
 
     @cached_property
@@ -82,30 +81,22 @@ class Survey:
         return list(weights.values())
 
     def _is_stored(self, key: str) -> bool:
-        """Not if it is only another name of a tied weight."""
+        """Tell whether the weight has tensors of its own, and is not only another name of a tied one."""
         return any(key + suffix in self.tensors.headers for suffix in (PACKED_CODES, BYTE_CODES, SCALE))
 
     def _weight(self, key: str) -> StoredWeight:
-        module, header_of = key.rpartition(".")[0], self.tensors.header_of
-        entry, qtypes = self.entries.get(without_wrappers(module)), stored_qtypes(self.tensors, key)
-        codes, scale, shift = (
-            header_of(key + PACKED_CODES) or header_of(key + BYTE_CODES),
-            header_of(key + SCALE),
-            header_of(key + SHIFT),
-        )
-        if not (qtypes and codes and scale):
+        module, stored = key.rpartition(".")[0], StoredParts(key, self.tensors.header_of)
+        if not stored.qtypes:
             raise CheckpointError(f"The tensors of {key} fit no qtype. Run `qrepack verify` on the checkpoint.")
-        qtype = entry.weights if entry and entry.weights and entry.weights in qtypes else qtypes[0]
-        shape: tuple[int, ...] | None = codes.shape
-        count, group_size = math.prod(codes.shape), None
-        if key + PACKED_CODES in self.tensors:
-            rows, bias = scale.shape[0], header_of(key.removesuffix("weight") + "bias")
-            shape = (rows, *codes.shape[1:])
-            count, outputs = math.prod(shape), bias and math.prod(bias.shape)
-            if len(shape) == 2 and shape[1] in (32, 64, 96, 128) and outputs != rows:
-                group_size, shape = shape[1], (outputs, count // outputs) if outputs else None
-        zero_points = shift is not None and not shift.dtype.is_floating_point
-        nbytes = sum(part.nbytes for part in (codes, scale, shift) if part)
+        entry, (_, scale, *shifts) = self.entries.get(bare_name(module)), stored.parts.values()
+        qtype = entry.weights if entry and entry.weights and entry.weights in stored.qtypes else stored.qtypes[0]
+        (rows, *rest), bias = stored.grouped_shape, self.tensors.header_of(key.removesuffix("weight") + "bias")
+        shape: tuple[int, ...] | None = stored.grouped_shape
+        count, group_size, outputs = math.prod(stored.grouped_shape), None, bias and math.prod(bias.shape)
+        if stored.is_packed and rest in ([32], [64], [96], [128]) and outputs != rows:
+            group_size, shape = rest[0], (outputs, count // outputs) if outputs else None
+        zero_points = any(not shift.dtype.is_floating_point for shift in shifts)
+        nbytes = sum(map(self.tensors.size_of, stored.parts))
         activations = entry.activations if entry else None
         return StoredWeight(
             module, qtype, activations, scale.dtype, group_size, zero_points, count, nbytes, shape, not group_size

@@ -20,7 +20,7 @@ from tqdm import tqdm
 from .._core import native
 from .._errors import CheckpointError
 from .._model.complaints import some
-from .._model.source import Streamable
+from .._model.source import FileBacked
 from .file_names import is_index
 from .index import read_index
 from .location import Location
@@ -30,7 +30,7 @@ _WINDOWS = 16
 _WINDOW_BYTES = (4 << 20, 1 << 30)
 
 
-class StoredTensors(Streamable):
+class StoredTensors(FileBacked):
     def __init__(self, location: Location) -> None:
         self.location = location
         self.index = read_index(location.path) if is_index(location.entry) else None
@@ -90,7 +90,7 @@ class StoredTensors(Streamable):
         return readers[file](stored_key)
 
     @contextmanager
-    def streaming(self, keys: Sequence[str]) -> Iterator[None]:
+    def reading(self, keys: Sequence[str]) -> Iterator[None]:
         self._readers = {}
         windows: list[list[str]] = [[]]
         filled = total = 0

@@ -6,17 +6,17 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from .._errors import CheckpointError, QRepackWarning
 from .._model.complaints import some
+from .._model.inventory import modules_in
 from .._model.names import Names
-from .._model.placement import Placement
+from .._model.plans import Placement
 from .._model.requantize import fill_model
 from .._model.source import Source
-from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, PACKED_CODES, SCALE, SCALE_DTYPES, SHIFT
+from .._model.wrappers import bare_name
+from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, SCALE, SHIFT, StoredParts
 from .location import Location, PathLike
-from .maps import derive_map, stored_qtypes, without_wrappers
+from .maps import derive_map
 from .survey import Survey
 from .tensors import StoredTensors
 
@@ -50,52 +50,39 @@ def _index_faults(tensors: StoredTensors) -> Iterator[str]:
 def _weight_faults(survey: Survey) -> Iterator[str]:
     tensors = survey.tensors
     for key in survey.weight_keys:
-        is_packed = key + BYTE_CODES not in tensors
-        suffixes = (PACKED_CODES, SCALE, SHIFT) if is_packed else (BYTE_CODES, SCALE)
-        parts = [part for suffix in suffixes if (part := tensors.header_of(key + suffix))]
-        if len(parts) < len(suffixes):
-            yield f"{key} lacks {some(key + suffix for suffix in suffixes if key + suffix not in tensors)}. {_AGAIN}"
+        stored = StoredParts(key, tensors.header_of)
+        if stored.absent:
+            yield f"{key} lacks {some(stored.absent)}. {_AGAIN}"
             continue
-        codes, scale, *shifts = parts
-        qtypes = stored_qtypes(tensors, key)
-        fits = bool(qtypes) and scale.dtype in SCALE_DTYPES and bool(codes.shape) and codes.nbytes > 0
-        if fits and codes.shape[0] > 1:  # quanto scales a weight of one row differently.
-            fits = scale.shape == (scale.shape[0] if is_packed else codes.shape[0], *[1] * (len(codes.shape) - 1))
-        for shift in shifts:
-            fits = (
-                fits
-                and codes.dtype == torch.uint8
-                and shift.shape == scale.shape
-                and shift.dtype in (scale.dtype, torch.uint8)
-            )
-        if not fits:
-            found = ", ".join(
-                f"{suffix[1:]} {list(part.shape)} {part.dtype}" for suffix, part in zip(suffixes, parts, strict=True)
-            )
-            yield f"The tensors of {key} do not fit together: {found}. {_AGAIN}"
+        if not stored.qtypes:
+            found = (f"{name[len(key) + 1 :]} {list(part.shape)} {part.dtype}" for name, part in stored.parts.items())
+            yield f"The tensors of {key} do not fit together: {', '.join(found)}. {_AGAIN}"
             continue
         prefix = key.removesuffix("weight")
         if absent := [prefix + name for name in ACTIVATION_SCALES if prefix + name not in tensors]:
             yield f"{key} lacks {some(absent)}. {_AGAIN}"
-        if (bias := tensors.header_of(prefix + "bias")) and codes.shape[0] > 1:
-            outputs = math.prod(bias.shape)
-            if not outputs or (scale.shape[0] % outputs if is_packed else scale.shape[0] != outputs):
+        if bias := tensors.header_of(prefix + "bias"):
+            rows, outputs = stored.grouped_shape[0], math.prod(bias.shape)
+            if not outputs or (rows % outputs if stored.is_packed else rows != outputs):
                 yield f"{prefix}bias has {outputs} values, which does not fit the scales of {key}. {_AGAIN}"
 
 
 def _map_faults(survey: Survey) -> Iterator[str]:
-    """What a load into the model would find, as far as it shows without one."""
+    """List what a load into the model would find, as far as it shows without one."""
     tensors = survey.tensors
     if survey.map is None:
         derive_map(tensors, {key: key for key in tensors}, {})
         return
     remedy = "Use the map that the checkpoint was saved with."
     for key in survey.weight_keys:
-        entry, qtypes = survey.entries.get(without_wrappers(key.rpartition(".")[0])), stored_qtypes(tensors, key)
+        entry, qtypes = (
+            survey.entries.get(bare_name(key.rpartition(".")[0])),
+            StoredParts(key, tensors.header_of).qtypes,
+        )
         if qtypes and (entry is None or entry.weights not in qtypes):
             yield f"{key} is {' or '.join(qtypes)}, but {survey.map.origin} says {entry and entry.weights}. {remedy}"
-    modules = {without_wrappers(key).rpartition(".")[0] for key in (*tensors, *survey.weight_keys)}
-    stored = {without_wrappers(key) for key in (*tensors, *survey.weight_keys)}
+    modules = {bare_name(key).rpartition(".")[0] for key in (*tensors, *survey.weight_keys)}
+    stored = {bare_name(key) for key in (*tensors, *survey.weight_keys)}
     for name, entry in survey.entries.items():
         if name not in modules or (entry.weights and f"{name}.weight".lstrip(".") not in stored):
             yield f"{survey.map.origin} has an entry for {name!r}, whose weight the checkpoint lacks. {remedy}"
@@ -116,12 +103,12 @@ def _value_faults(tensors: StoredTensors) -> Iterator[str]:
 
 
 def _load_without_values(survey: Survey) -> list[str]:
-    """A load onto `meta` makes every check of a real one. Returns the unexpected keys."""
+    """Load onto `meta`, which makes every check of a real load, and return the unexpected keys."""
     model, tensors = survey.model, survey.tensors
     assert not isinstance(model, str)
     names = Names(model)
     source = Source(tensors, names)
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = modules_in(model)
     entries = names.of_map(survey.map.quantizations) if survey.map else derive_map(tensors, source.origins, modules)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", QRepackWarning)

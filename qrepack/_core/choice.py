@@ -1,5 +1,9 @@
-"""Which formats can hold a weight, which of them a device can run, and which one it wants. All are pure functions."""
+"""Which formats can hold a weight, which of them a device can run, and which one it wants."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -27,7 +31,7 @@ class DeviceTraits(NamedTuple):
 
 
 def why_not_held(format: Format, weight: WeightTraits) -> str | None:
-    """The rule that keeps a weight out of a format, with the offending value, or None."""
+    """Name the rule that keeps a weight out of a format, with the offending value, or return None."""
     if format.layout == "plain":
         return None
     if len(weight.shape) != 2:
@@ -45,7 +49,7 @@ def _why_not_multiples(weight: WeightTraits, outputs: int, inputs: int) -> str |
 
 
 def why_not_run(format: Format, weight: WeightTraits, device: DeviceTraits) -> str | None:
-    """What keeps quanto's matmul from running a weight that the format holds, for inputs of every size, or None."""
+    """Say what keeps quanto's matmul from running a weight in a format that holds it, or return None."""
     if format.layout == "plain":
         return None
     n, k = weight.shape
@@ -79,7 +83,7 @@ def choose_format(weight: WeightTraits, device: DeviceTraits) -> Format:
 
 
 def format_or_reason(weight: WeightTraits, device: DeviceTraits) -> Format | str:
-    """quanto's choice, less the cases in which that choice fails, or why the weight stays plain. It is never marlin."""
+    """Choose as quanto does, except where its choice fails, or say why the weight stays plain. It is never marlin."""
     if weight.qtype == "qfloat8_e4m3fn":
         candidate = MARLIN8[weight.qtype]
     elif weight.qtype != "qint4":
@@ -96,3 +100,28 @@ def format_or_reason(weight: WeightTraits, device: DeviceTraits) -> Format | str
         candidate = device.tinygemm
     reason = why_not_held(candidate, weight) or why_not_run(candidate, weight, device)
     return candidate if reason is None else f"not {candidate.layout}, since {reason}"
+
+
+@dataclass
+class _Scope:
+    # A task started inside a block inherits its scope, and may outlive the block.
+    is_open: bool = True
+
+
+_plain_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("qrepack_plain_scopes", default=())
+
+
+def optimizations_enabled() -> bool:
+    scopes = _plain_scopes.get()
+    return not scopes or not any(scope.is_open for scope in scopes)
+
+
+@contextmanager
+def only_plain() -> Iterator[None]:
+    """Make every device want the plain layout, in this thread or task."""
+    scope = _Scope()
+    _plain_scopes.set((*(outer for outer in _plain_scopes.get() if outer.is_open), scope))
+    try:
+        yield
+    finally:
+        scope.is_open = False

@@ -9,6 +9,7 @@ from .._errors import QRepackError
 from .choice import DeviceTraits
 from .first_use import check_cpu, check_cuda
 from .formats import TINYGEMM_CUDA
+from .torch_private import is_recording
 
 DeviceLike = torch.device | str | int
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -18,7 +19,7 @@ _described: dict[torch.device, DeviceTraits] = {}
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    """The device as tensors report it: "cuda" and 0 both become cuda:0."""
+    """Name the device as tensors report it: "cuda" and 0 both become cuda:0."""
     if isinstance(device, torch.device) and device in _described:
         return device
     try:
@@ -32,7 +33,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 def describe(device: torch.device) -> DeviceTraits:
-    """The first call for a device runs its first-use check."""
+    """Find out what a device can do. The first call for a device runs its first-use check."""
     if (traits := _described.get(device)) is not None:
         return traits
     with _lock:
@@ -45,7 +46,7 @@ def describe(device: torch.device) -> DeviceTraits:
         else:
             describe(CPU)  # Its kernels are the GPU's reference.
             traits = expected_of_nvidia(torch.cuda.get_device_capability(device), torch.version.cuda, sys.platform)
-            if _is_recording():
+            if is_recording():
                 # The check synchronises, so it waits for a later call. Until then, torch's operators dequantize.
                 return traits._replace(has_qrepack_kernels=False)
             traits = check_cuda(device, traits)
@@ -59,8 +60,3 @@ def expected_of_nvidia(capability: tuple[int, int], cuda_version: str, platform:
     return DeviceTraits(
         "cuda", TINYGEMM_CUDA[2] if has_tinygemm else None, has_tensor_cores and platform == "linux", True
     )
-
-
-def _is_recording() -> bool:
-    is_tracing = torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None
-    return is_tracing or torch.cuda.is_current_stream_capturing()

@@ -2,18 +2,16 @@
 
 import platform
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .._errors import warn
 from . import native, ops
 from .choice import DeviceTraits
 from .formats import FORMATS, PLAIN, TINYGEMM_CPU, Format
-from .torch_dequantize import dequantize_bits
+from .torch_private import real_tensors
 
 _GROUP_SIZE = 32
 
@@ -28,10 +26,10 @@ class _Sample:
         group = torch.arange(n * self.groups).view(-1, 1)
         self.scale, self.shift = (1 + group % 7).to(dtype), (group % 61).to(dtype)
         grouped = self.plain.view(-1, _GROUP_SIZE)
-        self.values = dequantize_bits(grouped, 4, len(group), self.scale, self.shift).view(n, k)
+        self.values = ops.dequantize_bits(grouped, 4, len(group), self.scale, self.shift).view(n, k)
 
     def pack(self, format: Format, device: torch.device | None = None) -> list[Tensor]:
-        """The codes, then the scales."""
+        """Return the codes and then the scales in a format."""
         source, scale, shift = PLAIN["qint4"].key, self.scale.to(device), self.shift.to(device)
         data = ops.repack(self.plain.to(device), source, format.key, self.n, self.k)
         return [data, *ops.convert_scales(scale, source, shift, source, format.key, self.n, self.groups)]
@@ -64,15 +62,8 @@ def _holds(check: Callable[[], bool]) -> bool:
         return False
 
 
-@contextmanager
-def _real_tensors() -> Iterator[None]:
-    """Sets aside whatever the caller is inside of: a dispatch mode, a default device or autocast."""
-    with _disable_current_modes(), torch.device("cpu"), torch._C._DisableAutocast():
-        yield
-
-
 def check_cpu() -> Format | None:
-    """The variant that torch's matmul reads in this process, or None if qrepack cannot write it."""
+    """Find the variant that torch's matmul reads in this process, or None if qrepack cannot write it."""
     expected, first_isa = TINYGEMM_CPU[_expected_variant()], native.current_isa()
 
     def agrees(format: Format) -> bool:
@@ -83,7 +74,7 @@ def check_cpu() -> Format | None:
             and sample.comes_back(format, data, pairs)
         )
 
-    with _real_tensors():
+    with real_tensors():
         sample = _Sample(176, 64)  # Every variant gets whole blocks, and all but neon a short one.
         for isa in dict.fromkeys([first_isa, "portable"]):
             with native.forced_isa(isa):
@@ -115,9 +106,9 @@ def _expected_variant() -> str:
 
 
 def check_cuda(device: torch.device, expected: DeviceTraits) -> DeviceTraits:
-    """`expected`, less whatever fails on the device."""
+    """Return the expected traits, less whatever fails on the device."""
     traits = expected
-    with _real_tensors():
+    with real_tensors():
         # The kernels take other paths when half of the rows is not a multiple of 64.
         samples, tinygemm = [_Sample(256, 256), _Sample(192, 256, torch.float16)], traits.tinygemm
         if tinygemm and not _holds(lambda: _torch_reads_tinygemm_cuda(samples[0], tinygemm, device)):
@@ -163,7 +154,7 @@ def _cuda_kernels_agree(sample: _Sample, device: torch.device) -> bool:
 
 
 def _plain_values(sample: _Sample, device: torch.device) -> list[Tensor]:
-    """With scales that make every step round, with zero-points, and with the sample's bytes taken as 2-bit codes."""
+    """Dequantize with scales that make every step round, with zero-points, and with the bytes as 2-bit codes."""
     data, n, k = sample.plain.to(device), sample.n, sample.k
     values = []
     for scale in (sample.scale / 3, sample.scale.float() / 3):

@@ -51,6 +51,11 @@ class Format:
         return self.bits < 8 or self.qtype in MARLIN8
 
     @cached_property
+    def is_unpacked(self) -> bool:
+        """Whether the codes are an ordinary tensor of the weight's shape, as in the plain layout of 8 bits."""
+        return self.bits == 8 and self.layout == "plain"
+
+    @cached_property
     def interleaves_scales(self) -> bool:
         """Whether one tensor of (scale, mid) pairs stands for both the scales and the shifts."""
         return self.layout in ("tinygemm_cpu", "tinygemm_cuda")

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .torch_private import has_bfloat16_instructions
 from .weight import Weight
 
 # Values that are widened at a time. A whole float32 weight would cost more in page faults than its matmul.
@@ -14,14 +15,11 @@ _CHUNK = 1 << 20
 @cache
 def _is_slow_on_cpu(dtype: torch.dtype) -> bool:
     """Without instructions for it, torch's matmul of a 16-bit dtype can take 100 times as long as that of float32."""
-    has_instructions = (
-        dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
-    )
-    return dtype.itemsize == 2 and not has_instructions
+    return dtype.itemsize == 2 and not (dtype == torch.bfloat16 and has_bfloat16_instructions())
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for matrices, in the dtype of `left`."""
+    """Compute `left @ right` for matrices, in the dtype of `left`."""
     if not (left.is_cpu and _is_slow_on_cpu(left.dtype)):
         return left @ right.to(left.dtype)
     wide, rows = left.float(), max(1, _CHUNK // max(1, right.shape[1]))

@@ -19,6 +19,20 @@ _Output = TypeVar("_Output")
 _CUDA_ALIGNMENT = 16
 
 
+def dequantize_bytes(data: Tensor, scale: Tensor) -> Tensor:
+    """Dequantize plain 8-bit codes with torch's own operators, for the devices and dtypes that have no kernel."""
+    return scale * (data.to(scale.dtype) if data.is_floating_point() else data)
+
+
+def dequantize_bits(data: Tensor, bits: int, rows: int, scale: Tensor, shift: Tensor) -> Tensor:
+    """Dequantize plain packed codes with torch's own operators."""
+    mask = (1 << bits) - 1
+    codes = torch.cat([(data >> offset) & mask for offset in range(0, 8, bits)])[:rows]
+    if shift.is_floating_point():
+        return (scale * codes).sub_(shift)
+    return scale * (codes.to(torch.int8) - shift.to(torch.int8))
+
+
 def _aligned(tensor: Tensor) -> Tensor:
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor

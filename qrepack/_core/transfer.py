@@ -20,14 +20,14 @@ class Transfer:
         self._non_blocking = non_blocking
 
     def send(self, tensors: Sequence[Tensor], device: torch.device, *, to_repack: bool = False) -> list[Tensor]:
-        """Copies that share no memory with `tensors`. With `to_repack`, a kernel reads them next, and then they go."""
+        """Copy tensors to a device. With `to_repack`, a kernel reads the copies next, and then they are dropped."""
         # Copies to a GPU arrive in order, so waiting for the last waits for all.
         early = self._non_blocking or (device.type == "cuda" and all(tensor.is_cpu for tensor in tensors))
         last = len(tensors) - 1
         return [native.copy_to(t, device, early if i < last else self._non_blocking) for i, t in enumerate(tensors)]
 
     def settle(self, device: torch.device) -> None:
-        """After a blocking upload any stream may read the result, so its repack must have ended too."""
+        """Wait for the repack that follows a blocking upload, since any stream may read the result next."""
         if device.type == "cuda" and not self._non_blocking and self.is_keepable:
             torch.cuda.current_stream(device).synchronize()
 
@@ -85,7 +85,7 @@ class StagedUpload(Transfer):
         return copy
 
     def _reserve(self, size: int) -> Tensor:
-        """Up to `size` bytes that no upload is still reading."""
+        """Take up to `size` pinned bytes that no upload is still reading."""
         slot, events = self._ring[0]
         if self._used >= len(slot):
             events[:] = [self._side.record_event(), self._current.record_event()]
@@ -105,12 +105,12 @@ def _can_be_staged(tensor: Tensor) -> bool:
 
 @cache
 def _side_stream(streams: Any, device: torch.device) -> Any:
-    """One per device, because torch caches freed memory by stream."""
+    """Keep one upload stream per device, because torch caches freed memory by stream."""
     return streams.Stream(device)
 
 
 def _pinned_slots() -> list[Tensor]:
-    """torch caches pinned memory, so later loads get the same slots. Empty if the system refuses to pin."""
+    """Allocate the slots, or none if the system refuses to pin. torch caches them for later loads."""
     try:
         size = StagedUpload.SLOT_BYTES
         return [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(StagedUpload.SLOTS)]
@@ -120,7 +120,7 @@ def _pinned_slots() -> list[Tensor]:
 
 @contextmanager
 def transfer_for_load(device: torch.device) -> Iterator[Transfer]:
-    """When the block ends, all that it sent has arrived."""
+    """Choose how a load reaches a device. When the block ends, all that it sent has arrived."""
     if device.type != "cuda":
         yield Transfer()
         return

@@ -1,23 +1,62 @@
 """One quantized weight, in any layout, on any device."""
 
+import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._errors import LayoutError
 from . import native, ops
-from .choice import WeightTraits, choose_format, why_not_held
+from .choice import WeightTraits, choose_format, optimizations_enabled, why_not_held
 from .devices import CPU, META, DeviceLike, describe, resolve_device
-from .formats import Format, find_format
-from .streamed import Streamed, on_host
-from .switch import optimizations_enabled
-from .torch_dequantize import dequantize_bits, dequantize_bytes
+from .formats import FORMATS, Format, find_format
 from .transfer import Transfer
 
+TENSOR_FIELDS = ("data", "scale", "shift", "original_shift")
 _BLOCKING = Transfer()
+_NO_TENSOR = torch.empty(0, device="meta")
+_Result = TypeVar("_Result")
+_parsed = lru_cache(maxsize=1024)(json.loads)
+
+
+class RemoteTensor(Tensor):
+    """A tensor that counts as being on a device while its bytes are on the host.
+
+    This is all that the layers below `_offload` know of offloading.
+    """
+
+    @property
+    def host(self) -> Tensor:
+        """The bytes themselves, which a later write overwrites."""
+        raise NotImplementedError
+
+    def borrow(self, tensors: Sequence[Any], use: Callable[[list[Any]], _Result]) -> _Result:
+        """Call `use` with device copies in place of the remote ones among `tensors`, valid until it returns."""
+        raise NotImplementedError
+
+    def replaced_by(self, values: Tensor) -> "RemoteTensor":
+        """Return a tensor with new values in this one's place. This one and its views keep the old values."""
+        raise NotImplementedError
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    return tensor.host if isinstance(tensor, RemoteTensor) else tensor
+
+
+def same_bytes(first: Tensor | None, second: Tensor | None) -> bool:
+    """Compare two tensors bit by bit. Unlike `torch.equal`, this takes float8, and a NaN equals itself."""
+    if first is None or second is None:
+        return first is second
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    if first.is_meta or second.is_meta:
+        return True
+    return torch.equal(native.as_bytes(first), native.as_bytes(second).to(first.device))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,6 +108,54 @@ class Weight:
         shift = None if self.shift is None else shifts[0]
         return self._with(self.format, data, scale, shift, None if self.original_shift is None else shifts[-1])
 
+    def rebuilder(self) -> Callable[[Iterable[Tensor]], "Weight"]:
+        """Return `with_tensors` in a form that keeps none of this weight's tensors alive."""
+        return self.with_tensors([_NO_TENSOR] * len(self.tensors())).with_tensors
+
+    @property
+    def signature(self) -> str:
+        """All but the tensors, as text, which is the only form in which a compiled graph can hold it."""
+        fields = [field for field in TENSOR_FIELDS if getattr(self, field) is not None]
+        shape, stride = (list(map(int, sizes)) for sizes in (self.shape, self.stride))
+        return json.dumps([fields, self.format.key, shape, stride, self.group_size, self.activation_qtype])
+
+    @staticmethod
+    def fields_in(signature: str) -> list[str]:
+        """Name the fields that the `tensors()` of a weight with this signature fill."""
+        fields: list[str] = _parsed(signature)[0]
+        return fields
+
+    @staticmethod
+    def from_signature(signature: str, tensors: Sequence[Tensor]) -> "Weight":
+        fields, key, shape, stride, group_size, activations = _parsed(signature)
+        found = dict(zip(fields, tensors, strict=True))
+        return Weight(
+            tensors[0],
+            tensors[1],
+            found.get("shift"),
+            torch.Size(shape),
+            group_size,
+            FORMATS[key],
+            tuple(stride),
+            activations,
+            found.get("original_shift"),
+        )
+
+    def equals(self, other: "Weight") -> bool:
+        """Tell whether two weights would be saved with the same bits, whatever their layouts."""
+        if self.traits() != other.traits() or self.activation_qtype != other.activation_qtype:
+            return False
+        if self.format is other.format and (self.plain_shift() is None or other.plain_shift() is None):
+            # A stock tensor has lost its exact shifts, so only what the matmul reads can be compared.
+            return all(map(same_bytes, (self.data, self.scale, self.shift), (other.data, other.scale, other.shift)))
+        return all(map(same_bytes, self.repack("plain").tensors(), other.repack("plain").tensors()))
+
+    def with_plain_shift(self) -> "Weight":
+        """Give a TinyGemm weight that quanto built the plain shifts which qrepack's own have."""
+        if not self.format.interleaves_scales or self.original_shift is not None:
+            return self
+        return replace(self, original_shift=self.scales_in(self.format.plain)[1])
+
     def plain_shift(self) -> Tensor | None:
         """Return the shifts as the plain layout has them, or None if they would have to be computed."""
         return self.shift if self.format is self.format.plain else self.original_shift
@@ -111,13 +198,15 @@ class Weight:
         return shapes.with_tensors(torch.empty_like(tensor, device=device) for tensor in shapes.tensors())
 
     def dequantize(self) -> Tensor:
+        if isinstance(self.data, RemoteTensor):
+            return self.data.borrow(self.tensors(), lambda lent: self.with_tensors(lent).dequantize())
         format = self.format
         if not (self._suits_kernels() and describe(self.device).has_qrepack_kernels):
             plain = self.converted(format.plain, self.device)
             if plain.shift is None:
-                return dequantize_bytes(plain.data, plain.scale)
+                return ops.dequantize_bytes(plain.data, plain.scale)
             rows = self.shape[0] * self.groups()
-            return dequantize_bits(plain.data, format.bits, rows, plain.scale, plain.shift).reshape(self.shape)
+            return ops.dequantize_bits(plain.data, format.bits, rows, plain.scale, plain.shift).reshape(self.shape)
         n, groups = self.shape[0], self.groups()
         k = math.prod(self.shape[1:])
         if format is format.plain and n * format.bits % 8:  # Its bytes pair groups, not whole rows.
@@ -129,7 +218,7 @@ class Weight:
         self, format: Format, device: torch.device, copy: bool = False, transfer: Transfer = _BLOCKING
     ) -> "Weight":
         """Bring the weight into a format and onto a device. It crosses once, and is repacked on the faster side."""
-        if isinstance(self.data, Streamed) and device.type in ("cpu", "meta"):
+        if isinstance(self.data, RemoteTensor) and device.type in ("cpu", "meta"):
             # It is copied, because a write to an offloaded weight reuses its place on the host.
             return self.with_tensors(map(on_host, self.tensors())).converted(format, device, True, transfer)
         home = self.device

@@ -8,12 +8,12 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from optimum.quanto import WeightQBitsTensor
-from torch.utils._contextlib import context_decorator
 from typing_extensions import Never
 
-from .._core.switch import only_plain, optimizations_enabled
-from .._core.weight import Weight
-from .._tensor.cell import build_stock_plain, read, why_unreadable
+from .._core.choice import only_plain, optimizations_enabled
+from .._core.torch_private import context_decorator
+from .._tensor.attributes import build_stock
+from .._tensor.cell import read, why_unreadable
 from .overrides import Layer, Override
 from .quanto import CREATE_PARAMETERS, build_plain
 
@@ -34,8 +34,8 @@ def _optimize(original: Callable[..., Any]) -> Any:
         if optimizations_enabled() or type(self) is not WeightQBitsTensor or why_unreadable(self):
             return original(self)
         # quanto would unpack the codes, only to pack them again.
-        copy = read(self, Weight).to(self.device, copy=True)
-        return build_stock_plain(copy).requires_grad_(self.requires_grad)
+        copy = read(self).to(self.device, copy=True)
+        return build_stock(copy).requires_grad_(self.requires_grad)
 
     return optimize
 

@@ -76,7 +76,7 @@ def _own_attribute(owner: Any, name: str) -> Any:
 
 
 def _synchronize() -> None:
-    """Each attribute changes in one step, so that other threads never see a gap between two layers."""
+    """Install what the held layers want. Each attribute changes in one step, so that no thread sees a gap."""
     layers = sorted(_holds, key=lambda layer: layer.height)
     wanted = {(override.owner, override.name): override for layer in layers for override in layer.overrides}
     for owner, name in _installed.keys() - wanted.keys():

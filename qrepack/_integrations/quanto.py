@@ -1,44 +1,39 @@
-"""What `patch()` puts in place of quanto's methods.
+"""optimum-quanto: `patch()`, and what it puts in place of quanto's methods.
 
 A stock weight becomes one of qrepack's, in place, when a call reaches it that quanto gets wrong or does slowly. Weights
 that qrepack cannot read keep quanto's code, except that writes to them raise.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 
 import optimum.quanto
 import torch
-from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
+from optimum.quanto import ActivationQBytesTensor, QTensor, WeightQBitsTensor, WeightQBytesTensor
 from optimum.quanto.nn import QModuleMixin
 from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
 from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
 
-from .._core.switch import optimizations_enabled
+from .._core.choice import optimizations_enabled
+from .._core.torch_private import decomposed, inference, is_traced, tree_leaves
+from .._libraries import adapt_libraries
+from .._model.module_code import overrides_load_state_dict
 from .._model.module_methods import freeze, load_from_state_dict
-from .._tensor.cell import QUANTIZED_WEIGHTS, why_unreadable
-from .._tensor.equality import same_weight
+from .._model.requantize import requantize
+from .._tensor.attributes import QUANTIZED_WEIGHTS
+from .._tensor.cell import cell_of, why_unreadable
 from .._tensor.linear import traced_linear
-from .._tensor.tensor import (
-    FUNCTIONS,
-    OPERATORS,
-    Dequantize,
-    Repackable,
-    adopt,
-    call_function,
-    call_operator,
-    is_traced,
-    moved,
-    optimized,
-    stock_plain,
-)
-from .._tensor.views import ReadOnlyQBytesTensor, read_only_function, read_only_operator
-from .overrides import Override
+from .._tensor.tensor import FUNCTIONS, Dequantize, Repackable, adopt, moved, same_weight
+from .._tensor.views import run_on_values
+from .overrides import Layer, Override, lock
+from .peft import warn_of_quantized_adapters
 
+aten = torch.ops.aten
 _Function = Callable[..., Any]
 CREATE_PARAMETERS = {
     WeightQBitsTensor: "qtype axis group_size size stride data scale shift requires_grad",
@@ -50,11 +45,12 @@ _TO_PLAIN = {
     MarlinInt4WeightQBitsTensor: "weight_qbits_tensor",
     MarlinF8QBytesTensor: "weight_qbytes_tensor",
 }
+_REQUANTIZE_PARAMETERS = "model state_dict quantization_map device"
 _LOAD_PARAMETERS = "self state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs"
 
 
 def build_plain(cls: type, *args: Any, **kwargs: Any) -> Any:
-    """What `create` gives when it chooses no kernel. Unlike `create`, the 8-bit class needs an activation qtype."""
+    """Build what `create` gives when it chooses no kernel. Unlike `create`, the 8-bit class needs every argument."""
     if cls is WeightQBytesTensor and len(args) < 7:
         kwargs = {"activation_qtype": None, **kwargs}
     return cls(*args, **kwargs)
@@ -84,13 +80,17 @@ def _if_readable(fast: _Function) -> Callable[[_Function], _Function]:
     return make
 
 
+def _optimize(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy the weight too, because loading goes through this, and a model must not alias its checkpoint."""
+    return moved(tensor, tensor.device, copy=True).requires_grad_(tensor.requires_grad)
+
+
 def _adopt_all(args: Any, kwargs: Any) -> bool:
-    """Whether every quantized weight among the arguments is qrepack's now."""
+    """Adopt the quantized weights among the arguments, and tell whether all of them are qrepack's now."""
     weights = [value for value in tree_leaves((args, kwargs)) if isinstance(value, QUANTIZED_WEIGHTS)]
     for weight in weights:
-        if not isinstance(weight, ReadOnlyQBytesTensor):
-            adopt(weight)
-    return all(isinstance(weight, Repackable) for weight in weights)
+        adopt(weight)
+    return all(map(cell_of, weights))
 
 
 def _function(original: _Function) -> Any:
@@ -98,16 +98,18 @@ def _function(original: _Function) -> Any:
     def method(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return original(cls, func, types, args, kwargs)
-        if func is functional.linear and len(args) > 1 and is_traced(args[0]) and not why_unreadable(args[1]):
-            output = traced_linear(*args, **kwargs or {})
-            return original(cls, func, types, args, kwargs) if output is NotImplemented else output
+        is_linear = func is functional.linear
+        has_dense_input = is_linear and len(args) > 1 and not isinstance(args[0], QTensor)
+        if has_dense_input and is_traced(args[0]) and not why_unreadable(args[1]):
+            return traced_linear(*args, **kwargs or {})
         # Pickles of qrepack's weights hold stock plain ones.
         is_portable = func is torch.Tensor.__reduce_ex__ and cls in QUANTIZED_WEIGHTS
         # Libraries look at a Parameter before they call its class.
-        is_wanted = func in FUNCTIONS or (args and isinstance(args[0], torch.nn.Parameter))
+        is_parameter = args and isinstance(args[0], torch.nn.Parameter)
+        is_wanted = is_linear or is_parameter or func in FUNCTIONS or "out" in (kwargs or ())
         if is_wanted and not is_portable and _adopt_all(args, kwargs):
-            return call_function(func, args, kwargs or {})
-        return read_only_function(partial(original, cls), func, types, args, kwargs or {})
+            return Repackable.__torch_function__(func, types, args, kwargs)
+        return original(cls, func, types, args, kwargs)
 
     return classmethod(method)
 
@@ -115,12 +117,24 @@ def _function(original: _Function) -> Any:
 def _dispatch(original: _Function) -> Any:
     @wraps(original)
     def method(cls: type, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        is_handled = op.overloadpacket in OPERATORS or op._schema.is_mutable or op.is_view
-        if (
-            is_handled and op is not torch.ops.aten.t.default and _adopt_all(args, kwargs)
-        ) or op.namespace == "qrepack":
-            return call_operator(op, args, kwargs or {})
-        return read_only_operator(partial(original, cls), op, types, args, kwargs or {})
+        if _adopt_all(args, kwargs) or op is torch.ops.qrepack.matmul.default:
+            return Repackable.__torch_dispatch__(op, types, args, kwargs)
+        is_transpose = op is aten.t.default and args[0].qtype.bits == 8
+        if not (is_transpose or op in (aten.detach.default, aten._to_copy.default)):
+            return run_on_values(op, args, kwargs or {})
+        # torch refuses an inference tensor as a view of a normal one.
+        with inference(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
+            return original(cls, op, types, args, kwargs or {})
+
+    return classmethod(method)
+
+
+def _dispatch_activation(original: _Function) -> Any:
+    @wraps(original)
+    def method(cls: type, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if op.overloadpacket is aten.to:  # In inference mode it arrives whole, with arguments that quanto cannot take.
+            return decomposed(op, args, kwargs or {})
+        return original(cls, op, types, args, kwargs)
 
     return classmethod(method)
 
@@ -128,7 +142,7 @@ def _dispatch(original: _Function) -> Any:
 def _equal(original: _Function) -> _Function:
     @wraps(original)
     def equal(self: Any, other: Any) -> Any:
-        return same_weight(self, other) if isinstance(other, Repackable) else original(self, other)
+        return same_weight(self, other) if cell_of(other) else original(self, other)
 
     return equal
 
@@ -142,7 +156,7 @@ def _pose_as_module(original: _Function) -> _Function:
 
 
 def _pass_to_module(original: _Function) -> _Function:
-    """For `__setattr__` and `__delattr__`."""
+    """Make a wrapper's `__setattr__` or `__delattr__` reach the module inside."""
 
     def method(self: Any, name: str, *value: Any) -> None:
         is_own = name == "_wrapped" or name in vars(self) or "_wrapped" not in vars(self)
@@ -153,10 +167,39 @@ def _pass_to_module(original: _Function) -> _Function:
     return method
 
 
+_stock_requantize = FunctionType(optimum.quanto.requantize.__code__, optimum.quanto.requantize.__globals__)
+_stock_freeze = FunctionType(optimum.quanto.freeze.__code__, optimum.quanto.freeze.__globals__)
+
+
+def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, device: Any) -> None:
+    if overrides_load_state_dict(model):  # quanto's way calls it, and still gets the fast weights.
+        _stock_requantize(model, state_dict, quantization_map, device)
+    else:
+        requantize(model, state_dict, quantization_map, device, strict=False)
+
+
+def patched_freeze(model: Any) -> None:
+    warn_of_quantized_adapters(model)
+    _stock_freeze(model)
+
+
+# These bodies run with the globals of quanto's module.
+def _requantize_trampoline(model: Any, state_dict: Any, quantization_map: Any, device: Any = None) -> None:
+    from qrepack._integrations.quanto import patched_requantize
+
+    patched_requantize(model, state_dict, quantization_map, device)
+
+
+def _freeze_trampoline(model: Any) -> None:
+    from qrepack._integrations.quanto import patched_freeze
+
+    patched_freeze(model)
+
+
 # Pipelines move and hook only modules, which quanto's wrappers are not.
 _WRAPPERS = [getattr(optimum.quanto, name, None) for name in ("QuantizedDiffusersModel", "QuantizedTransformersModel")]
 
-OVERRIDES = [
+_OVERRIDES = [
     *(
         override
         for cls in filter(None, _WRAPPERS)
@@ -167,16 +210,42 @@ OVERRIDES = [
         )
     ),
     *(Override(cls, "create", parameters, partial(_create, cls)) for cls, parameters in CREATE_PARAMETERS.items()),
-    *(Override(cls, "optimize", "self", _if_readable(optimized)) for cls in CREATE_PARAMETERS),
+    *(Override(cls, "optimize", "self", _if_readable(_optimize)) for cls in CREATE_PARAMETERS),
     *(Override(cls, "__torch_dispatch__", "op types args kwargs", _dispatch) for cls in CREATE_PARAMETERS),
     *(
         Override(cls, "__torch_function__", "func types args kwargs", _function)
         for cls in (*CREATE_PARAMETERS, *_TO_PLAIN)
     ),
     *(Override(cls, "dequantize", "self", _if_readable(Dequantize.apply)) for cls in (WeightQBitsTensor, *_TO_PLAIN)),
-    *(Override(cls, name, "self", _if_readable(stock_plain)) for cls, name in _TO_PLAIN.items()),
+    *(Override(cls, name, "self", _if_readable(Repackable.weight_qbits_tensor)) for cls, name in _TO_PLAIN.items()),
     *(Override(cls, "__repr__", "self", _if_readable(Repackable.__repr__)) for cls in CREATE_PARAMETERS),
     Override(QTensor, "equal", "self other", _equal),
     Override(QModuleMixin, "freeze", "self", lambda original: freeze),
     Override(QModuleMixin, "_load_from_state_dict", _LOAD_PARAMETERS, lambda original: load_from_state_dict),
+    Override(ActivationQBytesTensor, "__torch_dispatch__", "op types args kwargs", _dispatch_activation),
+    # Replacing the code, not the name, also reaches everyone who has already imported the function.
+    Override(optimum.quanto.requantize, "__code__", _REQUANTIZE_PARAMETERS, lambda _: _requantize_trampoline.__code__),
+    Override(optimum.quanto.freeze, "__code__", "model", lambda _: _freeze_trampoline.__code__),
 ]
+_PATCH = Layer("patch()", height=1, overrides=_OVERRIDES)
+
+
+def patch() -> AbstractContextManager[object]:
+    """Give unchanged quanto code the fast paths, in every thread. A second call does nothing.
+
+    `with patch():` ends by restoring the state that it found.
+    """
+    adapt_libraries()
+    undo = ExitStack()
+    with lock:
+        if not _PATCH.is_held:
+            _PATCH.hold()
+            undo.callback(unpatch)
+    return undo
+
+
+def unpatch() -> None:
+    """Restore quanto. Weights that were built meanwhile keep their fast paths."""
+    with lock:
+        if _PATCH.is_held:
+            _PATCH.release()

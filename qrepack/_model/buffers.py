@@ -1,15 +1,14 @@
 """Tensors that no checkpoint has: non-persistent buffers, such as a rotary `inv_freq`, and plain attributes."""
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import _libraries
 from .._errors import CheckpointError, warn
 from .weightless import weightless
-from .wrappers import is_instance_of
 
 _REMEDY = (
     "Assign it before loading, or build the model under accelerate's `init_empty_weights()`, which leaves it real."
@@ -22,7 +21,7 @@ def place_unsaved_tensors(
     loaded: Mapping[int, Tensor],
     new_dtype: torch.dtype | None,
 ) -> None:
-    """Moves the buffers to their devices, and rebuilds whatever is on `meta`.
+    """Move the buffers to their devices, and rebuild whatever is on `meta`.
 
     `loaded` has the new tensors by the id of the skeleton's, for buffers that are another name for one of them.
     `new_dtype` is the checkpoint's dtype, if the skeleton was built in another.
@@ -49,20 +48,12 @@ def place_unsaved_tensors(
 
 
 def _rebuild_attributes(module: nn.Module, prefix: str, twins: "_Twins") -> None:
-    """These only warn, since one may be a cache. They stay on the CPU, where `Module.to` would leave them."""
+    """Rebuild plain tensor attributes on the CPU, where `Module.to` leaves them. One may be a cache, so none raises."""
     for name, value in [item for item in vars(module).items() if type(item[1]) is Tensor and item[1].is_meta]:
         if (values := twins.rebuild(prefix + name, value)) is not None:
             vars(module)[name] = values
         elif not module._forward_pre_hooks:  # weight_norm and its like compute their attribute in one.
             warn(f"{prefix}{name} is a tensor on the meta device that no checkpoint holds. {_REMEDY}")
-
-
-def _constructor(module: Any) -> Callable[[], nn.Module] | None:
-    if is_instance_of(module, "transformers", "PreTrainedModel"):
-        return lambda: type(module)(deepcopy(module.config))
-    if is_instance_of(module, "diffusers", "ConfigMixin"):
-        return lambda: type(module).from_config(module.config)
-    return None
 
 
 class _Twins:
@@ -88,7 +79,10 @@ class _Twins:
     def _twin(self, path: str) -> Any:
         if path not in self._twins:
             self._twins[path] = None
-            if construct := _constructor(self._modules[path]):
+            module = self._modules[path]
+            if construct := _libraries.transformers.constructor_of(module) or _libraries.diffusers.constructor_of(
+                module
+            ):
                 try:
                     with weightless(self._dtype):
                         self._twins[path] = construct()

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
+from .. import _libraries
 from .._errors import CheckpointError, warn
-from .._tensor.offloaded import is_streamed, offloading_hooks
+from .._tensor.cell import is_offloaded
 from .plans import GroupPlan
 from .source import Source
 
@@ -43,7 +44,7 @@ def complain_of_missing(missing_keys: list[str], plans: list[GroupPlan], source:
         wanted = {source.origins.get(key, key) for plan in plans for keys in plan.stored.values() for key in keys}
         spare = [key for key in source.unread_keys() if key not in wanted]
         message += f" It has these, which nothing uses: {some(spare)}." if spare else ""
-    elif on_meta := [slot.key for plan in plans for slot in plan.missing if slot.skeleton.is_meta]:
+    elif on_meta := [slot.key for plan in plans for slot in plan.missing if slot.tensor.is_meta]:
         message += f" These had no values, and are filled with NaN (integers with 0): {some(on_meta)}."
     else:
         message += " The model keeps the values that it had for them."
@@ -51,9 +52,9 @@ def complain_of_missing(missing_keys: list[str], plans: list[GroupPlan], source:
 
 
 def refuse_offloaded(modules: Mapping[str, nn.Module], plans: list[GroupPlan]) -> None:
-    """Their next upload would bring the old values back, or the new ones would stay on the device."""
-    names = [name for name, module in modules.items() if offloading_hooks(module)]
-    names += [slot.key for plan in plans for slot in plan.stored if is_streamed(slot.skeleton)]
+    """Refuse an offloaded model, whose next upload would bring the old values back."""
+    names = [name for name, module in modules.items() if _libraries.accelerate.offloaded_tensors(module)]
+    names += [slot.key for plan in plans for slot in plan.stored if is_offloaded(slot.tensor)]
     if names:
         raise CheckpointError(f"The model is offloaded ({some(names)}). Load it before offloading it.")
 

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .._core.transfer import Transfer, transfer_for_load
-from .._core.weight import Weight
-from .._tensor.cell import QUANTIZED_WEIGHTS, read, why_unreadable
-from .._tensor.equality import same_bytes, same_stored_weight
+from .._core.weight import Weight, same_bytes
+from .._tensor.attributes import QUANTIZED_WEIGHTS
+from .._tensor.cell import read, why_unreadable
 from .._tensor.tensor import as_parameter, wrap
+from .inventory import Slot
 from .move import move_tensor
-from .placement import Placement
-from .plans import GroupPlan
-from .slots import Slot
+from .plans import GroupPlan, Placement
 from .source import Source
 from .stored import check_frozen, take_stored
 
@@ -49,42 +48,43 @@ class Filler:
         kept: dict[int, Slot] = {}
         for slot in plan.missing:
             self._source.skip(slot.frozen_keys())  # The rest of an incomplete weight is not unexpected.
-            if (twin := kept.setdefault(id(slot.skeleton), slot)) is slot:
+            if (twin := kept.setdefault(id(slot.tensor), slot)) is slot:
                 self._keep(slot)
             else:
                 self._share(slot, twin)
 
     def commit(self) -> None:
         for slot, value in self._values.items():
-            slot.table[slot.name] = value
+            slot.put(value)
 
-    def restore_trainable_identities(self) -> None:
-        """An optimizer or DDP may hold these Parameters. It cannot be undone, so it comes last."""
+    def restore_trainable_identities(self, undo: ExitStack) -> None:
+        """Put the new values into the old trainable Parameters, which an optimizer or DDP may hold."""
         sharers: dict[int, list[Slot]] = {}
         for slot, value in self._values.items():
             if (
                 value.requires_grad
-                and type(value) is type(slot.skeleton) is nn.Parameter
+                and type(value) is type(slot.tensor) is nn.Parameter
                 and slot.table[slot.name] is value
             ):
-                sharers.setdefault(id(slot.skeleton), []).append(slot)
-        uses, old_uses = Counter(map(id, self._values.values())), Counter(id(slot.skeleton) for slot in self._values)
+                sharers.setdefault(id(slot.tensor), []).append(slot)
+        uses, old_uses = Counter(map(id, self._values.values())), Counter(id(slot.tensor) for slot in self._values)
         for slots in sharers.values():
-            old, new = slots[0].skeleton, self._values[slots[0]]
+            old, new = slots[0].tensor, self._values[slots[0]]
             is_whole_tie = uses[id(new)] == len(slots) == old_uses[id(old)]
             if is_whole_tie and old is not new and (old.device, old.dtype) == (new.device, new.dtype):
+                undo.callback(setattr, old, "data", old.data)
                 old.data = new.data
                 for slot in slots:
-                    slot.table[slot.name] = old
+                    slot.put(old)
 
     def replacements(self) -> dict[int, Tensor]:
-        """The new tensors, by the id of the skeleton's."""
-        return {id(slot.skeleton): value for slot, value in self._values.items()}
+        """Return the new tensors, by the id of the skeleton's."""
+        return {id(slot.tensor): value for slot, value in self._values.items()}
 
     def new_dtype(self) -> torch.dtype | None:
-        """The dtype that the checkpoint gave the first quantized weight, if the skeleton had another."""
+        """Return the dtype that the checkpoint gave the first quantized weight, if the skeleton had another."""
         slot = next((slot for slot in self._values if slot.spec), None)
-        return self._values[slot].dtype if slot and self._values[slot].dtype != slot.skeleton.dtype else None
+        return self._values[slot].dtype if slot and self._values[slot].dtype != slot.tensor.dtype else None
 
     def _device_of(self, slot: Slot) -> torch.device:
         return self._placement.device_of(slot.key)
@@ -104,23 +104,23 @@ class Filler:
         elif isinstance(stored, QUANTIZED_WEIGHTS):
             self._assign(slot, move_tensor(stored, device, copy=True))
         else:
-            self._assign(slot, self._copy(stored, slot.skeleton, device))
+            self._assign(slot, self._copy(stored, slot.tensor, device))
 
     def _copy(self, stored: Tensor, skeleton: Tensor, device: torch.device) -> Tensor:
-        """With the skeleton's strides, as in quanto: kernels round differently in other memory formats."""
+        """Copy with the skeleton's strides, as quanto does, since kernels round differently in other memory formats."""
         if stored.layout != torch.strided or stored.stride() == skeleton.stride():
             return self._transfer_to(device).send([stored], device)[0]
         template = torch.empty_strided(skeleton.shape, skeleton.stride(), device="meta")
         return torch.empty_like(template, dtype=stored.dtype, device=device).copy_(stored)
 
     def _keep(self, slot: Slot) -> None:
-        skeleton, device = slot.skeleton, self._device_of(slot)
+        skeleton, device = slot.tensor, self._device_of(slot)
         if skeleton.is_meta and device.type != "meta":
             # Left on meta, it would ignore a later load_state_dict, and some matmuls would return arbitrary numbers.
             filling = torch.nan if skeleton.is_floating_point() else 0
             return self._assign(slot, torch.full(skeleton.shape, filling, dtype=skeleton.dtype, device=device))
         if not why_unreadable(skeleton):
-            check_frozen(slot, read(skeleton, Weight))
+            check_frozen(slot, read(skeleton))
         if skeleton.device == device:
             self._values[slot] = skeleton
         else:
@@ -133,11 +133,11 @@ class Filler:
         else:  # A tie cannot span devices.
             self._assign(slot, move_tensor(value.detach(), device))
         if not why_unreadable(value) and _module_name(donor) in self.layouts:
-            self.layouts[_module_name(slot)] = read(self._values[slot], Weight).layout
+            self.layouts[_module_name(slot)] = read(self._values[slot]).layout
 
     def _assign(self, slot: Slot, value: Tensor) -> None:
-        is_parameter = isinstance(slot.skeleton, nn.Parameter)
-        self._values[slot] = as_parameter(value, slot.skeleton.requires_grad) if is_parameter else value
+        is_parameter = isinstance(slot.tensor, nn.Parameter)
+        self._values[slot] = as_parameter(value, slot.tensor.requires_grad) if is_parameter else value
 
 
 def _module_name(slot: Slot) -> str:
@@ -148,5 +148,5 @@ def _same(first: Weight | Tensor, second: Weight | Tensor) -> bool:
     if first.device.type == "meta" or second.device.type == "meta":
         return type(first) is type(second)
     if isinstance(first, Weight) and isinstance(second, Weight):
-        return same_stored_weight(first, second)
+        return first.equals(second)
     return type(first) is Tensor and type(second) is Tensor and same_bytes(first, second)

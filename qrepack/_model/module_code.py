@@ -7,15 +7,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from .._errors import CheckpointError
+from .inventory import slots_of
 from .qmodules import is_qmodule
-from .slots import persistent_tensors
 from .source import Source
 
 _EXTRA_STATE = "_extra_state"
 
 
 def rewrite_entries(module: nn.Module, source: Source, prefix: str = "") -> None:
-    """Lets modules rename, convert and fill in their entries, as they would under `load_state_dict`."""
+    """Let modules rename, convert and fill in their entries, as they would under `load_state_dict`."""
     if module._load_state_dict_pre_hooks or _has_own_loader(module):
         entries = source.take_under(prefix)
         _rewrite_subtree(module, entries, prefix, source)
@@ -49,23 +49,23 @@ def _rewrite_subtree(root: nn.Module, entries: dict[str, Any], root_prefix: str,
 
 
 def _run_loader(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any, errors: list[str]) -> None:
-    """What the loader assigns goes back among the entries, to be checked and moved like any other tensor."""
-    before = {name: tensor for _, name, tensor in persistent_tensors(module)}
+    """Run a module's own loader. What it assigns goes back among the entries, to be checked and moved."""
+    before = {slot.name: slot.tensor for slot in slots_of(module) if slot.is_persistent}
     for key in (prefix + name for name in before):  # The loader may write into what it has assigned.
         if type(entries.get(key)) is Tensor:
             entries[key] = entries[key].clone()
     missing: list[str] = []
     module._load_from_state_dict(entries, prefix, metadata, True, missing, [], errors)
-    for table, name, tensor in list(persistent_tensors(module)):
-        if tensor is None or prefix + name in missing or (tensor is before.get(name) and tensor.is_meta):
-            continue
-        entries[prefix + name] = tensor
-        if (skeleton := before.get(name)) is not None and skeleton.shape == tensor.shape:
-            table[name] = skeleton
+    for slot in [slot for slot in slots_of(module, prefix[:-1]) if slot.is_persistent and slot.key not in missing]:
+        skeleton = before.get(slot.name)
+        if not (slot.tensor is skeleton and skeleton.is_meta):
+            entries[slot.key] = slot.tensor
+        if skeleton is not None and skeleton.shape == slot.tensor.shape:
+            slot.put(skeleton)
 
 
 def extra_state_owners(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """The modules that expect extra state, by its key."""
+    """Return the modules that expect extra state, by its key."""
     return {
         f"{name}.{_EXTRA_STATE}" if name else _EXTRA_STATE: module
         for name, module in modules.items()

@@ -1,24 +1,25 @@
 """`load_state_dict` and `freeze` for quantized modules. `patch()` gives them to all, and a load or move to its own."""
 
+import copyreg
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from optimum.quanto.nn import QModuleMixin
 from torch import Tensor, nn
 
+from .._core.torch_private import inference
 from .._core.weight import Weight
 from .._errors import CheckpointError, warn
-from .._tensor.cell import read, why_unreadable
-from .._tensor.offloaded import is_streamed
+from .._tensor.cell import cell_of, is_offloaded, read, why_unreadable
 from .._tensor.stored import ACTIVATION_SCALES, WeightSpec
-from .._tensor.tensor import Repackable, adopt, build, inference
-from .._tensor.writes import set_data, write_values, write_weight
+from .._tensor.tensor import adopt, build, copy_weight
+from .qmodules import OWN_METHODS, is_qmodule, weight_spec
 
 
 def freeze(module: Any) -> None:
-    """quanto's, except that it keeps `requires_grad`, and leaves a frozen weight and its ties alone."""
+    """Freeze as quanto does, but keep `requires_grad`, and leave a frozen weight and its ties alone."""
     if not module.frozen and (weight := module.qweight) is not None:
         module.weight = nn.Parameter(weight, module.weight.requires_grad)
 
@@ -33,14 +34,16 @@ def load_from_state_dict(
     unexpected_keys: list[str],
     errors: list[str],
 ) -> None:
-    """torch's own, with the weight taken out once the module's hooks have seen it."""
-    hidden = {}
+    """Load as torch does, with the weight taken out once the module's hooks have seen it."""
+    hidden, optional, known = {}, list[str](), len(missing_keys)
 
     def take_weight(*_: Any) -> None:
         key = prefix + "weight"
+        if key in state_dict or module.weight is None:  # A float model's state dict has no scales for activations.
+            optional.extend(prefix + name for name in ACTIVATION_SCALES)
         if module.weight is None and state_dict.get(key) is None:  # quanto saves None for a LayerNorm without one.
             state_dict.pop(key, None)
-        elif spec := WeightSpec.of(module, "weight"):
+        elif spec := weight_spec(module):
             try:
                 assign = metadata.get("assign_to_params_buffers", False)
                 with inference(False), torch.no_grad():
@@ -57,22 +60,20 @@ def load_from_state_dict(
     finally:
         handle.remove()
         module._parameters.update(hidden)
+    missing_keys[known:] = [key for key in missing_keys[known:] if key not in optional]
 
 
 def _load_weight(
     module: Any, spec: WeightSpec, state_dict: dict[str, Any], key: str, assign: bool, missing_keys: list[str]
 ) -> bool:
-    """Returns False to leave the weight to torch."""
+    """Load the weight from its parts or from a whole tensor. Return False to leave it to torch."""
     old, keys = module.weight, spec.keys(key)
     adopt(old)
-    if (
-        not isinstance(old, Repackable)
-        and why_unreadable(state_dict.get(key))
-        and (key in state_dict or state_dict.keys().isdisjoint(keys))
-    ):
+    cell, is_whole_or_absent = cell_of(old), key in state_dict or state_dict.keys().isdisjoint(keys)
+    if cell is None and why_unreadable(state_dict.get(key)) and is_whole_or_absent:
         return False
     if not state_dict.keys().isdisjoint((key, *keys)):
-        if assign and is_streamed(old):
+        if assign and is_offloaded(old):
             raise CheckpointError(f"{key} is offloaded, and cannot be assigned. Leave out assign=True.")
         if old.is_meta and not assign:
             warn(f"{key} is on the meta device, perhaps offloaded, so loading into it does nothing. Pass assign=True.")
@@ -92,28 +93,28 @@ def _load_weight(
         found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise CheckpointError(f"size mismatch for {key}: expected a tensor of shape {list(old.shape)}, found {found}.")
     if not why_unreadable(value):
-        if not spec.describes(weight := read(value, Weight)):
+        if spec != WeightSpec.of(weight := read(value)):
             raise CheckpointError(f"{key}: expected a weight of {spec}, found {weight}.")
         _load_packed(module, weight, assign)
-    elif assign:
+    elif assign or cell is None:
         module.weight = nn.Parameter(torch.empty_like(old, device="meta"), old.requires_grad)
-        set_data(None, module.weight, value)
+        module.weight.data = value
     else:
-        write_values(old, value, measure=False)
+        cell.write_values(value, measure=False)
     return True
 
 
 def _load_packed(module: Any, weight: Weight, assign: bool) -> None:
     old = module.weight
     dtype = old.dtype
-    if assign or not isinstance(old, Repackable):
+    if assign or not cell_of(old):
         module.weight = nn.Parameter(
             build(weight.to(weight.device if assign else old.device, copy=True)), old.requires_grad
         )
     elif weight.dtype == dtype:
-        write_weight(old, weight)
+        copy_weight(old, weight)
     else:
-        set_data(None, old, build(weight.to(old.device, copy=True)))
+        old.data = build(weight.to(old.device, copy=True))
     if weight.dtype != dtype and not assign:  # The checkpoint's dtype wins, and a module runs in one.
         for name in ("bias", *ACTIVATION_SCALES):
             if (tensor := getattr(module, name, None)) is not None:
@@ -123,7 +124,7 @@ def _load_packed(module: Any, weight: Weight, assign: bool) -> None:
 class BoundWeakly:
     """A method for one module's own dict. A strong reference would keep its weights until a garbage collection.
 
-    Users' pickles name this class, and the two methods.
+    Pickles of format 1 name this class, `freeze` and `load_from_state_dict`.
     """
 
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
@@ -132,15 +133,33 @@ class BoundWeakly:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(self._module(), *args, **kwargs)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return BoundWeakly, (self._function, self._module())
 
 
-METHODS: dict[str, Callable[..., None]] = {"freeze": freeze, "_load_from_state_dict": load_from_state_dict}
+def _reduce(module: nn.Module) -> Any:
+    """Pickle or copy a module without its bound methods, which a shallow copy would otherwise share with it."""
+    reduced: Any = module.__reduce_ex__(2)
+    bound = [name for name in OWN_METHODS if isinstance(vars(module).get(name), BoundWeakly)]
+    if not bound:
+        return reduced
+    return new_module, (type(module),), {name: value for name, value in reduced[2].items() if name not in bound}
 
 
-def give_methods(module: nn.Module) -> None:
-    """Unless its class has its own. The module stays an instance of exactly quanto's class."""
-    for name, function in METHODS.items():
-        if getattr(type(module), name) is getattr(QModuleMixin, name):
-            vars(module)[name] = BoundWeakly(function, module)
+def new_module(cls: type[nn.Module]) -> nn.Module:
+    """Start a copy of a module, with methods of its own. Users' pickles name this function."""
+    give_methods([module := object.__new__(cls)])
+    return module
+
+
+def give_methods(modules: Iterable[nn.Module]) -> None:
+    """Bind these methods to each quantized module whose class has none of its own. It keeps exactly that class."""
+    functions: list[Callable[..., object]] = [freeze, load_from_state_dict]
+    for module in filter(is_qmodule, modules):
+        for name, function in zip(OWN_METHODS, functions, strict=True):
+            if getattr(type(module), name) is getattr(QModuleMixin, name):
+                vars(module)[name] = BoundWeakly(function, module)
+                copyreg.pickle(type(module), _reduce)
+
+
+new_module.__module__ = "qrepack._quanto.module_methods"

@@ -1,18 +1,20 @@
 """`to_device`."""
 
-from collections import defaultdict
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._core.devices import DeviceLike, resolve_device
+from .._core.torch_private import inference
 from .._errors import QRepackError
-from .._tensor.cell import QUANTIZED_WEIGHTS, plain_through_quanto, why_unreadable
+from .._tensor.attributes import QUANTIZED_WEIGHTS, plain_through_quanto
+from .._tensor.cell import why_unreadable
 from .._tensor.packed_weight import PackedWeight
-from .._tensor.tensor import inference, moved
+from .._tensor.tensor import moved
+from .inventory import modules_in, slots_in, tied_groups
 from .module_methods import give_methods
-from .qmodules import is_qmodule
+from .wrappers import module_inside
 
 _Movable = TypeVar("_Movable")
 
@@ -20,7 +22,11 @@ _Movable = TypeVar("_Movable")
 def to_device(module_or_weight: _Movable, device: DeviceLike, *, non_blocking: bool = False) -> _Movable:
     """Move a module or one weight to a device, with quantized weights in the layout that the device wants.
 
-    A module moves in place and is returned. A weight is left as it is, and the moved one is returned.
+    Args:
+        module_or_weight: A module moves in place and is returned. A tensor or a `PackedWeight` is left as it is, and
+            the moved one is returned.
+        device: Where it goes.
+        non_blocking: As in `Tensor.to`.
     """
     device = resolve_device(device)
     subject: Any = module_or_weight
@@ -30,14 +36,13 @@ def to_device(module_or_weight: _Movable, device: DeviceLike, *, non_blocking: b
         elif isinstance(subject, Tensor):
             subject = _move_single(subject, device, non_blocking)
         else:
-            _move_module(
-                module_inside(subject, "to_device takes a module, a tensor or a PackedWeight"), device, non_blocking
-            )
+            module = module_inside(subject, "to_device takes a module, a tensor or a PackedWeight")
+            _move_module(module, device, non_blocking)
     result: _Movable = subject
     return result
 
 
-def move_tensor(tensor: Tensor, device: torch.device, non_blocking: bool = False, copy: bool = False) -> Any:
+def move_tensor(tensor: Tensor, device: torch.device, non_blocking: bool = False, copy: bool = False) -> Tensor:
     if isinstance(tensor, QUANTIZED_WEIGHTS) and why_unreadable(tensor):
         tensor = plain_through_quanto(tensor)
     if why_unreadable(tensor):
@@ -45,20 +50,12 @@ def move_tensor(tensor: Tensor, device: torch.device, non_blocking: bool = False
     return moved(tensor, device, non_blocking=non_blocking, copy=copy)
 
 
-def _move_single(tensor: Tensor, device: torch.device, non_blocking: bool) -> Any:
+def _move_single(tensor: Tensor, device: torch.device, non_blocking: bool) -> Tensor:
     if isinstance(tensor, nn.Parameter):
         with torch.no_grad():
             return nn.Parameter(move_tensor(tensor, device, non_blocking), tensor.requires_grad)
     result = move_tensor(tensor, device, non_blocking)
     return result.requires_grad_(tensor.requires_grad) if result.is_leaf else result
-
-
-def module_inside(subject: Any, expectation: str) -> nn.Module:
-    # quanto's QuantizedModelForCausalLM and QuantizedDiffusersModel are not modules themselves.
-    module = subject if isinstance(subject, nn.Module) else getattr(subject, "_wrapped", None)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"{expectation}, not a {type(subject).__name__}.")
-    return module
 
 
 def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) -> None:
@@ -68,17 +65,17 @@ def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) ->
             return _move_module(module, device, non_blocking=True)
         finally:
             torch.cuda.current_stream(device).synchronize()
-    for qmodule in filter(is_qmodule, module.modules()):
-        give_methods(qmodule)
-    ties = _dense_ties(module)
+    give_methods(module.modules())
+    ties = [group for group in tied_groups(slots_in(modules_in(module))) if len(group) > 1]
+    tie_of = {id(slot.tensor): number for number, group in enumerate(ties) for slot in group}
     moved_ties: dict[int, Tensor] = {}
 
-    def move(tensor: Tensor) -> Any:
-        if id(tensor) not in ties:
+    def move(tensor: Tensor) -> Tensor:
+        if (tie := tie_of.get(id(tensor))) is None:
             return move_tensor(tensor, device, non_blocking)
-        if id(tensor) not in moved_ties:
-            moved_ties[id(tensor)] = move_tensor(tensor, device, non_blocking)
-        return moved_ties[id(tensor)]
+        if tie not in moved_ties:
+            moved_ties[tie] = move_tensor(tensor, device, non_blocking)
+        return moved_ties[tie]
 
     try:
         module._apply(move)
@@ -90,20 +87,8 @@ def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) ->
             "compute them under torch.no_grad(), and call to_device again. It continues where it stopped."
         ) from error
     finally:
-        # Between some device types, torch makes a new Parameter for each place that holds one.
-        for key, (original, places) in ties.items():
-            if key in moved_ties:
-                first = next((table[name] for table, name in places if table[name] is not original), original)
-                for table, name in places:
-                    table[name] = first
-
-
-def _dense_ties(module: nn.Module) -> dict[int, tuple[Tensor, list[tuple[dict[str, Any], str]]]]:
-    """Unquantized tensors that several places hold, by id. Quantized parameters change in place, and stay tied."""
-    places = defaultdict(list)
-    for owner in module.modules():
-        for table in (owner._parameters, owner._buffers):
-            for name, tensor in table.items():
-                if tensor is not None and not isinstance(tensor, QUANTIZED_WEIGHTS):
-                    places[id(tensor)].append((table, name))
-    return {key: (found[0][0][found[0][1]], found) for key, found in places.items() if len(found) > 1}  # type: ignore[misc]
+        # Between some device types, torch makes a new Parameter for each place that held the same one.
+        for group in (ties[tie] for tie in moved_ties):
+            new = {id(slot.tensor): now for slot in group if (now := slot.table[slot.name]) is not slot.tensor}
+            for slot in group:
+                slot.put(new.get(id(slot.tensor), slot.tensor))

@@ -1,33 +1,34 @@
 """Translates a checkpoint's names into the model's, across wrappers on either side and transformers' renamings."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
+from .. import _libraries
 from .._errors import CheckpointError
 from .._tensor.stored import ACTIVATION_SCALES, tensor_key
-from .wrappers import ADAPTED_PARTS, WHOLE_WRAPPER_PARTS, adapted_part, is_instance_of, unwrapped, wrapped_part
+from .inventory import modules_in
+from .wrappers import is_wrappers_part, leading_wrappers, wrapped_part
 
 _Value = TypeVar("_Value")
-_PREFIXES = (*(f"{part}." for part in WHOLE_WRAPPER_PARTS), "base_model.model.")
 _UNREGISTERED = ("_extra_state", *ACTIVATION_SCALES)
 
 
 class Names:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._modules = modules_in(model)
 
     def of_keys(self, keys: Collection[str]) -> Callable[[str], str]:
-        """The translation under which most of these keys have a place, and none if that is as good as any.
+        """Choose the translation under which most of these keys have a place, and none if that is as good as any.
 
         Leading wrappers are judged on all keys together: one alone cannot tell a submodule named `module` from one.
         """
         best: Callable[[str], str] = str
         best_count = sum(map(self._has_place, keys))
-        for prefix in _leading_wrappers(keys) if best_count < len(keys) else ():
+        for prefix in leading_wrappers(keys) if best_count < len(keys) else ():
 
             def translate(key: str, prefix: str = prefix) -> str:
                 return self._translate(key.removeprefix(prefix))
@@ -47,20 +48,20 @@ class Names:
         if module is None:
             return False
         if name in _UNREGISTERED:
-            return not (wrapped_part(module) or adapted_part(module))
+            return not (wrapped_part(module) or _libraries.peft.adapted_part(module))
         return name in module._parameters or name in module._buffers
 
     def _translate(self, key: str) -> str:
         walked = self._walk(key)
         if self._renamings and not self._has_place(walked):
             for renaming in self._renamings:
-                key, _ = renaming.rename_source_key(key)
+                key, _ = renaming(key)
             if self._has_place(candidate := self._walk(key)):
                 return candidate
         return walked
 
     def _walk(self, key: str) -> str:
-        """Follows a key down the model for as long as it names modules. Load hooks may make sense of the rest."""
+        """Follow a key down the model for as long as it names modules. Load hooks may make sense of the rest."""
         module, path, parts = self._model, [], key.split(".")[::-1]
         is_in_adapter = False
         while parts:
@@ -71,34 +72,25 @@ class Names:
                 break
             elif module._modules.get(part) is not None:
                 step = parts.pop()
-                is_in_adapter |= adapted_part(module) not in (None, step)
-            elif len(parts) > 1 and part in (*WHOLE_WRAPPER_PARTS, *ADAPTED_PARTS):
+                is_in_adapter |= _libraries.peft.adapted_part(module) not in (None, step)
+            elif len(parts) > 1 and is_wrappers_part(part):
                 parts.pop()
                 continue
             elif is_in_adapter and isinstance(module, nn.ModuleDict) and len(module) == 1 and len(parts) == 1:
                 step = next(iter(module))  # PEFT saves an adapter without its name.
-            elif (step := adapted_part(module)) is None:
+            elif (step := _libraries.peft.adapted_part(module)) is None:
                 break
             path.append(step)
             module = module.get_submodule(step)
         return ".".join(path + parts[::-1])
 
     @cached_property
-    def _renamings(self) -> list[Any]:
-        """transformers 5 renamed the layers of many models, and still saves them under their old names."""
-        model: Any = unwrapped(self._model)
-        if not is_instance_of(model, "transformers", "PreTrainedModel"):
-            return []
-        try:
-            from transformers.conversion_mapping import get_model_conversion_mapping
-            from transformers.core_model_loading import WeightRenaming
-        except ImportError:  # transformers 4
-            return []
-        return [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+    def _renamings(self) -> list[Callable[[str], tuple[str, object]]]:
+        return _libraries.transformers.renamings(self._model)
 
 
 def renamed(names: Collection[str], translate: Callable[[str], str]) -> dict[str, str]:
-    """The old names, by their new ones."""
+    """Return the old names by their new ones."""
     origins: dict[str, str] = {}
     for name in names:
         if (other := origins.setdefault(translate(name), name)) != name:
@@ -109,7 +101,7 @@ def renamed(names: Collection[str], translate: Callable[[str], str]) -> dict[str
 
 
 def renamed_metadata(metadata: Mapping[str, _Value], translate: Callable[[str], str]) -> dict[str, _Value]:
-    """Where a wrapper and the module inside get one name, the inner one's entry wins."""
+    """Translate the modules' names. Where a wrapper and the module inside get one name, the inner one's entry wins."""
     return {_as_name(translate(_as_key(name))): metadata[name] for name in sorted(metadata, key=len)}
 
 
@@ -119,12 +111,3 @@ def _as_key(module_name: str) -> str:
 
 def _as_name(key: str) -> str:
     return key.rpartition(".")[0]
-
-
-def _leading_wrappers(keys: Collection[str]) -> Iterator[str]:
-    """Ever longer prefixes that may be wrappers' and that all keys share, from the empty one."""
-    prefix: str | None = ""
-    while prefix is not None:
-        yield prefix
-        longer = [prefix + more for more in _PREFIXES]
-        prefix = next((start for start in longer if all(key.startswith(start) for key in keys)), None)

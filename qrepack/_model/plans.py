@@ -1,19 +1,23 @@
-"""Decides, from the keys alone, where each slot gets its values from."""
+"""Decides, from the keys alone, where each slot gets its values from, and which device they go to."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from .. import _libraries
+from .._core.devices import CPU, DeviceLike, resolve_device
+from .._core.weight import Weight
 from .._tensor.stored import SCALE
-from .slots import Slot, abandoned_ties
+from .inventory import Slot
 from .source import Source
 from .stored import absent_keys
 
 
 @dataclass
 class GroupPlan:
-    """For one group of tied slots."""
+    """Where each slot of a tied group gets its values from."""
 
     stored: dict[Slot, tuple[str, ...]] = field(default_factory=dict)  # With the keys that hold it.
     borrowed: dict[Slot, Slot] = field(default_factory=dict)  # An absent slot, and the tied one that stands in.
@@ -24,7 +28,7 @@ class GroupPlan:
 
 
 def plan_group(group: list[Slot], source: Source, excused: Container[Slot]) -> GroupPlan:
-    """The `excused` slots keep their values, and no key of theirs counts as missing."""
+    """Plan one tied group. The `excused` slots keep their values, and no key of theirs counts as missing."""
     absent = {slot: absent_keys(slot, source) for slot in group}
     plan = GroupPlan()
     for slot, keys in absent.items():
@@ -42,9 +46,9 @@ def plan_group(group: list[Slot], source: Source, excused: Container[Slot]) -> G
 
 
 def fill_in_abandoned_ties(modules: dict[str, nn.Module], groups: list[list[Slot]], source: Source) -> None:
-    """Never a head, which is a model's own once it is untied."""
+    """Copy a tensor that was saved once to the key that is no longer tied to it. An untied head is never copied."""
     alone = {group[0].key: group[0] for group in groups if len(group) == 1 and group[0].spec is None}
-    for tie in abandoned_ties(modules):
+    for tie in _libraries.transformers.possible_ties(modules):
         for stored, absent in (tie, tie[::-1]):
             if absent in alone and stored in source and absent not in source and absent + SCALE not in source:
                 owner = modules[absent.rpartition(".")[0]]
@@ -60,3 +64,24 @@ def _donor(slot: Slot, stored: list[Slot], source: Source) -> Slot | None:
         floats + frozen if slot.spec is None else [other for other in frozen if other.spec == slot.spec] + floats
     )
     return next(iter(candidates), None)
+
+
+class Placement:
+    """Puts everything on one device. A subclass spreads a model over several."""
+
+    def __init__(self, model: nn.Module, device: DeviceLike | None) -> None:
+        first = next(model.parameters(), None)
+        default = CPU if first is None or first.is_meta else first.device
+        self._device = default if device is None else resolve_device(device)
+
+    def plan(self, model: nn.Module, plans: list[GroupPlan], source: Source) -> None:
+        """Choose the devices, once the model has its quantized modules and before any tensor is built."""
+
+    def device_of(self, key: str) -> torch.device:
+        return self._device
+
+    def leave(self, key: str, stored: Weight | Tensor) -> None:
+        """Take the checkpoint's own memory for a tensor that goes to `meta`."""
+
+    def finish(self, model: nn.Module) -> None:
+        """Make the model ready to run, once it has its tensors."""

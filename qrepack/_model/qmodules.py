@@ -12,13 +12,13 @@ from optimum.quanto.nn.qmodule import _QMODULE_TABLE
 from torch import nn
 
 from .._core.devices import CPU
+from .._tensor.stored import WeightSpec
 
 QTYPE_NAMES = {alias: qtype.name for alias, qtype in qtypes.items()}
 ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
 
-_QUANTIZATION_ATTRIBUTES = (
-    "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks freeze _load_from_state_dict"
-)
+_QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks"
+OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
 _COUNTERPARTS = {nn.Linear: QLinear, nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm}
 _COUNTERPARTS |= {counterpart: counterpart for counterpart in _COUNTERPARTS.values()}
 
@@ -34,14 +34,27 @@ def is_qmodule(module: nn.Module) -> bool:
     return isinstance(module, QModuleMixin)
 
 
+def saves_like_quanto(module: nn.Module) -> bool:
+    return type(module)._save_to_state_dict is QModuleMixin._save_to_state_dict
+
+
+def weight_spec(module: Any) -> WeightSpec | None:
+    """Return what a module expects of its weight, or None if it does not quantize it."""
+    if not is_qmodule(module) or module.weight_qtype is None:
+        return None
+    # Only 8-bit weights record the activations' qtype.
+    activations = module.activation_qtype if module.weight_qtype.bits == 8 else None
+    return WeightSpec(module.weight_qtype.name, module.weight_group_size, activations and activations.name)
+
+
 def quantization_of(module: Any) -> Quantization:
-    """A frozen weight may have been replaced by one of another qtype."""
+    """Return the module's map entry. Its frozen weight decides, since that may have been replaced."""
     weights = getattr(module.weight, "qtype", module.weight_qtype)
     return Quantization(*(qtype and qtype.name for qtype in (weights, module.activation_qtype)))
 
 
 def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.Module | None:
-    """The quantized module, which still holds the float weight, or None if quanto has no counterpart.
+    """Return the quantized module, which still holds the float weight, or None if quanto has no counterpart.
 
     torch's own classes hand their state over. That keeps their hooks, and is many times faster than quanto's way.
     """
@@ -60,15 +73,15 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
 
 
 def set_weight_qtype(module: Any, qtype: str) -> None:
-    """For a module whose weight has been replaced by an 8-bit one."""
+    """Update a module whose weight has been replaced by an 8-bit one."""
     vars(module).update(weight_qtype=qtypes[qtype], weight_group_size=None, optimizer=AbsmaxOptimizer())
 
 
 def to_float_module(module: Any) -> nn.Module:
-    """torch's own class for a module whose weight has been replaced by floats."""
+    """Return an instance of torch's own class for a module whose weight has been replaced by floats."""
     del module.input_scale, module.output_scale
     successor = _successor(module, next(cls for cls, qcls in _QMODULE_TABLE.items() if isinstance(module, qcls)))
-    for name in _QUANTIZATION_ATTRIBUTES.split():
+    for name in (*_QUANTIZATION_ATTRIBUTES.split(), *OWN_METHODS):
         vars(successor).pop(name, None)
     if "_old_forward" in vars(module):  # accelerate's hook calls this.
         module._old_forward = successor._old_forward = type(successor).forward.__get__(successor)
@@ -76,14 +89,14 @@ def to_float_module(module: Any) -> nn.Module:
 
 
 def replace_modules(modules: Iterable[nn.Module], replacements: Mapping[int, nn.Module]) -> None:
-    """In every parent among `modules`. The replacements are given by the id of what they replace."""
+    """Replace children of the modules. The replacements are given by the id of what they replace."""
     for parent in modules if replacements else ():
         for name, child in [item for item in parent._modules.items() if id(item[1]) in replacements]:
             parent._modules[name] = replacements[id(child)]
 
 
 def _successor(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
-    """Shares the module's tables, so hook handles stay valid and no stray reference keeps the float weight alive."""
+    """Make a module of another class over the same tables, so that hooks stay valid and the float weight is freed."""
     successor: nn.Module = object.__new__(cls)
     vars(successor).update(vars(module))
     if module._load_state_dict_pre_hooks:  # These hold a weak reference to their module.

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from .._errors import CheckpointError
+from .inventory import modules_in
 from .module_methods import give_methods
 from .qmodules import (
     ACTIVATION_QTYPE_NAMES,
     QTYPE_NAMES,
     Quantization,
-    is_qmodule,
     replace_modules,
     to_qmodule,
 )
@@ -46,14 +46,12 @@ def _parse_entry(name: str, entry: Any) -> Quantization:
 
 
 def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> dict[str, str]:
-    """Quantizes the modules that the map names. Returns the entries that it could not apply, with what it found."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    """Quantize the modules that the map names. Return the entries that it could not apply, with what it found."""
+    modules = modules_in(model)
     unmatched, replacements = {}, {}
     for name, quantization in quantizations.items():
         module = modules.get(name)
         qmodule = None if module is None else to_qmodule(module, name, quantization)
-        if qmodule is not None and is_qmodule(qmodule):
-            give_methods(qmodule)
         if qmodule is None:
             unmatched[name] = "no module" if module is None else f"a module of type {type(module).__name__}"
         elif module is model and qmodule is not model:
@@ -64,4 +62,5 @@ def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> di
         elif qmodule is not module:
             replacements[id(module)] = qmodule
     replace_modules(modules.values(), replacements)
+    give_methods(replacements.get(id(module), module) for name, module in modules.items() if name in quantizations)
     return unmatched

@@ -1,29 +1,55 @@
+"""`requantize`, and the steps that every load takes."""
+
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _libraries
 from .._core.devices import DeviceLike
+from .._core.torch_private import inference
 from .._errors import warn
-from .._tensor.tensor import inference
-from .adapters import unsaved_adapters
 from .buffers import place_unsaved_tensors
 from .complaints import complain_of_missing, complain_of_unmatched, refuse_offloaded, some, warn_of_quantized_donors
-from .conversions import fuse_entries
 from .filling import Filler
+from .inventory import empty_keys, modules_in, slots_in, tied_groups
 from .module_code import extra_state_owners, overrides_load_state_dict, rewrite_entries, run_post_hooks, set_extra_state
 from .names import Names
-from .placement import Placement
-from .plans import fill_in_abandoned_ties, plan_group
+from .plans import Placement, fill_in_abandoned_ties, plan_group
 from .qmodules import Quantization
 from .quantization_map import apply_map, parse_map
-from .report import LoadReport
-from .rollback import restored_on_error
-from .slots import find_slots
 from .source import Source
+
+_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_forward_hooks", "_forward_pre_hooks")
+
+
+@dataclass(frozen=True, repr=False)
+class LoadReport:
+    """What a load did."""
+
+    missing_keys: list[str]
+    """Keys that the model needs and the checkpoint lacks. A key that a tied tensor stands in for is not missing."""
+    unexpected_keys: list[str]
+    """Keys of the checkpoint that the model has no place for."""
+    missing_modules: list[str]
+    """Entries of the quantization map that name no quantizable module."""
+    layouts: dict[str, str]
+    """The layout of each frozen weight that was loaded, by its module's name."""
+    bytes: int
+    """The size of the checkpoint's tensors that were loaded."""
+    seconds: float
+
+    def __repr__(self) -> str:
+        layouts = ", ".join(f"{count} {layout}" for layout, count in Counter(self.layouts.values()).items())
+        return (
+            f"LoadReport({self.bytes / 1e6:,.1f} MB in {self.seconds:.3f} s; quantized weights: {layouts or 'none'}; "
+            f"{len(self.missing_keys)} missing and {len(self.unexpected_keys)} unexpected keys)"
+        )
 
 
 def requantize(
@@ -36,9 +62,15 @@ def requantize(
 ) -> LoadReport:
     """Load a quanto checkpoint into `model`, which may be on the meta device. A drop-in for quanto's `requantize`.
 
-    Each tensor is copied once, to `device` (by default the model's, or the CPU), in the layout that the device wants.
-    A checkpoint that does not fit raises `CheckpointError`, and any error leaves the model as it was. With
-    `strict=False`, absent keys and modules only warn.
+    Each tensor is copied once, in the layout that its device wants. A checkpoint that does not fit raises
+    `CheckpointError`, and any error leaves the model as it was.
+
+    Args:
+        model: The float model, or one that is quantized already. It is changed in place.
+        state_dict: The checkpoint's tensors. Each is read once, and none is changed or kept.
+        quantization_map: What quanto's `quantization_map(model)` gave for the saved model.
+        device: Where the tensors go. By default the model's device, or the CPU for a model on `meta`.
+        strict: Whether a missing key, or a map entry without a module, raises. Otherwise it warns.
     """
     started = time.perf_counter()
     if not isinstance(model, nn.Module):
@@ -62,15 +94,16 @@ def fill_model(
             "or values, change them beforehand, or use quanto's requantize under qrepack.patch()."
         )
 
-    with inference(False), torch.no_grad(), restored_on_error(model):
+    with inference(False), torch.no_grad(), restored_on_error(model) as undo:
         unmatched = apply_map(model, quantizations)
         complain_of_unmatched(unmatched, strict)
-        fuse_entries(model, source)
+        _libraries.transformers.fuse_entries(model, source)
         rewrite_entries(model, source)
-        modules = dict(model.named_modules(remove_duplicate=False))
-        groups, empty_keys = find_slots(modules)
+        modules = modules_in(model)
+        slots = [slot for slot in slots_in(modules) if slot.is_persistent]
+        groups = tied_groups(slots, _libraries.transformers.declared_ties(modules))
         fill_in_abandoned_ties(modules, groups, source)
-        excused = unsaved_adapters(modules, groups, source)
+        excused = _libraries.peft.unsaved_adapters(modules, groups, source)
         plans = [plan_group(group, source, excused) for group in groups]
         refuse_offloaded(modules, plans)
         state_owners = extra_state_owners(modules)
@@ -83,7 +116,7 @@ def fill_model(
         with ExitStack() as stack:
             stored = (item for plan in plans for item in plan.stored.items())
             needed = (key for slot, keys in stored if placement.device_of(slot.key).type != "meta" for key in keys)
-            stack.enter_context(source.streaming(needed))
+            stack.enter_context(source.reading(needed))
             filler = Filler(source, placement, stack)
             for plan in plans:
                 filler.fill(plan)
@@ -92,13 +125,37 @@ def fill_model(
         set_extra_state(state_owners, source)
 
         # quanto saves None as the weight of a LayerNorm that has none.
-        unexpected_keys = [key for key in empty_keys if key in source and source.take(key) is not None]
+        unexpected_keys = [key for key in empty_keys(modules) if key in source and source.take(key) is not None]
         unexpected_keys += source.unread_keys()
         run_post_hooks(model, missing_keys, unexpected_keys)
         if unexpected_keys:
             warn(f"The model has no place for these keys, which were skipped: {some(unexpected_keys)}.")
         placement.finish(model)
-    filler.restore_trainable_identities()
+        filler.restore_trainable_identities(undo)
+        seconds = time.perf_counter() - started
+        return LoadReport(missing_keys, unexpected_keys, list(unmatched), filler.layouts, filler.bytes, seconds)
 
-    seconds = time.perf_counter() - started
-    return LoadReport(missing_keys, unexpected_keys, list(unmatched), filler.layouts, filler.bytes, seconds)
+
+@contextmanager
+def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
+    """Put back each module's attributes, tensors and children if the block raises, for whatever reason.
+
+    No tensor is copied. To change one in place, the block first adds the undoing to the stack that it is given.
+    """
+    tables: list[Any] = []
+    for module in model.modules():
+        tables += [vars(module), *(vars(module)[name] for name in _TABLES)]
+    contents: list[Any] = [table.copy() if isinstance(table, dict | set) else dict(table.items()) for table in tables]
+    try:
+        with ExitStack() as undo:
+            yield undo
+            undo.pop_all()
+    except BaseException:
+        for table, content in zip(tables, contents, strict=True):
+            if isinstance(table, dict | set):
+                table.clear()
+                table.update(content)
+            else:  # TorchScript's tables have fixed keys.
+                for name in [name for name, value in table.items() if value is not content[name]]:
+                    table[name] = content[name]
+        raise

@@ -12,18 +12,18 @@ from .._errors import CheckpointError
 from .names import Names, renamed, renamed_metadata
 
 
-class Streamable(Mapping[str, Any]):
+class FileBacked(Mapping[str, Any]):
     """A state dict in files, which gains from knowing what will be read."""
 
     def size_of(self, key: str) -> int:
         raise NotImplementedError
 
-    def streaming(self, keys: Sequence[str]) -> AbstractContextManager[None]:
+    def reading(self, keys: Sequence[str]) -> AbstractContextManager[None]:
         raise NotImplementedError
 
 
 class Source:
-    """Uses the model's names. Never changes the mapping, and reads a value once at most, as that may mean a disk."""
+    """A state dict under the model's names. It is never changed, and each value is read once at most."""
 
     def __init__(self, state_dict: Any, names: Names) -> None:
         if not isinstance(state_dict, Mapping):
@@ -45,7 +45,7 @@ class Source:
         return key in self._unread
 
     def unread_keys(self) -> list[str]:
-        """As the checkpoint spells them."""
+        """List the keys that nothing has taken, as the checkpoint spells them."""
         return [self.origins.get(key, key) for key in self._unread]
 
     def take(self, key: str) -> Any:
@@ -58,17 +58,17 @@ class Source:
         )
 
     def size_of(self, key: str) -> int:
-        if key not in self._rewritten and isinstance(self._mapping, Streamable):
+        if key not in self._rewritten and isinstance(self._mapping, FileBacked):
             return self._mapping.size_of(self.origins[key])
         return getattr(
             self._rewritten[key] if key in self._rewritten else self._mapping[self.origins[key]], "nbytes", 0
         )
 
-    def streaming(self, keys: Iterable[str]) -> AbstractContextManager[None]:
-        """A block that takes these keys in this order."""
-        if not isinstance(self._mapping, Streamable):
+    def reading(self, keys: Iterable[str]) -> AbstractContextManager[None]:
+        """Announce that the `with` block will take these keys, in this order."""
+        if not isinstance(self._mapping, FileBacked):
             return nullcontext()
-        return self._mapping.streaming([self.origins[key] for key in keys if key not in self._rewritten])
+        return self._mapping.reading([self.origins[key] for key in keys if key not in self._rewritten])
 
     def duplicate(self, key: str, as_key: str) -> None:
         self.put(dict.fromkeys((key, as_key), self.take(key)))
@@ -78,7 +78,7 @@ class Source:
             self._unread.pop(key, None)
 
     def take_under(self, prefix: str) -> dict[str, Any]:
-        """Every entry of the mapping itself whose key starts with `prefix`."""
+        """Take every entry of the mapping itself whose key starts with `prefix`."""
         keys, entries = self._sorted_keys, {}
         index = bisect_left(keys, prefix)
         while index < len(keys) and keys[index].startswith(prefix):

@@ -8,15 +8,15 @@ from torch import Tensor
 from .._core.weight import Weight
 from .._errors import CheckpointError
 from .._tensor.cell import read, why_unreadable
-from .._tensor.stored import BYTE_CODES, PACKED_CODES
-from .slots import Slot
+from .._tensor.stored import BYTE_CODES, PACKED_CODES, WeightSpec
+from .inventory import Slot
 from .source import Source
 
 _REMEDY = "Use the model configuration and the quantization map that the checkpoint was saved with."
 
 
 def absent_keys(slot: Slot, source: Source) -> list[str]:
-    """Empty if the checkpoint has all of the slot. Raises if it has the slot in another qtype."""
+    """List the slot's keys that the checkpoint lacks. Raise if it has the slot in another qtype."""
     if slot.key in source:
         return []
     expected = slot.frozen_keys() or (slot.key,)
@@ -32,16 +32,16 @@ def absent_keys(slot: Slot, source: Source) -> list[str]:
 
 
 def take_stored(slot: Slot, source: Source, device: torch.device) -> Weight | Tensor:
-    """The checkpoint's own memory, for a slot with no absent keys."""
+    """Return the checkpoint's own memory, for a slot with no absent keys."""
     if slot.key in source:
         return _checked_whole(slot, _take_tensor(slot.key, source, device))
     assert slot.spec is not None
     tensors = {key: _take_tensor(key, source, device) for key in slot.frozen_keys()}
-    return slot.spec.assemble(slot.key, tensors, slot.skeleton)
+    return slot.spec.assemble(slot.key, tensors, slot.tensor)
 
 
 def check_frozen(slot: Slot, weight: Weight) -> Weight:
-    if slot.spec is not None and not slot.spec.describes(weight):
+    if slot.spec is not None and slot.spec != WeightSpec.of(weight):
         raise CheckpointError(f"{slot.key}: expected a weight of {slot.spec}, found {weight}. {_REMEDY}")
     return weight
 
@@ -64,7 +64,7 @@ def _kind(dtype: torch.dtype) -> str:
 
 
 def _checked_whole(slot: Slot, tensor: Tensor) -> Weight | Tensor:
-    shape, dtype = slot.skeleton.shape, slot.skeleton.dtype
+    shape, dtype = slot.tensor.shape, slot.tensor.dtype
     if shape == () and tensor.shape == (1,):  # As torch allows.
         tensor = tensor[0]
     if tensor.shape != shape:
@@ -75,4 +75,4 @@ def _checked_whole(slot: Slot, tensor: Tensor) -> Weight | Tensor:
         )
     if tensor.dtype != dtype and torch.bool in (tensor.dtype, dtype):  # Masks were once saved as uint8.
         tensor = tensor.to(dtype)
-    return tensor if why_unreadable(tensor) else check_frozen(slot, read(tensor, Weight))
+    return tensor if why_unreadable(tensor) else check_frozen(slot, read(tensor))

@@ -1,32 +1,36 @@
 """`widen`."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from .. import _libraries
 from .._core.quantize import quantized
-from .._core.weight import Weight
+from .._core.torch_private import inference
 from .._errors import QRepackError
-from .._tensor.cell import read
-from .._tensor.offloaded import is_streamed
-from .._tensor.tensor import build, inference
-from .move import module_inside
+from .._tensor.cell import is_offloaded, read
+from .._tensor.tensor import build
+from .inventory import slots_in, tied_groups
 from .qmodules import is_qmodule, quantization_of, replace_modules, set_weight_qtype, to_float_module
-from .wrappers import adapted_part
+from .wrappers import module_inside
 
 _TARGETS = ("qint8", "float")
 
 
-def widen(model: nn.Module, to: str) -> list[str]:
-    """Give the quantized layers under a model's adapters more precision, `"qint8"` or `"float"`, ready for a merge.
+def widen(model: nn.Module, to: Literal["qint8", "float"]) -> list[str]:
+    """Give the quantized layers under a model's adapters more precision, ready for a merge, and return their names.
 
-    In a model without adapters, every quantized layer is widened. Returns the names of the layers that changed.
+    Args:
+        model: It is changed in place. If it has no adapters, every quantized layer is widened.
+        to: "qint8" widens the layers of fewer bits, and "float" makes all of them torch's own again.
     """
     if to not in _TARGETS:
         raise QRepackError(f"widen cannot convert to {to!r}. Pass one of {list(_TARGETS)}.")
     modules: dict[str, Any] = dict(module_inside(model, "widen takes a torch.nn.Module").named_modules())
-    adapted = {id(module._modules[part]) for module in modules.values() if (part := adapted_part(module))}
+    adapted = {
+        id(module._modules[part]) for module in modules.values() if (part := _libraries.peft.adapted_part(module))
+    }
     chosen = {
         name: module
         for name, module in modules.items()
@@ -34,7 +38,7 @@ def widen(model: nn.Module, to: str) -> list[str]:
         if to == "float" or module.weight.qtype.bits < 8
     }
     for name, module in chosen.items():
-        if module.weight.is_meta or is_streamed(module.weight):
+        if module.weight.is_meta or is_offloaded(module.weight):
             raise QRepackError(f"{name} is offloaded or has no values. Widen a loaded model before offloading it.")
         if to == "float" and quantization_of(module).activations:
             raise QRepackError(
@@ -42,13 +46,11 @@ def widen(model: nn.Module, to: str) -> list[str]:
             )
     if to == "float" and "" in chosen:
         raise QRepackError("A layer cannot replace itself. Pass the module that holds it.")
-    places: dict[int, list[Any]] = {}
-    for module in chosen.values():
-        places.setdefault(id(module.weight), []).append(module)
     replacements = {}
     with inference(False), torch.no_grad():
-        for tied in places.values():
-            values = read(tied[0].weight, Weight).dequantize()
+        for group in tied_groups(slot for slot in slots_in(chosen) if slot.name == "weight"):
+            tied: list[Any] = [slot.module for slot in group]
+            values = read(tied[0].weight).dequantize()
             if to == "qint8":
                 weight = quantized(values, to, None, activations=quantization_of(tied[0]).activations)
                 values = build(weight.to(weight.device))

@@ -1,41 +1,34 @@
 """Modules that only wrap another, and so add a part to the names of everything inside."""
 
-from functools import cache
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
-# What wrappers call the module inside. PEFT's layers have adapters beside it.
-WHOLE_WRAPPER_PARTS = ("module", "_orig_mod")
-ADAPTED_PARTS = ("base_layer", "original_module")
+from .. import _libraries
+
+_DATA_PARALLEL, _COMPILED = "module", "_orig_mod"
 
 
-@cache
-def _derives_from(cls: type, library: str, class_name: str) -> bool:
-    return any(base.__name__ == class_name and base.__module__.startswith(library) for base in cls.__mro__)
-
-
-def is_instance_of(value: object, library: str, class_name: str) -> bool:
-    """`isinstance` that does not import the library."""
-    cls: type = type(value)
-    return _derives_from(cls, library, class_name)
+def module_inside(subject: object, expectation: str) -> nn.Module:
+    """Return a module as it is, or the one inside quanto's `QuantizedModelForCausalLM` and its like."""
+    module = subject if isinstance(subject, nn.Module) else getattr(subject, "_wrapped", None)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{expectation}, not a {type(subject).__name__}.")
+    return module
 
 
 def wrapped_part(module: nn.Module) -> str | None:
-    """The name of the module inside, if this one is nothing but a wrapper."""
-    if "_orig_mod" in module._modules:
-        return "_orig_mod"
+    """Name the module inside, if this one is nothing but a wrapper."""
+    if _COMPILED in module._modules:
+        return _COMPILED
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return "module"
-    if is_instance_of(module, "peft", "PeftModel"):
-        return "base_model"
-    return "model" if is_instance_of(module, "peft", "BaseTuner") else None
+        return _DATA_PARALLEL
+    return _libraries.peft.wrapped_part(module)
 
 
-def adapted_part(module: nn.Module) -> str | None:
-    """The name of the original layer, if this one adds adapters to it."""
-    if not hasattr(type(module), "adapter_layer_names"):
-        return None
-    return next((part for part in ADAPTED_PARTS if part in module._modules), None)
+def is_wrappers_part(part: str) -> bool:
+    """Tell whether some wrapper or adapter calls the module inside by this name."""
+    return part in (_DATA_PARALLEL, _COMPILED, *_libraries.peft.ADAPTED_PARTS)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -44,12 +37,24 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def bare_name(model: nn.Module, name: str) -> str:
-    """One of the model's keys or module names, as it would be without the wrappers."""
+def leading_wrappers(names: Collection[str]) -> Iterator[str]:
+    """List ever longer prefixes that all the names share and that may be wrappers', from the empty one on."""
+    prefix: str | None = ""
+    while prefix is not None:
+        yield prefix
+        longer = (f"{prefix}{part}." for part in (_DATA_PARALLEL, _COMPILED, _libraries.peft.MODEL_PATH))
+        prefix = next((start for start in longer if all(name.startswith(start) for name in names)), None)
+
+
+def bare_name(name: str, model: nn.Module | None = None) -> str:
+    """Strip the wrappers from a key or a module's name. Without the model to ask, this is a guess."""
+    if model is None:
+        *_, prefix = leading_wrappers([name])
+        return name.removeprefix(prefix).replace(f".{_COMPILED}.", ".")
     kept = []
     module: nn.Module | None = model
     for part in name.split("."):
-        if module is None or part not in (wrapped_part(module), adapted_part(module)):
+        if module is None or part not in (wrapped_part(module), _libraries.peft.adapted_part(module)):
             kept.append(part)
         module = None if module is None else module._modules.get(part)
     return ".".join(kept)

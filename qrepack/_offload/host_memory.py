@@ -16,7 +16,7 @@ def aligned(size: int) -> int:
 
 
 def slabs_for(sizes: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
-    """The size of each slab, and the indices of its blocks. torch rounds a pinned allocation up to a power of two."""
+    """List each slab's size and blocks. They fill powers of two, to which torch rounds a pinned allocation up."""
     waiting = sorted(range(len(sizes)), key=lambda index: -sizes[index])
     while waiting:
         total = sum(sizes[index] for index in waiting)
@@ -35,7 +35,7 @@ class HostMemory:
         self._pin = pin
 
     def carve(self, sizes: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
-        """Each block's index and bytes. A slab is allocated only when the blocks before it have been filled."""
+        """Yield each block's index and bytes. A slab is allocated only when the blocks before it have been filled."""
         for size, members in slabs_for(sizes):
             yield from zip(members, self._allocate(size).split([sizes[index] for index in members]), strict=True)
 
@@ -50,6 +50,6 @@ class HostMemory:
 
 
 def place(block: Tensor, offset: int, like: Tensor) -> Tensor:
-    """A tensor inside a block. Its storage covers it alone, so that whoever saves it does not save the slab."""
+    """Make a tensor inside a block. Its storage covers it alone, so that whoever saves it does not save the slab."""
     memory = torch.from_numpy(block[offset : offset + like.nbytes].numpy()).view(like.dtype)
     return memory.as_strided(like.shape, torch.empty_like(like, device="meta").stride())

@@ -1,29 +1,30 @@
+"""`offload`, and the handle that undoes it."""
+
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from typing_extensions import Self
 
+from .. import _libraries
 from .._core.devices import CPU, DeviceLike, resolve_device
-from .._core.streamed import Home, Streamed, on_host
+from .._core.torch_private import inference, release_pinned_memory, tree_leaves, tree_map_only
 from .._errors import QRepackError
+from .._model.inventory import modules_in, slots_in, slots_of, tied_groups
 from .._model.module_methods import give_methods
-from .._model.move import module_inside
-from .._model.qmodules import is_qmodule
+from .._model.wrappers import module_inside
 from .._sizes import parse_size
-from .._tensor.offloaded import is_streamed
-from .._tensor.tensor import inference
+from .._tensor.cell import is_offloaded
 from .host_memory import HostMemory, aligned
+from .placing import Division, Tied, divide_tensors, move, parts_on, put_into_block
 from .planning import Demand, plan_memory
-from .residents import Item, items_in, sort_out
 from .scheduler import Block, Scheduler
+from .tensor import Backing, OffloadedTensor
 
-_DENOISERS = ("transformer", "transformer_2", "unet", "controlnet")
 _DENOISING_STEPS = 20
 _LEAST_MARGIN = 2 * 10**9
 
@@ -33,6 +34,11 @@ def offload(model: Any, device: DeviceLike, *, max_memory: int | str | None = No
 
     The weights stay on the host, in the device's layout. Those that do not fit are uploaded block by block, ahead of
     their use. Trainable parameters and buffers stay on the device. `remove()` on the returned handle undoes it.
+
+    Args:
+        model: A module, or a diffusers pipeline, whose models then share the budget.
+        device: The device that runs the model.
+        max_memory: The bytes that its tensors may take there, or a size such as "6GB". By default most of what is free.
     """
     device = resolve_device(device)
     if device.type == "meta":
@@ -66,8 +72,7 @@ class Offload:
         """Make it an ordinary model on the CPU again. A second call does nothing."""
         with inference(False), torch.no_grad():
             self._undo.close()
-        if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):
-            torch._C._host_emptyCache()  # Otherwise torch keeps the slabs pinned, beside the restored model.
+        release_pinned_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -76,8 +81,8 @@ class Offload:
         self.remove()
 
     def _set_up(self, uses: dict[nn.Module, int], device: torch.device, budget: int) -> None:
-        blocks, fixed = sort_out(list(uses))
-        sizes, fixed_bytes = _sizes(blocks, fixed, device)
+        blocks, fixed = division = divide_tensors(list(uses))
+        sizes, fixed_bytes = _sizes(division, device)
         if budget < (needed := fixed_bytes + max(sizes, default=0)):
             raise QRepackError(
                 f"A budget of {budget:,} bytes is too small: max_memory must be at least {needed:,}, of which "
@@ -86,8 +91,7 @@ class Offload:
             )
         # A block with a tied tensor runs twice.
         demands = [
-            Demand(size, uses[model] * max(len(item.places) for item in items))
-            for size, (model, items) in zip(sizes, blocks, strict=True)
+            Demand(size, uses[model] * max(map(len, ties))) for size, (model, ties) in zip(sizes, blocks, strict=True)
         ]
         plan = plan_memory(demands, budget - fixed_bytes)
         self._buffer_bytes = sum(plan.buffers)
@@ -99,66 +103,58 @@ class Offload:
             undo.callback(_move_the_rest_to_cpu, list(uses))
             for index, host in HostMemory(pin=streams is not None).carve(sizes):
                 block, offset = Block(host), 0
-                undo.callback(_restore, block, items := blocks[index][1])
-                for item in items:
-                    offset = item.stream(device, host, offset, partial(Home, scheduler, block))
+                undo.callback(_restore, block, ties := blocks[index][1])
+                for tied in ties:
+                    offset = put_into_block(tied, device, host, offset, partial(Backing, scheduler, block))
                 block.resident = host.to(device, copy=True) if index in plan.resident else None
             undo.callback(scheduler.close)
-            for item in fixed:
-                item.move(device)
+            for tied in fixed:
+                move(tied, device)
             for model in uses:
                 _attach(model, device, scheduler, undo)
             self._undo = undo.pop_all()
 
 
-def _sizes(
-    blocks: list[tuple[nn.Module, list[Item]]], fixed: list[Item], device: torch.device
-) -> tuple[list[int], int]:
-    sizes = [sum(aligned(part.nbytes) for item in items for part in item.parts_on(device)) for _, items in blocks]
-    return sizes, sum(part.nbytes for item in fixed for part in item.parts_on(device))
+def _sizes(division: Division, device: torch.device) -> tuple[list[int], int]:
+    """Return the bytes that each block takes on the device, and those of the fixed tensors."""
+    sizes = [sum(aligned(t.nbytes) for tied in ties for t in parts_on(tied, device)) for _, ties in division.blocks]
+    return sizes, sum(part.nbytes for tied in division.fixed for part in parts_on(tied, device))
 
 
 def smallest_budget(model: nn.Module, device: torch.device) -> int:
-    sizes, fixed_bytes = _sizes(*sort_out([model]), device)
+    sizes, fixed_bytes = _sizes(divide_tensors([model]), device)
     return fixed_bytes + max(sizes, default=0)
 
 
-def _restore(block: Block, items: list[Item]) -> None:
+def _restore(block: Block, ties: list[Tied]) -> None:
     block.resident = None
-    for item in items:
-        item.move(CPU)
+    for tied in ties:
+        move(tied, CPU)
 
 
 def _move_the_rest_to_cpu(models: list[nn.Module]) -> None:
-    """Also what has been added meanwhile, such as adapters."""
-    items: dict[Any, Item] = {}
-    for item in items_in([module for model in models for module in model.modules()], items):
-        if item.tensor.device != CPU:
-            item.move(CPU)
+    """Move the fixed tensors back, and whatever has been added meanwhile, such as adapters."""
+    for tied in tied_groups(slot for model in models for slot in slots_in(modules_in(model))):
+        if tied[0].tensor.device != CPU:
+            move(tied, CPU)
 
 
-def _models_in(subject: Any) -> dict[nn.Module, int]:
-    """Each with an estimate of how often it runs."""
-    components = None if isinstance(subject, nn.Module) else getattr(subject, "components", None)
-    if isinstance(components, Mapping):
-        found = {name: getattr(part, "_wrapped", part) for name, part in components.items()}
-        named = {name: part for name, part in found.items() if isinstance(part, nn.Module)}
-    else:
+def _models_in(subject: object) -> dict[nn.Module, int]:
+    """Check the models to be offloaded, and return each with an estimate of how often it runs."""
+    if (named := _libraries.diffusers.models_in(subject)) is None:
         named = {"": module_inside(subject, "offload takes a module or a diffusers pipeline")}
-    for model in named.values():
-        for name, module in model.named_modules():
-            hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", ())
-            if "_hf_hook" in vars(module) or "group_offloading" in hooks:
-                raise QRepackError(
-                    f"{name or 'The model'} is moved by another library's hooks. Remove them first, with "
-                    "`pipe.remove_all_hooks()` or accelerate's `remove_hook_from_submodules`, or load the model again."
-                )
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if is_streamed(tensor):
-                raise QRepackError(f"{name} is offloaded already. Call `remove()` on the first handle.")
-            if tensor.is_meta:
-                raise QRepackError(f"{name} is on the meta device, and has no values. Load the model first.")
-    return {model: _DENOISING_STEPS if name in _DENOISERS else 1 for name, model in named.items()}
+    for path, module in (item for model in named.values() for item in model.named_modules()):
+        if _libraries.accelerate.has_hook(module) or _libraries.diffusers.has_group_offloading(module):
+            raise QRepackError(
+                f"{path or 'The model'} is moved by another library's hooks. Remove them first, with "
+                "`pipe.remove_all_hooks()` or accelerate's `remove_hook_from_submodules`, or load the model again."
+            )
+        for slot in slots_of(module, path):
+            if is_offloaded(slot.tensor):
+                raise QRepackError(f"{slot.key} is offloaded already. Call `remove()` on the first handle.")
+            if slot.tensor.is_meta:
+                raise QRepackError(f"{slot.key} is on the meta device, and has no values. Load the model first.")
+    return {model: _DENOISING_STEPS if name in _libraries.diffusers.DENOISERS else 1 for name, model in named.items()}
 
 
 def _streams_of(device: torch.device) -> Any:
@@ -168,7 +164,7 @@ def _streams_of(device: torch.device) -> Any:
 
 
 def _free_memory(device: torch.device) -> int:
-    """Less a margin for activations: a quarter, or 2 GB if that is more and under half."""
+    """Return the free memory, less a margin for activations: a quarter, or 2 GB if that is more and under half."""
     module: Any = torch.get_device_module(device)
     if hasattr(module, "mem_get_info"):
         free = module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
@@ -183,10 +179,9 @@ def _attach(model: nn.Module, device: torch.device, scheduler: Scheduler, undo: 
     undo.enter_context(model.register_forward_pre_hook(_Entrance(device, scheduler), with_kwargs=True, prepend=True))
     vars(model)["_apply"] = partial(_refuse_moves, model, device)
     undo.callback(vars(model).pop, "_apply", None)
+    give_methods(model.modules())
     for module in model.modules():
-        if is_qmodule(module):
-            give_methods(module)
-        if any(isinstance(parameter, Streamed) for parameter in module._parameters.values()):
+        if any(isinstance(parameter, OffloadedTensor) for parameter in module._parameters.values()):
             undo.enter_context(module._register_state_dict_hook(_save_from_host))
 
 
@@ -201,7 +196,7 @@ class _Entrance:
         return tuple(map(self._arrived, args)), {name: self._arrived(value) for name, value in kwargs.items()}
 
     def _arrived(self, value: Any) -> Any:
-        """Only tensors and plain containers of them. A cache must stay the caller's own object."""
+        """Move tensors and plain containers of them, and nothing else. A cache must stay the caller's own object."""
         if type(value) in (list, tuple, dict) and any(
             isinstance(t, Tensor) and t.device != self._device for t in tree_leaves(value)
         ):
@@ -217,19 +212,20 @@ class _Entrance:
 def _refuse_moves(
     model: nn.Module, device: torch.device, change: Callable[[Tensor], Tensor], recurse: bool = True
 ) -> nn.Module:
-    """Stands in for `Module._apply`. Libraries move a model to where it is, which must pass."""
-    for dtype in {parameter.dtype for parameter in model.parameters() if is_streamed(parameter)}:
+    """Stand in for `Module._apply`. Libraries move a model to where it is, which must pass."""
+    for dtype in {parameter.dtype for parameter in model.parameters() if is_offloaded(parameter)}:
         changed = change(torch.empty(0, dtype=dtype, device=device))
         if (changed.dtype, changed.device) != (dtype, device):
             raise QRepackError("An offloaded model cannot be moved or cast. Call `remove()` on its handle first.")
     # What was added since, such as an adapter, may still have to follow.
     for module in model.modules():
-        if not any(map(is_streamed, module._parameters.values())):
+        if not any(map(is_offloaded, module._parameters.values())):
             nn.Module._apply(module, change, recurse=False)
     return model
 
 
-def _save_from_host(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def _save_from_host(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    """Put copies into the state dict, because a later assignment to a parameter reuses its place on the host."""
     for key in (prefix + name for name in module._parameters):
-        if isinstance(state.get(key), Streamed) and not isinstance(state[key], nn.Parameter):
-            state[key] = on_host(state[key])
+        if isinstance(state.get(key), OffloadedTensor) and not isinstance(state[key], nn.Parameter):
+            state[key] = state[key].host.clone()

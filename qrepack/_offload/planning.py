@@ -11,7 +11,7 @@ _GOLDEN_RATIO = 0.6180339887
 
 
 def blocks_of(module: nn.Module, is_element: bool = False, is_root: bool = True) -> Iterator[list[nn.Module]]:
-    """The modules of each block: an element of an outermost list, or a subtree without such a list.
+    """List the modules of each block: an element of an outermost list, or a subtree without such a list.
 
     An element that has repeated layers of its own, as a stage of a U-Net does, is cut further.
     """
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 
 def plan_memory(demands: Sequence[Demand], room: int) -> Plan:
-    """`room` holds at least the largest block."""
+    """Choose the resident blocks and the buffers for the others. `room` holds at least the largest block."""
     sizes = [demand.nbytes for demand in demands]
     if sum(sizes) <= room:
         return Plan(set(range(len(sizes))), [])

@@ -7,19 +7,28 @@ Note [Stream order of offloading]
 A wrong prediction only wastes an upload: a block that is needed and absent is uploaded at once.
 """
 
+import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .._core.streamed import Streamed, lending_lock
+from .._errors import QRepackError
+
+if TYPE_CHECKING:
+    from .tensor import OffloadedTensor
+
+# This is held from a loan until its operator is queued, so that no other thread hands out the same buffer.
+lending_lock = threading.RLock()
 
 
 @dataclass(eq=False)
 class Block:
-    host: Tensor  # Bytes.
+    """The bytes of some layers' weights, which are uploaded together."""
+
+    host: Tensor
     resident: Tensor | None = None
 
 
@@ -27,8 +36,8 @@ class Block:
 class _Buffer:
     memory: Tensor
     block: Block | None = None
-    arrived: Any = None  # An event.
-    users: list[Any] = field(default_factory=list)  # Streams.
+    arrived: Any = None  # This event marks the end of the upload.
+    users: list[Any] = field(default_factory=list)  # These streams have read the block since.
 
 
 class Scheduler:
@@ -49,24 +58,44 @@ class Scheduler:
                 memory.record_stream(self._side)
 
     def begin_step(self, model: Hashable) -> None:
-        """Nothing is fetched across the end of a step, so a step uploads no more than it uses."""
+        """Start a model's forward. Nothing is fetched across the end of a step, so a step uploads only what it uses."""
         with lending_lock:
             self._next.pop(self._latest, None)
             self._latest = (None, model)
             self._prefetch([])
 
-    def lend(self, tensors: Sequence[Streamed]) -> list[Tensor]:
-        blocks = list(dict.fromkeys(tensor.home.block for tensor in tensors if tensor.home.block))
-        needed = [block for block in blocks if block.resident is None][: len(self._buffers)]
-        memory = {block: block.resident for block in blocks} | {block: self._use(block, needed) for block in needed}
-        if blocks and self._latest[1] not in blocks:
-            self._next[self._latest] = blocks[0]
-            self._latest = (self._latest[1], blocks[0])
+    def lend(self, tensors: Sequence["OffloadedTensor"]) -> list[Tensor]:
+        """Return device copies, valid for the work that is queued on the current stream before the next call."""
+        memory: dict[Block | None, Tensor | None] = {}
+        needed: list[Block] = []
+        for tensor in tensors:
+            if (block := tensor.backing.block) is not None and block not in memory:
+                memory[block] = block.resident
+                if block.resident is None and len(needed) < len(self._buffers):
+                    needed.append(block)
+        for block in needed:
+            memory[block] = self._use(block, needed)
+        if self._latest[1] not in memory and (first := next(iter(memory), None)):
+            self._next[self._latest] = first
+            self._latest = (self._latest[1], first)
             self._prefetch(needed)
-        # An operator that spans more blocks than there are buffers gets copies of its own.
-        extra = sum(tensor.nbytes for tensor in tensors if memory.get(tensor.home.block) is None)
-        self.bytes_moved, self.peak_extra_bytes = self.bytes_moved + extra, max(self.peak_extra_bytes, extra)
-        return [self._place_of(tensor, memory.get(tensor.home.block)) for tensor in tensors]
+        lent, extra = [], 0
+        for tensor in tensors:
+            if (buffer := memory.get(tensor.backing.block)) is None:  # The operator spans more blocks than fit.
+                lent.append(tensor.host.to(self._device, copy=True))
+                extra += lent[-1].nbytes
+            else:
+                loan = tensor.loans.get(id(buffer))
+                lent.append(_new_loan(tensor, buffer) if loan is None else loan)
+        if extra:
+            self.bytes_moved, self.peak_extra_bytes = self.bytes_moved + extra, max(self.peak_extra_bytes, extra)
+        return lent
+
+    def restore(self, block: Block) -> None:
+        """Overwrite the block's device copy with the host's bytes."""
+        for memory in (block.resident, *(buffer.memory for buffer in self._buffers if buffer.block is block)):
+            if memory is not None:
+                memory[: len(block.host)].copy_(block.host)
 
     def close(self) -> None:
         with lending_lock:
@@ -76,18 +105,8 @@ class Scheduler:
                 stream.synchronize()
             self._buffers, self._next, self._latest = [], {}, (None, None)
 
-    def _place_of(self, tensor: Streamed, memory: Tensor | None) -> Tensor:
-        if memory is None:
-            return tensor.host.to(self._device, copy=True)
-        if (lent := tensor.loans.get(id(memory))) is None:
-            host = tensor.host
-            offset = (host.data_ptr() - tensor.home.block.host.data_ptr()) // host.itemsize if host.numel() else 0
-            with torch.inference_mode(False):
-                lent = tensor.loans[id(memory)] = memory.view(host.dtype).as_strided(host.shape, host.stride(), offset)
-        return lent
-
     def _use(self, block: Block, kept: list[Block]) -> Tensor:
-        buffer = self._holding(block, kept)
+        buffer = self._buffer_with(block, kept)
         self._buffers.remove(buffer)
         self._buffers.append(buffer)
         if self._side is not None and (current := self._streams.current_stream(self._device)) not in buffer.users:
@@ -106,11 +125,13 @@ class Scheduler:
             if block.resident is None and block not in kept:
                 kept.append(block)
         for block in kept:
-            self._holding(block, kept)
+            self._buffer_with(block, kept)
 
-    def _holding(self, block: Block, kept: list[Block]) -> _Buffer:
-        if buffer := next((buffer for buffer in self._buffers if buffer.block is block), None):
-            return buffer
+    def _buffer_with(self, block: Block, kept: list[Block]) -> _Buffer:
+        """Find the buffer that has the block, or upload it into one that has none of the `kept` blocks."""
+        for buffer in self._buffers:
+            if buffer.block is block:
+                return buffer
         buffer = next(buffer for buffer in self._buffers if buffer.block not in kept)
         buffer.block, target = None, buffer.memory[: len(block.host)]  # If the copy raises, it holds nothing.
         if self._side is None:
@@ -124,3 +145,17 @@ class Scheduler:
         buffer.block = block
         self.bytes_moved += len(block.host)
         return buffer
+
+
+def _new_loan(tensor: "OffloadedTensor", buffer: Tensor) -> Tensor:
+    """Take the view of a device buffer that matches the tensor's place in its block."""
+    host, block = tensor.host, tensor.backing.block
+    assert block is not None
+    start = host.data_ptr() - block.host.data_ptr() if host.numel() else 0
+    last = sum((size - 1) * stride for size, stride in zip(host.shape, host.stride(), strict=True))
+    if host.numel() and not 0 <= start <= len(block.host) - (last + 1) * host.itemsize:
+        raise QRepackError("An offloaded tensor lies outside its block. Call `remove()`, and please report this.")
+    with torch.inference_mode(False):
+        loan = buffer.view(host.dtype).as_strided(host.shape, host.stride(), start // host.itemsize)
+    tensor.loans[id(buffer)] = loan
+    return loan

@@ -1,4 +1,3 @@
-"""The bridge to quanto: the only code that touches its private fields."""
+"""The tensor that holds a `Weight`: its reads, its writes and its `linear`. This layer knows quanto's tensors."""
 
-# These fill the tables through which the tensor classes handle torch's functions and operators.
-from . import callers, copies, linear, views, writes  # noqa: F401
+from . import compiled  # noqa: F401  It defines the operators that torch.compile records.

@@ -1,194 +1,153 @@
-"""Reads a `Weight` out of quanto's tensors, and builds quanto's tensors around one. Nothing is copied.
+"""The cell that holds a quantized tensor's state, and the writes that replace it.
 
-Note [Shared fields]
-quanto keeps a weight's inner tensors as attributes. qrepack's subclasses keep them in one dict, `_fields`, which
-`detach` and `.data` pass on. A write replaces the dict's contents, so every alias sees it, and no byte changes.
+Note [One state per weight]
+A `Weight` never changes. A tensor holds a `Cell` with the current one, and `detach`, `.data` and views share that
+cell. A write puts a new `Weight` into it, so every alias sees the write, while a state dict or an autograd graph
+keeps the bytes that it took. `tensor.data = value` gives the tensor another cell, and its aliases keep the old one.
 """
 
 import math
-from ast import literal_eval
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
-from optimum.quanto import WeightQBitsTensor, WeightQBytesTensor, qtypes
-from optimum.quanto.tensor.packed import PackedTensor
-from optimum.quanto.tensor.weights.awq import AWQPackedTensor, AWQPacking
-from optimum.quanto.tensor.weights.marlin import MarlinF8PackedTensor, MarlinInt4PackedTensor
-from optimum.quanto.tensor.weights.tinygemm import TinyGemmPackedTensor
 from torch import Tensor
 
+from .._core.choice import why_not_held, why_not_run
 from .._core.devices import describe
-from .._core.formats import AWQ, FORMATS, MARLIN, MARLIN8, PLAIN, TINYGEMM_CUDA, Format
-from .._core.weight import Weight
-from .._errors import LayoutError
+from .._core.quantize import surviving_share, with_values
+from .._core.torch_private import inference
+from .._core.weight import RemoteTensor, Weight
+from .._errors import LayoutError, warn
+from .attributes import attributes_of, plain_side, read_stock, why_stock_is_unreadable, with_attribute
 
-Fields = dict[str, Any]
-QUANTIZED_WEIGHTS = (WeightQBitsTensor, WeightQBytesTensor)
-INNER_TENSORS = ("_data", "_scale", "_shift", "_scale_shift", "_original_shift", "_workspace")
-LABELS = ("_qtype", "_axis", "_group_size", "activation_qtype")
-_Weight = TypeVar("_Weight", bound=Weight)
-_parsed = lru_cache(maxsize=1024)(literal_eval)
-
-
-def fields_in(tensor: Any) -> Fields:
-    attributes: Fields = vars(tensor)
-    fields: Fields = attributes.get("_fields", attributes)
-    return fields
+_LEAST_SURVIVAL = 0.5
+# An older torch goes on running a graph that was compiled for other inner tensors.
+_LACKS_GUARDS = torch.__version__ < "2.13"
 
 
-def format_of(fields: Fields) -> Format | None:
-    if format := fields.get("_format"):
-        return format  # type: ignore[no-any-return]
-    codes, qtype = fields["_data"], fields["_qtype"]
-    if isinstance(codes, PackedTensor):
-        return PLAIN[qtype.name]
-    if isinstance(codes, TinyGemmPackedTensor):  # The bytes depend on the device.
-        local = describe(codes.device).tinygemm
-        if local is None or codes.shape[0] % local.multiples[0]:
-            return None
-        return TINYGEMM_CUDA.get(2 * codes._data.shape[-1]) if local.inner_k_tiles else local
-    if isinstance(codes, AWQPackedTensor):
-        return AWQ if codes._packing == AWQPacking.V2 else None
-    if isinstance(codes, MarlinInt4PackedTensor):
-        return MARLIN
-    if isinstance(codes, MarlinF8PackedTensor):
-        return MARLIN8[qtype.name]
-    return PLAIN[qtype.name] if qtype.bits == 8 and codes.dtype == qtype.dtype else None
+class Cell:
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weight
+        self._attributes: dict[str, Any] | None = None  # quanto's attributes are derived when someone first asks.
+        self.mirror: Callable[[], Any] = lambda: None  # This becomes a weak reference to what the views share.
+        self.is_compiled = False
+
+    @property
+    def weight(self) -> Weight:
+        # mmgp assigns `_data._data`, which is an attribute of quanto's own class, so it can only be noticed here.
+        if self._attributes is not None:
+            data = vars(self._attributes["_data"]).get("_data", self._weight.data)
+            if data is not self._weight.data:
+                self._weight = replace(self._weight, data=data)
+        return self._weight
+
+    @weight.setter
+    def weight(self, weight: Weight) -> None:
+        old, attributes = self.weight, self._attributes
+        self.forget_graphs_unless_like(weight)
+        self._weight, self._attributes = weight, None
+        if attributes is not None and weight.data is old.data and weight.format is old.format:
+            self._attributes = attributes_of(weight) | {"_data": attributes["_data"]}
+
+    def attribute(self, name: str) -> Any:
+        """Derive one of quanto's attributes from the weight."""
+        weight = self.weight
+        if name in ("_scale", "_shift") and weight.format.interleaves_scales:
+            return plain_side(weight, name)
+        self._attributes = self._attributes or attributes_of(weight)
+        if name not in self._attributes:
+            raise AttributeError(name)
+        return self._attributes[name]
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        self.weight = with_attribute(self.weight, name, value)
+
+    def forget_graphs_unless_like(self, new: Weight) -> None:
+        """Drop the compiled graphs if they hold this weight, and torch would not notice that its layout changes."""
+        old = self.weight
+        is_reformed = (old.format, len(old.tensors())) != (new.format, len(new.tensors()))
+        if _LACKS_GUARDS and self.is_compiled and is_reformed and old.device == new.device:
+            warn("A compiled weight changed its layout, so every graph will be compiled again. torch 2.13 avoids that.")
+            torch.compiler.reset()
+
+    def write_values(self, values: Tensor, measure: bool = True) -> None:
+        """Quantize values of the weight's shape into the cell. With `measure`, warn if rounding erases the change."""
+        with inference(False), torch.no_grad():
+            old = self.weight
+            self._store(quantized_like(old, values.to(old.device), old.dtype, measure))
+
+    def write_weight(self, new: Weight) -> None:
+        """Copy another quantized weight into the cell, which keeps its dtype and device."""
+        old = self.weight
+        check_shape(old, new.shape)
+        with inference(False):
+            new = replace(new.cast(old.dtype), stride=old.stride, activation_qtype=old.activation_qtype)
+            self._store(_in_layout_of(old, new, old.device, copy=True))
+
+    def _store(self, new: Weight) -> None:
+        self.weight = in_place_of(self.weight, new) if isinstance(self.weight.data, RemoteTensor) else new
 
 
-def why_unreadable(tensor: Any) -> str | None:
-    if not isinstance(tensor, QUANTIZED_WEIGHTS):
-        return f"it is a {type(tensor).__name__}, not a packed weight. Pass the `weight` of a module after `freeze`"
-    fields = fields_in(tensor)
-    # quanto gives an 8-bit weight of one row no axis.
-    is_one_row = fields["_axis"] is None and fields["_data"].ndim > 1 and fields["_data"].shape[0] == 1
-    if fields["_axis"] != 0 and not is_one_row:
-        return f"it is quantized along axis {tensor._axis}, and layouts are defined for axis 0. Quantize it along that"
-    if format_of(fields) is None:
-        return f"the bytes of this {type(tensor._data).__name__} are unknown. Convert it with `qrepack.to_device` first"
-    return None
+def cell_of(tensor: object) -> Cell | None:
+    """Return the cell of a weight that qrepack built, and None for anything else."""
+    return getattr(tensor, "_cell", None)
 
 
-def read(tensor: Any, cls: type[_Weight]) -> _Weight:
-    if reason := why_unreadable(tensor):
-        raise LayoutError(f"Cannot read this tensor: {reason}.")
-    fields = fields_in(tensor)
-    format = format_of(fields)
-    assert format is not None
-    with torch._C.DisableTorchFunctionSubclass():
-        shape, stride = tensor.shape, tensor.stride()
-    is_unpacked = format.bits == 8 and format is format.plain
-    # quanto's Marlin class claims quantized activations, which it never has.
-    activations = fields["activation_qtype"] if is_unpacked else None
-    return cls(
-        fields["_data"] if is_unpacked else fields["_data"]._data,
-        _leaf(fields["_scale_shift" if format.interleaves_scales else "_scale"]),
-        _leaf(fields.get("_shift")),
-        shape,
-        fields.get("_group_size"),
-        format,
-        stride,
-        activations and activations.name,
-        fields.get("_original_shift"),
-    )
+def why_unreadable(tensor: object) -> str | None:
+    """Say why `read` would refuse a tensor, or return None."""
+    return None if cell_of(tensor) else why_stock_is_unreadable(tensor)
 
 
-def _leaf(tensor: Any) -> Any:
-    """A weight that is quantized on the fly has scales that still hang on the float weight's graph."""
-    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
+def read(tensor: object) -> Weight:
+    """Return the weight inside a quantized tensor, whoever built it."""
+    return cell.weight if (cell := cell_of(tensor)) else read_stock(tensor)
 
 
-def assemble(
-    cls: type,
-    size: Sequence[int],
-    stride: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    /,
-    **attributes: Any,
-) -> Any:
-    """One of quanto's wrapper tensors. Their constructors would pack, and some of them fail on what is packed."""
-    tensor: Any = Tensor._make_wrapper_subclass(cls, size, strides=stride, dtype=dtype, device=device)
-    vars(tensor).update(attributes)
-    return tensor
+def is_offloaded(tensor: object) -> bool:
+    """Tell whether `qrepack.offload` holds a tensor, quantized or not."""
+    return isinstance(cell.weight.data if (cell := cell_of(tensor)) else tensor, RemoteTensor)
 
 
-def _codes(weight: Weight) -> Any:
-    format, data, shape = weight.format, weight.data, weight.shape
-    if format is format.plain:
-        if format.bits == 8:
-            return data
-        if (group_size := weight.group_size) is None:
-            return PackedTensor(data, format.bits, shape, weight.stride)
-        return PackedTensor(data, format.bits, (math.prod(shape) // group_size, group_size), (group_size, 1))
-    classes = {"awq": AWQPackedTensor, "marlin": MarlinInt4PackedTensor, "marlin8": MarlinF8PackedTensor}
-    labels = {"_packing": AWQPacking.V2, "_reorder": False} if format is AWQ else {}
-    dtype = torch.int32 if format.bits == 8 else torch.uint8
-    return assemble(
-        classes.get(format.layout, TinyGemmPackedTensor), shape, (shape[1], 1), dtype, data.device, _data=data, **labels
-    )
-
-
-def fields_of(weight: Weight, workspace: Tensor | None = None) -> Fields:
-    format, shape = weight.format, weight.shape
-    fields = {
-        "_format": format,
-        "_qtype": qtypes[format.qtype],
-        "_axis": 0 if weight.scale.ndim else None,
-        "_data": _codes(weight),
-    }
-    fields["_scale_shift" if format.interleaves_scales else "_scale"] = weight.scale
-    if format.bits == 8:
-        fields["activation_qtype"] = weight.activation_qtype and qtypes[weight.activation_qtype]
-    else:  # The matmuls want a number even for one group.
-        fields["_group_size"] = weight.group_size if format is format.plain else weight.group_size or shape[1]
-    if weight.shift is not None:
-        fields["_shift"] = weight.shift
-    if weight.original_shift is not None:
-        fields["_original_shift"] = weight.original_shift
-    if format.layout in ("marlin", "marlin8"):
-        locks = 16 * (shape[0] // (128 if format is MARLIN else 64))
-        fields["_workspace"] = (
-            torch.zeros(locks, dtype=torch.int32, device=weight.device) if workspace is None else workspace
+def check_shape(weight: Weight, shape: torch.Size) -> None:
+    if shape != weight.shape:
+        raise LayoutError(
+            f"A quantized weight of shape {list(weight.shape)} cannot take values of shape {list(shape)}. "
+            "Quantize them, and assign the module a new Parameter."
         )
-    return fields
 
 
-def build_stock_plain(weight: Weight) -> Any:
-    """A tensor of exactly quanto's own class for a plain weight."""
-    fields = fields_of(weight)
-    del fields["_format"]
-    cls = WeightQBytesTensor if weight.shift is None else WeightQBitsTensor
-    return assemble(cls, weight.shape, weight.stride, weight.dtype, weight.device, **fields)
+def quantized_like(old: Weight, values: Tensor, dtype: torch.dtype, measure: bool = True) -> Weight:
+    """Quantize values as `old` is. If they are more precise than `dtype`, the measure counts that rounding too."""
+    before = old.dequantize() if (old.device, old.dtype) == (values.device, dtype) else None
+    new = _in_layout_of(old, with_values(old, values.to(dtype), before), values.device)
+    if measure and before is not None and not values.is_meta:
+        share = surviving_share(before, values, new.dequantize())
+        if share < _LEAST_SURVIVAL:  # The share is rounded up, so that Python shows one warning for many layers.
+            wider = '"qint8" or "float"' if old.format.bits < 8 else '"float"'
+            warn(
+                f"Under {max(1, math.ceil(share * 10))}0% of a change to a {old.qtype} weight survives its rounding. "
+                f"If this merges an adapter, leave it unmerged, or first call qrepack.widen(model, {wider})."
+            )
+    return new
 
 
-def flattened(tensor: Any) -> tuple[dict[str, Tensor], str]:
-    """The plain tensors inside, by attribute, and all else about the weight as text. `_codes` is `Weight.data`."""
-    weight, fields = read(tensor, Weight), fields_in(tensor)
-    inner = {"_codes": weight.data} | {name: _leaf(fields[name]) for name in INNER_TENSORS[1:] if name in fields}
-    shape, stride = (tuple(map(int, sizes)) for sizes in (weight.shape, weight.stride))
-    return inner, repr((list(inner), weight.format.key, shape, stride, weight.group_size, weight.activation_qtype))
+def _in_layout_of(old: Weight, new: Weight, device: torch.device, copy: bool = False) -> Weight:
+    """Bring `new` to the device, in the layout of `old` if that is there and can run it."""
+    format, traits = old.format, new.traits()
+    is_kept = (old.device, old.traits()) == (device, traits)
+    if not is_kept and format is not format.plain and (old.device, old.qtype) == (device, new.qtype):
+        is_kept = not (why_not_held(format, traits) or why_not_run(format, traits, describe(device)))
+    return new.converted(format if is_kept else new.format_for(device), device, copy)
 
 
-def unflattened(tensors: Sequence[Tensor], description: str) -> tuple[Weight, Tensor | None]:
-    """The weight, and Marlin's workspace."""
-    names, key, shape, stride, group_size, activations = _parsed(description)
-    inner = dict(zip(names, tensors, strict=True))
-    data, scale, *_ = tensors
-    shift, original = inner.get("_shift"), inner.get("_original_shift")
-    weight = Weight(data, scale, shift, torch.Size(shape), group_size, FORMATS[key], stride, activations, original)
-    return weight, inner.get("_workspace")
-
-
-def names_in(description: str) -> list[str]:
-    names: list[str] = _parsed(description)[0]
-    return names
-
-
-def plain_through_quanto(tensor: Any) -> Any:
-    """The stock plain form of a weight whose packing only quanto knows."""
-    if type(tensor) in QUANTIZED_WEIGHTS:
-        return tensor
-    return tensor.weight_qbits_tensor() if isinstance(tensor, WeightQBitsTensor) else tensor.weight_qbytes_tensor()
+def in_place_of(old: Weight, new: Weight) -> Weight:
+    """Put `new` where the offloaded weight `old` has its bytes. That place has a fixed size and layout."""
+    if (old.traits(), old.device) == (new.traits(), new.device):
+        new = new.converted(old.format, new.device).with_plain_shift()
+    forms = [(w.format, w.device, [(part.shape, part.dtype) for part in w.tensors()]) for w in (old, new)]
+    if forms[0] != forms[1]:
+        raise LayoutError(f"An offloaded weight, {old}, cannot become {new}. Call `remove()` on the handle first.")
+    places: list[Any] = old.tensors()
+    return new.with_tensors(place.replaced_by(part) for place, part in zip(places, new.tensors(), strict=True))

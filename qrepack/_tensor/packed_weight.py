@@ -10,9 +10,10 @@ from typing_extensions import Self
 
 from .._core.devices import DeviceLike
 from .._core.formats import Format, Layout
+from .._core.torch_private import inference
 from .._core.weight import Weight
 from .cell import read
-from .tensor import inference, wrap
+from .tensor import wrap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,13 +81,12 @@ class PackedWeight:
     @classmethod
     def from_quanto(cls, qtensor: Tensor) -> Self:
         """Return the weight inside `qtensor`, the `weight` of a frozen module. Nothing is copied."""
-        return cls._of(read(qtensor, Weight))
+        return cls._of(read(qtensor))
 
     def to_quanto(self) -> Tensor:
         """Return a quanto tensor that runs this weight. Only another CPU's variant of tinygemm_cpu is copied."""
         with inference(False):
-            tensor: Tensor = wrap(self._weight)
-        return tensor
+            return wrap(self._weight)
 
     def repack(
         self, layout: Layout, *, variant: str | None = None, inner_k_tiles: Literal[2, 4, 8] | None = None

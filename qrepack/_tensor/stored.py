@@ -1,28 +1,76 @@
-"""How a frozen weight appears in a state dict: its keys, and the shapes and dtypes behind them."""
+"""How a frozen weight appears in a state dict or a file: its keys, and the shapes and dtypes behind them."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
-from optimum.quanto import qtypes
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.formats import PLAIN
 from .._core.weight import Weight
 from .._errors import CheckpointError
-from .._model.qmodules import is_qmodule
 
 PACKED_CODES, BYTE_CODES, SCALE, SHIFT = "._data._data", "._data", "._scale", "._shift"
 ACTIVATION_SCALES = ("input_scale", "output_scale")
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+class Part(Protocol):
+    """One of a weight's tensors, or its header in a file."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+def part_keys(key: str, bits: int) -> tuple[str, ...]:
+    """Name the tensors that stand for the weight `key`, in the order of `Weight.tensors()`."""
+    return tuple(key + suffix for suffix in ((BYTE_CODES, SCALE) if bits == 8 else (PACKED_CODES, SCALE, SHIFT)))
+
+
 def tensor_key(key: str) -> str:
-    """The key of the parameter that a stored tensor is, or is a part of."""
+    """Return the key of the parameter that a stored tensor is, or is a part of."""
     head, weight, part = key.rpartition("weight._")
     return head + "weight" if weight and "._" + part in (PACKED_CODES, BYTE_CODES, SCALE, SHIFT) else key
+
+
+def _misfit(qtype: str, grouped: Sequence[int], parts: Mapping[str, Part]) -> tuple[Part, str] | None:
+    """Find the first part that does not suit codes of the shape `grouped`, which has a row for each scale."""
+    format, (rows, *rest), scale = PLAIN[qtype], grouped, list(parts.values())[1]
+    scale_shapes = [(rows, *[1] * len(rest))]
+    if rows == 1:  # quanto has no axis to keep here, and reduces over others.
+        scale_shapes.append(() if format.bits == 8 else (*[1] * len(rest), grouped[-1]))
+    expected = [
+        ([((rows * format.bits + 7) // 8, *rest)], [format.storage(0, 0)[1]]),
+        (scale_shapes, list(SCALE_DTYPES)),
+        ([tuple(scale.shape)], [scale.dtype, torch.uint8]),
+    ]
+    for (name, part), (shapes, dtypes) in zip(parts.items(), expected, strict=False):
+        if part.shape not in shapes or part.dtype not in dtypes:
+            return part, f"{name}: expected shape {list(shapes[0])} and dtype {' or '.join(map(str, dtypes))}"
+    return None
+
+
+class StoredParts:
+    """What the headers alone say of the weight `key`."""
+
+    def __init__(self, key: str, header_of: Callable[[str], Part | None]) -> None:
+        self.is_packed = header_of(key + BYTE_CODES) is None
+        found = {name: header_of(name) for name in part_keys(key, 4 if self.is_packed else 8)}
+        self.parts = {name: part for name, part in found.items() if part is not None}
+        self.absent = [name for name in found if name not in self.parts]
+        self.grouped_shape: tuple[int, ...] = ()
+        self.qtypes: list[str] = []  # Those that the parts fit. A few rows of packed codes fit two.
+        if not self.absent:
+            codes, scale, *_ = self.parts.values()
+            self.grouped_shape = (*(scale if self.is_packed else codes).shape[:1], *codes.shape[1:])
+        if self.grouped_shape and all(self.grouped_shape):
+            candidates = [qtype for qtype in reversed(PLAIN) if (PLAIN[qtype].bits < 8) == self.is_packed]
+            self.qtypes = [qtype for qtype in candidates if not _misfit(qtype, self.grouped_shape, self.parts)]
 
 
 @dataclass(frozen=True)
@@ -34,54 +82,23 @@ class WeightSpec:
     activation_qtype: str | None
 
     @classmethod
-    def of(cls, module: nn.Module, name: str) -> "WeightSpec | None":
-        qmodule: Any = module
-        if name != "weight" or not is_qmodule(module) or qmodule.weight_qtype is None:
-            return None
-        # Only 8-bit weights record the activations' qtype.
-        activations = qmodule.activation_qtype if qmodule.weight_qtype.bits == 8 else None
-        return cls(qmodule.weight_qtype.name, qmodule.weight_group_size, activations and activations.name)
-
-    @classmethod
-    def of_weight(cls, weight: Weight) -> "WeightSpec":
+    def of(cls, weight: Weight) -> "WeightSpec":
         return cls(weight.qtype, weight.group_size, weight.activation_qtype)
 
-    @property
-    def bits(self) -> int:
-        bits: int = qtypes[self.qtype].bits
-        return bits
-
     def keys(self, key: str) -> tuple[str, ...]:
-        """The codes' key first."""
-        suffixes = (BYTE_CODES, SCALE) if self.bits == 8 else (PACKED_CODES, SCALE, SHIFT)
-        return tuple(key + suffix for suffix in suffixes)
-
-    def describes(self, weight: Weight) -> bool:
-        return self == WeightSpec.of_weight(weight)
+        return part_keys(key, PLAIN[self.qtype].bits)
 
     def assemble(self, key: str, tensors: Mapping[str, Tensor], skeleton: Tensor) -> Weight:
-        """A plain weight over the checkpoint's own tensors, once they are found to fit."""
-        shape = skeleton.shape
-        unpacked = shape if self.group_size is None else (math.prod(shape) // self.group_size, self.group_size)
-        scale_shapes = [(unpacked[0], *[1] * (len(unpacked) - 1))]
-        if unpacked[0] == 1:  # quanto has no axis to keep here, and reduces over others.
-            scale_shapes.append(() if self.bits == 8 else (*[1] * (len(unpacked) - 1), unpacked[-1]))
-
-        def checked(name: str, shapes: Collection[tuple[int, ...]], dtypes: Collection[torch.dtype]) -> Tensor:
-            tensor = tensors[name]
-            if tensor.shape in shapes and tensor.dtype in dtypes:
-                return tensor
-            groups = f" in groups of {self.group_size}" if self.group_size else ""
+        """Build a plain weight over the checkpoint's own tensors, once they are found to fit the skeleton."""
+        shape, parts = skeleton.shape, {name: tensors[name] for name in self.keys(key)}
+        grouped = shape if self.group_size is None else (math.prod(shape) // self.group_size, self.group_size)
+        if misfit := _misfit(self.qtype, grouped, parts):
+            (part, expectation), groups = misfit, f" in groups of {self.group_size}" if self.group_size else ""
             raise CheckpointError(
-                f"{name}: expected shape {list(next(iter(shapes)))} and dtype {' or '.join(map(str, dtypes))} for a "
-                f"{self.qtype} weight of shape {list(shape)}{groups}, found shape {list(tensor.shape)} and dtype "
-                f"{tensor.dtype}. Use the model configuration and the quantization map that the checkpoint was "
-                "saved with."
+                f"{expectation} for a {self.qtype} weight of shape {list(shape)}{groups}, found shape "
+                f"{list(part.shape)} and dtype {part.dtype}. Use the model configuration and the quantization map that "
+                "the checkpoint was saved with."
             )
-
-        codes_shape = ((unpacked[0] * self.bits + 7) // 8, *unpacked[1:])
-        data = checked(self.keys(key)[0], [codes_shape], [qtypes[self.qtype].dtype if self.bits == 8 else torch.uint8])
-        scale = checked(key + SCALE, scale_shapes, SCALE_DTYPES)
-        shift = None if self.bits == 8 else checked(key + SHIFT, [scale.shape], [scale.dtype, torch.uint8])
-        format, stride = PLAIN[self.qtype], skeleton.stride()
-        return Weight(data, scale, shift, shape, self.group_size, format, stride, self.activation_qtype)
+        data, scale, *shifts = parts.values()
+        shift, format = next(iter(shifts), None), PLAIN[self.qtype]
+        return Weight(data, scale, shift, shape, self.group_size, format, skeleton.stride(), self.activation_qtype)

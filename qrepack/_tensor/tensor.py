@@ -1,9 +1,12 @@
-"""The weights that qrepack builds: thin subclasses of quanto's, which route torch's calls through two tables."""
+"""The tensors that qrepack builds: thin subclasses of quanto's around a `Cell`. See Note [One state per weight]."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any, TypeVar
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
@@ -11,81 +14,218 @@ from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
 from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
+from .._core import torch_private
 from .._core.choice import why_not_run
 from .._core.devices import CPU, describe
 from .._core.formats import Format
-from .._core.streamed import Streamed
-from .._core.weight import Weight
+from .._core.torch_private import Operator, inference, without_torch_function
+from .._core.weight import TENSOR_FIELDS, RemoteTensor, Weight
 from .._errors import LayoutError
-from .cell import (
-    INNER_TENSORS,
-    LABELS,
-    Fields,
-    assemble,
-    build_stock_plain,
-    fields_of,
-    flattened,
-    format_of,
-    names_in,
-    read,
-    unflattened,
-    why_unreadable,
-)
-from .equality import same_weight
+from .._libraries import adapt_libraries
+from .attributes import ATTRIBUTES, build_stock
+from .cell import Cell, cell_of, check_shape, in_place_of, is_offloaded, quantized_like, read, why_unreadable
+from .copies import WEIGHT_OPERATORS, clone
+from .linear import linear
+from .stored import SCALE_DTYPES
+from .views import Transposed, WeightView, read_only_array, run_on_values, values_of
 
-_Handler = TypeVar("_Handler", bound=Callable[..., Any])
-# Each handler takes the function or operator first. One that returns NotImplemented leaves the call to torch.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.equal: lambda _, *args, **kwargs: same_weight(*args, **kwargs)}
-OPERATORS: dict[Any, Callable[..., Any]] = {}
-WRITE = "any other operator that writes to an argument"
-OTHER = "any other"
-SAVE = "a call of save_to_state_dict"
-REBUILD = "a call of the class"
+aten = torch.ops.aten
+_keeps_weights_whole = ContextVar("qrepack_keeps_weights_whole", default=False)
 
 
-def handles(table: dict[Any, Callable[..., Any]], *keys: Any) -> Callable[[_Handler], _Handler]:
-    def register(handler: _Handler) -> _Handler:
-        table.update(dict.fromkeys(keys, handler))
-        return handler
+class Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return read(tensor).dequantize()
 
-    return register
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
 
 
-@contextmanager
-def inference(enabled: bool) -> Iterator[None]:
-    """`torch.inference_mode`, but leaving it does not turn gradients back on.
+class Repackable(QTensor):
+    """What the classes below share. Each also derives from quanto's class for its layout.
 
-    Weights are always built outside it: an inference tensor could not be trained through or be a Parameter later.
+    A write may change the layout under an alias, whose class then lags behind, so behaviour depends on the cell alone.
     """
-    if enabled == torch.is_inference_mode_enabled():
-        yield
-    else:
-        with torch.inference_mode(enabled), torch.no_grad():
-            yield
+
+    _cell: Cell
+
+    def __new__(cls, value: Tensor, requires_grad: bool = False, **_: object) -> Any:
+        """Libraries rebuild a parameter as `type(parameter)(value, requires_grad=...)`."""
+        adopt(value)
+        return nn.Parameter(value, requires_grad)
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def dequantize(self) -> Any:
+        return Dequantize.apply(self)
+
+    def optimize(self) -> Tensor:
+        return moved(self, self.device).requires_grad_(self.requires_grad)
+
+    def weight_qbits_tensor(self) -> Tensor:
+        """Convert to exactly quanto's plain class, as state dicts and pickles want."""
+        weight = read(self)
+        device = CPU if isinstance(weight.data, RemoteTensor) else weight.device
+        # Sharing only the shifts would make tied weights look half tied to whoever saves them.
+        return build_stock(weight.converted(weight.format.plain, device, copy=weight.layout != "plain"))
+
+    weight_qbytes_tensor = weight_qbits_tensor
+
+    def save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        if _keeps_weights_whole.get():
+            destination[prefix.removesuffix(".")] = self
+        else:
+            QTensor.save_to_state_dict(self.weight_qbits_tensor(), destination, prefix, keep_vars)
+
+    def equal(self, other: Tensor) -> bool:
+        return same_weight(self, other)
+
+    def numpy(self) -> Any:
+        return read_only_array(read(self).dequantize())
+
+    def tolist(self) -> Any:
+        return read(self).dequantize().tolist()
+
+    def data_ptr(self) -> int:
+        """Return the address of the codes. accelerate takes all tensors with one address for tied, even with 0."""
+        return read(self).data.data_ptr()
+
+    def share_memory_(self) -> Tensor:
+        for tensor in read(self).tensors():
+            tensor.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(tensor.is_shared() for tensor in read(self).tensors())
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("A weight that requires grad is written to in place. Do it under torch.no_grad().")
+        Tensor.__setitem__(self, index, value)
+
+    apply_ = map_ = map2_ = __dlpack__ = WeightView.apply_
+
+    def __repr__(self, **_: object) -> str:
+        return read(self).describe(stock_class(read(self).format).__name__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with inference(False):
+            copy = memo[id(self)] = build(clone(read(self))).requires_grad_(self.requires_grad)
+        vars(copy).update(deepcopy({name: value for name, value in vars(self).items() if name != "_cell"}, memo))
+        return copy
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        # It is pickled plain, because the bytes of tinygemm_cpu mean other weights on another CPU.
+        plain, optimize = self.weight_qbits_tensor(), read(self).layout != "plain"
+        return unpickle, (plain, optimize, self.requires_grad, isinstance(self, nn.Parameter))
+
+    def __tensor_flatten__(self) -> tuple[list[str], str]:
+        weight = read(self)
+        self._cell.is_compiled |= torch_private.is_compiling()
+        return _inner_names(weight.signature), weight.signature
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], signature: str, size: object, stride: object) -> Tensor:
+        return build(Weight.from_signature(signature, [inner[name] for name in _inner_names(signature)]))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear:
+            return linear(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            if func is torch.equal or (func in FUNCTIONS and cell_of(args[0])):
+                return FUNCTIONS[func](*args, **kwargs)
+            if "out" in kwargs:  # One of quanto's own tensors would get the call first, and write to a copy.
+                args = torch_private.map_arguments(lambda t: t if cell_of(t) else t.dequantize(), QTensor, args)
+        with without_torch_function():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in WEIGHT_OPERATORS:
+            with inference(False):
+                result = WEIGHT_OPERATORS[op](read(args[0]), *args[1:], **kwargs)
+                return build(result) if isinstance(result, Weight) else result
+        handler = take_apart if op is torch.ops.qrepack.matmul.default else OPERATORS.get(op)
+        result = handler(*args, **kwargs) if handler else NotImplemented
+        return run_on_values(op, args, kwargs) if result is NotImplemented else result
 
 
-def is_traced(tensor: Tensor) -> bool:
-    """Whether torch.compile or torch.export is looking at it."""
-    return torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None or is_fake(tensor)
+def _add_properties() -> None:
+    """Give the class quanto's attributes, and a name for each inner tensor, through which torch.compile reads it."""
+
+    def attribute(name: str) -> property:
+        return property(lambda self: self._cell.attribute(name), lambda self, new: self._cell.set_attribute(name, new))
+
+    def inner_tensor(field: str) -> property:
+        def assign(self: Repackable, tensor: Any) -> None:
+            self._cell.weight = replace(self._cell.weight, **{field: tensor})
+
+        return property(lambda self: getattr(self._cell.weight, field), assign)
+
+    for name in ATTRIBUTES:
+        setattr(Repackable, name, attribute(name))
+    for field in TENSOR_FIELDS:
+        setattr(Repackable, f"_inner_{field}", inner_tensor(field))
 
 
-def class_for(format: Format | None) -> Any:
-    assert format is not None
-    if format is format.plain:
-        return PlainQBytesTensor if format.bits == 8 else PlainQBitsTensor
-    return _CLASSES[format.layout]
+_add_properties()
 
 
-def build(weight: Weight, workspace: Tensor | None = None) -> Any:
-    """`wrap`, for a weight that is known to run."""
-    cls, fields = class_for(weight.format), fields_of(weight, workspace)
-    return assemble(cls, weight.shape, weight.stride, weight.dtype, weight.device, _fields=fields)
+def _inner_names(signature: str) -> list[str]:
+    return [f"_inner_{field}" for field in Weight.fields_in(signature)]
 
 
-def wrap(weight: Weight) -> Any:
-    """The quanto tensor that runs this weight."""
+class PlainQBitsTensor(Repackable, WeightQBitsTensor): ...
+
+
+class PlainQBytesTensor(Repackable, WeightQBytesTensor): ...
+
+
+class TinyGemmTensor(Repackable, TinyGemmWeightQBitsTensor): ...
+
+
+class AWQTensor(Repackable, AWQWeightQBitsTensor): ...
+
+
+class MarlinTensor(Repackable, MarlinInt4WeightQBitsTensor): ...
+
+
+class Marlin8Tensor(Repackable, MarlinF8QBytesTensor): ...
+
+
+_CLASSES = {"plain": PlainQBitsTensor, "awq": AWQTensor, "marlin": MarlinTensor, "marlin8": Marlin8Tensor}
+
+
+def _class_for(format: Format) -> type[Repackable]:
+    return PlainQBytesTensor if format.is_unpacked else _CLASSES.get(format.layout, TinyGemmTensor)
+
+
+def stock_class(format: Format) -> type:
+    """Return quanto's own class for a format."""
+    return _class_for(format).__bases__[1]
+
+
+def _over(cell: Cell, shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    tensor: Repackable = torch_private.wrapper_tensor(_class_for(cell.weight.format), shape, stride, dtype, device)
+    tensor._cell = cell
+    return tensor
+
+
+def build(weight: Weight) -> Tensor:
+    """Make a tensor around a weight whose layout is known to run on its device."""
+    adapt_libraries()
+    return _over(Cell(weight), weight.shape, weight.stride, weight.dtype, weight.device)
+
+
+def wrap(weight: Weight) -> Tensor:
+    """Make a tensor around any weight, or raise if its layout cannot run on its device."""
     format = weight.format
     if format is not format.plain and (reason := why_not_run(format, weight.traits(), describe(weight.device))):
         raise LayoutError(
@@ -93,212 +233,143 @@ def wrap(weight: Weight) -> Any:
             f"Call `.to({str(weight.device)!r})` first, which picks a layout that runs there."
         )
     # Another CPU's variant would be misread.
-    return build(weight.repack(weight.layout) if weight.format.variant else weight)
+    return build(weight.repack(weight.layout) if format.variant else weight)
 
 
-def as_parameter(tensor: Any, requires_grad: bool) -> Any:
-    """`nn.Parameter` for a tensor that nobody else holds.
+def moved(tensor: Tensor, device: torch.device, *, non_blocking: bool = False, copy: bool = False) -> Tensor:
+    """Bring a readable tensor to a device, in the layout that the device wants."""
+    with inference(False):
+        return build(read(tensor).to(device, non_blocking=non_blocking, copy=copy))
 
-    That would detach a weight, and the first operator on any tensor subclass makes torch import 500 modules.
+
+def as_parameter(tensor: Tensor, requires_grad: bool) -> Tensor:
+    """Turn a tensor that nobody else holds into a Parameter.
+
+    `nn.Parameter` would detach a weight, and the first operator on any tensor subclass makes torch import 500 modules.
     """
-    if not isinstance(tensor, Repackable):
+    if not cell_of(tensor):
         return nn.Parameter(tensor, requires_grad)
-    tensor._is_param = True
+    torch_private.mark_as_parameter(tensor)
     return tensor.requires_grad_(requires_grad)
 
 
-def alias(tensor: Any) -> Any:
-    """See Note [Shared fields]."""
-    fields = tensor._fields
-    with torch._C.DisableTorchFunctionSubclass():
-        cls = class_for(format_of(fields))
-        return assemble(cls, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, _fields=fields)
-
-
 def adopt(tensor: Any) -> None:
-    """Turns one of quanto's own weights into qrepack's, in place. Not while the compiler studies its class."""
-    if not (isinstance(tensor, Repackable) or why_unreadable(tensor) or torch._guards.CompileContext.try_get()):
-        weight = read(tensor, Weight)
-        fields = fields_of(weight, vars(tensor).get("_workspace"))
-        for name in (*INNER_TENSORS, *LABELS):
+    """Turn one of quanto's own weights into qrepack's, in place, unless the compiler is studying its class."""
+    if not (
+        cell_of(tensor) or isinstance(tensor, Transposed) or why_unreadable(tensor) or torch_private.is_compiling()
+    ):
+        adapt_libraries()
+        weight = read(tensor)
+        for name in ATTRIBUTES:
             vars(tensor).pop(name, None)
-        tensor._fields, tensor.__class__ = fields, class_for(weight.format)
+        tensor._cell, tensor.__class__ = Cell(weight), _class_for(weight.format)
 
 
-def stock_plain(tensor: Any) -> Any:
-    """A tensor of exactly quanto's plain class, as state dicts and pickles want."""
-    weight = read(tensor, Weight)
-    if isinstance(weight.data, Streamed):
-        return build_stock_plain(weight.converted(weight.format.plain, CPU))
-    # Sharing only the shifts would make tied weights look half tied to whoever saves them.
-    return build_stock_plain(weight.converted(weight.format.plain, weight.device, copy=weight.layout != "plain"))
+def rebind_weight(tensor: Any, value: Any) -> None:
+    """Make a quantized tensor an alias of another, whatever its device and layout."""
+    tensor._cell.forget_graphs_unless_like(read(value))
+    torch_private.rebind(tensor, _get_data(value))
+    tensor._cell, tensor.__class__ = value._cell, _class_for(read(value).format)
 
 
-def moved(tensor: Any, device: torch.device, *, non_blocking: bool = False, copy: bool = False) -> Any:
-    """A readable tensor on a device, in the layout that the device wants."""
-    with inference(False):
-        return build(read(tensor, Weight).to(device, non_blocking=non_blocking, copy=copy))
+def same_weight(input: Tensor, other: Tensor) -> bool:
+    """Do `torch.equal`. quanto's own is False for a subclass, and for one weight in two layouts."""
+    if why_unreadable(input) or why_unreadable(other):
+        return torch.equal(values_of(input), values_of(other))
+    return read(input).equals(read(other))
 
 
-def optimized(tensor: Any) -> Any:
-    """quanto's `optimize`. Loading goes through it, so it copies: a model must not alias its checkpoint."""
-    return moved(tensor, tensor.device, copy=True).requires_grad_(tensor.requires_grad)
+@contextmanager
+def whole_weights() -> Iterator[None]:
+    """Have `state_dict()` hold qrepack's weights as they are, in this thread, for callers that want their names."""
+    token = _keeps_weights_whole.set(True)
+    try:
+        yield
+    finally:
+        _keeps_weights_whole.reset(token)
 
 
-def unpickle(plain: Any, optimize: bool, requires_grad: bool, is_parameter: bool) -> Any:
-    """Users' pickles name this function: keep its module, name and arguments."""
-    tensor = moved(plain, plain.device) if optimize else wrap(read(plain, Weight))
-    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+def _alias(tensor: Repackable, is_inference: bool | None = None) -> Tensor:
+    with without_torch_function(), inference(tensor.is_inference() if is_inference is None else is_inference):
+        return _over(tensor._cell, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+def _get_data(tensor: Repackable) -> Tensor:
+    return _alias(tensor, is_inference=False)
+
+
+def _set_data(tensor: Repackable, value: object) -> None:
+    """Take the value's dtype and device, as in torch. The tensor's earlier aliases keep what they had."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"A weight's data must be a tensor, not a {type(value).__name__}.")
+    check_shape(old := read(tensor), value.shape)
+    with inference(False), torch.no_grad():
+        adopt(value)
+        if not cell_of(value):
+            values = values_of(value).detach()
+            value = build(quantized_like(old, values, values.dtype if values.dtype in SCALE_DTYPES else old.dtype))
+        if cell_of(value) is tensor._cell:
+            tensor.__class__ = _class_for(old.format)
+        else:
+            rebind_weight(tensor, build(in_place_of(old, read(value))) if is_offloaded(tensor) else value)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    """Copy one quantized weight into another without rounding it again."""
+    return NotImplemented if not cell_of(target) or why_unreadable(source) else copy_weight(target, read(source))
+
+
+def copy_weight(target: Any, weight: Weight) -> Any:
+    target._cell.write_weight(weight)
+    target.__class__ = _class_for(read(target).format)
+    return target
+
+
+def _transpose(tensor: Repackable) -> Any:
+    stays_quantized = read(tensor).format.is_unpacked and tensor.ndim == 2 and not torch_private.is_traced(tensor)
+    return Transposed.of(tensor._cell, tensor.is_inference()) if stays_quantized else NotImplemented
+
+
+def take_apart(input: Tensor, weight: Tensor, backward: bool) -> Any:
+    """Turn `qrepack::matmul` into an operator on plain tensors. See Note [Compiled linear]."""
+    if why_unreadable(weight):
+        return NotImplemented
+    return torch.ops.qrepack.packed_matmul(input, read(weight).tensors(), read(weight).signature, backward)
+
+
+_OWN_METHODS = (
+    "tolist data_ptr share_memory_ is_shared apply_ map_ map2_ __dlpack__ __repr__ __deepcopy__ __reduce_ex__"
+)
+FUNCTIONS: dict[object, Callable[..., object]] = {
+    torch.equal: same_weight,
+    Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    **{getattr(Tensor, name): getattr(Repackable, name) for name in _OWN_METHODS.split()},
+}
+# A handler that returns NotImplemented leaves the operator to `run_on_values`.
+OPERATORS: dict[object, Callable[..., object]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    aten.copy_.default: _copy,
+    aten.t.default: _transpose,
+}
+
+
+def unpickle(plain: Tensor, optimize: bool, requires_grad: bool, is_parameter: bool) -> Tensor:
+    """Rebuild a pickled weight. Users' pickles depend on this function's name and arguments."""
+    tensor = moved(plain, plain.device) if optimize else wrap(read(plain))
+    return as_parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
+def _send_to_process(tensor: Repackable) -> Any:
+    """Pickle the weight in its own layout, so that torch shares its memory with the other process."""
+    return _receive, (read(tensor), tensor.requires_grad, isinstance(tensor, nn.Parameter))
+
+
+def _receive(weight: Weight, requires_grad: bool, is_parameter: bool) -> Tensor:
+    return unpickle(wrap(weight), False, requires_grad, is_parameter)
 
 
 unpickle.__module__ = "qrepack._quanto.tensors"
-
-
-class Dequantize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Any) -> Tensor:
-        return read(tensor, Weight).dequantize()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return gradients[0]
-
-
-class _Field:
-    """One of quanto's attributes, kept in the shared fields."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, tensor: Any, cls: type | None = None) -> Any:
-        if tensor is None:
-            return self
-        try:
-            return tensor._fields[self._name]
-        except KeyError:
-            raise AttributeError(self._name) from None
-
-    def __set__(self, tensor: Any, value: Any) -> None:
-        tensor._fields[self._name] = value
-        if self._name in ("_data", "_qtype"):
-            tensor._fields.pop("_format", None)
-
-
-class Repackable(QTensor):
-    """What the classes below share. Each also derives from the quanto class that `_stock` names.
-
-    A write may change the layout under an alias's class, so behaviour depends on the fields alone.
-    """
-
-    _stock: Any
-    _fields: Fields
-    _data, _scale, _shift, _scale_shift, _original_shift, _workspace = map(_Field, INNER_TENSORS)
-    _qtype, _axis, _group_size, activation_qtype = map(_Field, LABELS)
-
-    weight_qbits_tensor = weight_qbytes_tensor = stock_plain
-
-    def __new__(cls, value: Tensor, requires_grad: bool = False, **_: Any) -> Any:
-        """Libraries rebuild a parameter as `type(parameter)(value, requires_grad=...)`."""
-        adopt(value)
-        FUNCTIONS[REBUILD](value)
-        return nn.Parameter(value, requires_grad)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    @property
-    def _codes(self) -> Tensor:
-        return read(self, Weight).data
-
-    @_codes.setter
-    def _codes(self, data: Tensor) -> None:
-        self._fields.update(fields_of(replace(read(self, Weight), data=data)))
-
-    def dequantize(self) -> Any:
-        return Dequantize.apply(self)
-
-    def numpy(self) -> Any:
-        array = self.detach().dequantize().cpu().numpy()
-        array.flags.writeable = False
-        return array
-
-    def save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if FUNCTIONS[SAVE](self, destination, prefix) is NotImplemented:
-            super().save_to_state_dict(destination, prefix, keep_vars)
-
-    def optimize(self) -> Any:
-        return moved(self, self.device).requires_grad_(self.requires_grad)
-
-    def equal(self, other: Tensor) -> bool:
-        return same_weight(self, other)
-
-    def __repr__(self) -> str:
-        weight = read(self, Weight)
-        return f"{class_for(weight.format)._stock.__name__}{repr(weight).removeprefix(Weight.__name__)}"
-
-    def __tensor_flatten__(self) -> tuple[list[str], str]:
-        inner, description = flattened(self)
-        return list(inner), description
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Any], description: str, size: Any, stride: Any) -> Any:
-        return build(*unflattened([inner[name] for name in names_in(description)], description))
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call_function(func, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call_operator(op, args, kwargs or {})
-
-
-def call_function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    handler = FUNCTIONS.get(func) if func is nn.functional.linear or not torch.compiler.is_dynamo_compiling() else None
-    if handler is not None and (result := handler(func, *args, **kwargs)) is not NotImplemented:
-        return result
-    if torch.compiler.is_dynamo_compiling():
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
-    return FUNCTIONS[OTHER](func, args, kwargs)
-
-
-def call_operator(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    handler = OPERATORS.get(op.overloadpacket) or (OPERATORS[WRITE] if op._schema.is_mutable else None)
-    if handler is not None and (result := handler(op, *args, **kwargs)) is not NotImplemented:
-        return result
-    return OPERATORS[OTHER](op, args, kwargs)
-
-
-class PlainQBitsTensor(Repackable, WeightQBitsTensor):
-    _stock = WeightQBitsTensor
-
-
-class PlainQBytesTensor(Repackable, WeightQBytesTensor):
-    _stock = WeightQBytesTensor
-
-
-class TinyGemmTensor(Repackable, TinyGemmWeightQBitsTensor):
-    _stock = TinyGemmWeightQBitsTensor
-
-
-class AWQTensor(Repackable, AWQWeightQBitsTensor):
-    _stock = AWQWeightQBitsTensor
-
-
-class MarlinTensor(Repackable, MarlinInt4WeightQBitsTensor):
-    _stock = MarlinInt4WeightQBitsTensor
-
-
-class Marlin8Tensor(Repackable, MarlinF8QBytesTensor):
-    _stock = MarlinF8QBytesTensor
-
-
-_CLASSES = {
-    "tinygemm_cpu": TinyGemmTensor,
-    "tinygemm_cuda": TinyGemmTensor,
-    "awq": AWQTensor,
-    "marlin": MarlinTensor,
-    "marlin8": Marlin8Tensor,
-}
-REPACKABLE_CLASSES = (PlainQBitsTensor, PlainQBytesTensor, *dict.fromkeys(_CLASSES.values()))
+for _cls in Repackable.__subclasses__():
+    ForkingPickler.register(_cls, _send_to_process)

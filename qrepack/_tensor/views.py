@@ -1,186 +1,233 @@
-"""Operators without a quantized form run on the dequantized weight. Views of that pass writes back to the weight."""
+"""Runs the operators that have no quantized form on the dequantized weight, views and writes included.
 
-import threading
-from dataclasses import dataclass
+Note [Views]
+All views of a weight look into one dequantized copy, its mirror, so they overlap as a dense tensor's views do. A
+view has no memory of its own, so every operator on it comes here. The mirror is refreshed before the operator if the
+cell has changed, and quantized back into the cell after an operator that wrote to it.
+"""
+
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from optimum.quanto import QTensor, WeightQBytesTensor
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor, nn
 
+from .._core import torch_private
+from .._core.torch_private import Operator, inference, is_traced, map_arguments, storage_id, wrapper_tensor
 from .._core.weight import Weight
-from .cell import QUANTIZED_WEIGHTS, assemble, fields_in, read
-from .tensor import FUNCTIONS, OPERATORS, OTHER, Repackable, alias, call_operator, handles, inference, is_traced
-from .writes import refuse_write, write_values
+from .._errors import LayoutError
+from .attributes import QUANTIZED_WEIGHTS
+from .cell import Cell, cell_of, check_shape
 
-# These write through views of their own, which no operator shows.
-WRITES_THROUGH_A_VIEW = (Tensor.__setitem__, Tensor.fill_diagonal_)
+aten = torch.ops.aten
 
 
-@dataclass
-class _Origin:
-    values: Tensor
-    weight: Any  # None if it cannot be written to.
-    write: Any  # The weight's latest when `values` last matched it.
+class _Mirror:
+    """The dequantized values that the views of one weight share. Without a cell, they never change."""
+
+    def __init__(self, values: Tensor, stride: Sequence[int], cell: Cell | None = None) -> None:
+        if values.stride() != stride:  # torch has chosen each view by the strides that the weight claims.
+            values = values.new_empty_strided(values.shape, stride).copy_(values)
+        self.values, self.cell = values, cell
+        self.shown: Weight | None = cell.weight if cell else None
 
     @staticmethod
-    def of(tensor: Any) -> "_Origin":
-        with inference(False), torch.no_grad():
-            weight = alias(tensor) if isinstance(tensor, Repackable) else None
-            return _Origin(tensor.dequantize(), weight, fields_in(tensor).get("_write"))
+    def of(cell: Cell) -> "_Mirror":
+        if (mirror := cell.mirror()) is None:
+            mirror = _Mirror(cell.weight.dequantize(), cell.weight.stride, cell)
+            cell.mirror = weakref.ref(mirror)
+        return mirror  # type: ignore[no-any-return]
 
     def refresh(self) -> None:
-        if self.weight is not None and (write := self.weight._fields.get("_write")) is not self.write:
-            self.values.data.copy_(read(self.weight, Weight).dequantize())
-            self.write = write
-
-    def write_back(self, func: Any) -> None:
-        if self.weight is None:
-            raise refuse_write(getattr(func, "__name__", func))
-        write_values(self.weight, self.values)
-
-    def wrap(self, result: Tensor) -> Tensor:
-        is_dense = type(result) is Tensor and result.layout == torch.strided and not result.is_inference()
-        if not is_dense or result.untyped_storage()._cdata != self.values.untyped_storage()._cdata:
-            return result
-        view = result.as_subclass(WeightView)
-        view._origin = self
-        return view
-
-
-class _Call(threading.local):
-    origins: list[_Origin] | None = None  # The weights that the torch function now running has had dequantized.
-
-
-_call = _Call()
-
-
-@handles(FUNCTIONS, OTHER)
-def call_guarded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    origins: list[_Origin] = []
-    outer, _call.origins = _call.origins, origins
-    try:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-            for origin in origins:
-                result = tree_map_only(Tensor, origin.wrap, result)
-    finally:
-        _call.origins = outer
-    return result
-
-
-@handles(OPERATORS, OTHER)
-def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    origins, _call.origins = _call.origins, None
-
-    def values_of(tensor: Any) -> Any:
-        if origins is None or not isinstance(tensor, QUANTIZED_WEIGHTS) or tensor.is_inference() or is_traced(tensor):
-            return tensor.dequantize()
-        origins.append(_Origin.of(tensor))
-        return origins[-1].values
-
-    try:
-        # torch refuses an inference tensor as a view of a normal one.
-        with inference(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
-            dense_args, dense_kwargs = tree_map_only(QTensor, values_of, (args, kwargs))
-            return op(*dense_args, **dense_kwargs)
-    finally:
-        _call.origins = origins
+        if self.cell is not None and (weight := self.cell.weight) is not self.shown:
+            self.values.copy_(weight.dequantize())
+            self.shown = weight
 
 
 class WeightView(Tensor):
-    _origin: _Origin
+    """A view of a quantized weight. It reads and writes like a view of a dense one."""
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        views = [view for view in tree_leaves((args, kwargs)) if isinstance(view, WeightView)]
-        with torch._C.DisableTorchFunctionSubclass():
-            for view in views:
-                view._origin.refresh()
-            if func in (Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__):
-                return func(args[0].detach().clone(), *args[1:])
-            versions = [view._version for view in views]
-            result = func(*args, **kwargs or {})
-            if func in (Tensor.numpy, Tensor.__array__):
-                result.flags.writeable = False
-            for view, version in zip(views, versions, strict=True):
-                if view._version != version:
-                    view._origin.write_back(func)
-                result = tree_map_only(Tensor, view._origin.wrap, result)
-        return result
-
-
-@handles(FUNCTIONS, *WRITES_THROUGH_A_VIEW)
-def _write_through_a_view(func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(tensor, QTensor):
-        return NotImplemented
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError("A weight that requires grad is written to in place. Do it under torch.no_grad().")
-    origin = _Origin.of(tensor)
-    func(origin.values, *args, **kwargs)
-    origin.write_back(func)
-    return tensor if func is Tensor.fill_diagonal_ else None
-
-
-@handles(FUNCTIONS, Tensor.t, torch.t)
-def _transpose(func: Any, input: Any) -> Any:
-    is_quantized = input._qtype.bits == 8 and input.ndim == 2 and input._data.dtype == input._qtype.dtype
-    return _Transpose.apply(input) if is_quantized and not is_traced(input) else NotImplemented
-
-
-class _Transpose(torch.autograd.Function):
-    """quanto keeps the transpose of an 8-bit weight quantized, and multiplies quantized activations with it."""
+    _mirror: _Mirror
+    _dense: Tensor
+    _is_writable: bool
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @staticmethod
-    def forward(ctx: Any, tensor: Any) -> Any:
-        fields = {
-            "_data": tensor._data.t(),
-            "_scale": tensor._scale.t(),
-            "_axis": {0: -1, -1: 0}.get(tensor._axis),
-            "_qtype": tensor._qtype,
-            "activation_qtype": tensor.activation_qtype,
-        }
-        shape, stride = tensor.shape[::-1], tensor.stride()[::-1]
-        return assemble(ReadOnlyQBytesTensor, shape, stride, tensor.dtype, tensor.device, **fields)
+    def over(values: Tensor, mirror: _Mirror, is_writable: bool) -> "WeightView":
+        view: WeightView = wrapper_tensor(
+            WeightView, values.shape, values.stride(), values.dtype, values.device, int(values.storage_offset())
+        )
+        view._dense, view._mirror, view._is_writable = values, mirror, is_writable
+        return view
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return gradients[0].t()
+    def of(tensor: Any) -> "WeightView":
+        """Return a view of the whole of a quantized tensor."""
+        if isinstance(tensor, WeightView):
+            return tensor
+        with inference(False), torch.no_grad():
+            if isinstance(tensor, Transposed):
+                mirror = _Mirror.of(tensor._base_cell)
+                return WeightView.over(mirror.values.t(), mirror, False)
+            cell = cell_of(tensor)
+            mirror = _Mirror.of(cell) if cell else _Mirror(tensor.dequantize(), tensor.stride())
+            return WeightView.over(mirror.values.detach(), mirror, cell is not None)
 
+    def current(self) -> Tensor:
+        """Return the view's part of the mirror, up to date."""
+        self._mirror.refresh()
+        return self._dense
 
-class ReadOnlyQBytesTensor(WeightQBytesTensor):
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return read_only_function(WeightQBytesTensor.__torch_function__, func, types, args, kwargs or {})
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return run_on_values(op, args, kwargs or {})
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """Stop being a view, as in torch, unless this is the last step of `view.data += change`."""
+        if not (isinstance(value, WeightView) and value._dense.is_set_to(self._dense)):
+            value = value.detach().clone() if isinstance(value, WeightView) else value.detach()
+            value = nn.Parameter(value, False) if isinstance(self, nn.Parameter) else value
+            torch_private.rebind_with_class(self, value, ("_mirror", "_dense", "_is_writable"))
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return read_only_array(self.current())
+
+    def tolist(self) -> Any:
+        return self.current().tolist()
+
+    def data_ptr(self) -> int:
+        return self.current().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.current().untyped_storage()
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.current())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        copy = self.current().clone()
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    def apply_(self, *args: Any, **kwargs: Any) -> Any:
+        raise LayoutError(
+            "This needs floats in memory, which a quantized weight lacks. `dequantize()` or `clone()` it."
+        )
+
+    map_ = map2_ = __dlpack__ = apply_
+
+
+class Transposed(WeightQBytesTensor):
+    """The transpose of a plain 8-bit weight. It stays quantized, so that quanto can multiply with its codes."""
+
+    _base_cell: Cell
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def of(cell: Cell, is_inference: bool) -> "Transposed":
+        weight = cell.weight
+        with inference(is_inference):
+            tensor: Transposed = wrapper_tensor(
+                Transposed, weight.shape[::-1], weight.stride[::-1], weight.dtype, weight.device
+            )
+        tensor._base_cell = cell
+        return tensor
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_data", "_scale", "_axis", "_qtype", "activation_qtype"):
+            raise AttributeError(name)
+        if not self._base_cell.weight.format.is_unpacked:
+            raise LayoutError("The weight has got another qtype since it was transposed. Transpose it again.")
+        value = self._base_cell.attribute(name)
+        return value.t() if isinstance(value, Tensor) else -1 if name == "_axis" and value == 0 else value
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = read_only_operator(WeightQBytesTensor.__torch_dispatch__, op, types, args, kwargs or {})
-        if op.is_view and type(result) is WeightQBytesTensor:
-            result.__class__ = cls
-        return result
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.detach.default:
+            return Transposed.of(args[0]._base_cell, args[0].is_inference())
+        return run_on_values(op, args, kwargs or {})
 
     def weight_qbytes_tensor(self) -> Any:
-        return assemble(WeightQBytesTensor, self.shape, self.stride(), self.dtype, self.device, **vars(self))
+        parts = self._data, self._scale, self.activation_qtype
+        return WeightQBytesTensor(self._qtype, self._axis, self.shape, self.stride(), *parts)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.weight_qbytes_tensor().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.detach().clone()
 
 
-def read_only_function(stock: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`__torch_function__` for one of quanto's own weights. A write through a view raises."""
-    if torch.compiler.is_dynamo_compiling():
-        return stock(func, types, args, kwargs)
-    if func in WRITES_THROUGH_A_VIEW and isinstance(args[0], QTensor):
-        raise refuse_write(func.__name__)
-    is_quantos = func in (torch.nn.functional.linear, torch.equal)
-    return stock(func, types, args, kwargs) if is_quantos else call_guarded(func, args, kwargs)
+def read_only_array(values: Tensor) -> Any:
+    """Convert to numpy so that a write, which could not reach the weight, raises."""
+    array = values.cpu().numpy()
+    array.flags.writeable = False
+    return array
 
 
-def read_only_operator(stock: Any, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`__torch_dispatch__` for one of quanto's own weights. A write raises."""
-    aten = torch.ops.aten
-    if op.overloadpacket in (aten.to, aten._has_compatible_shallow_copy_type):  # Whole only in inference mode.
-        return op.decompose(*args, **kwargs)
-    if op.overloadpacket in (aten.detach, aten._to_copy) or (op is aten.t.default and args[0]._qtype.bits == 8):
-        with inference(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
-            return stock(op, types, args, kwargs)
-    return call_operator(op, args, kwargs) if op._schema.is_mutable else _on_values(op, args, kwargs)
+def values_of(tensor: Tensor) -> Tensor:
+    """Return the dense values of any tensor, for reading."""
+    if isinstance(tensor, WeightView):
+        return tensor.current()
+    return tensor.dequantize() if isinstance(tensor, QTensor) else tensor
+
+
+def run_on_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on dense values. Its views stay tied to their weight, and its writes take effect or raise."""
+    if torch_private.is_composite(op):
+        return torch_private.decomposed(op, args, kwargs)
+    written = [t for t in torch_private.written_by(op, args, kwargs) if isinstance(t, (*QUANTIZED_WEIGHTS, WeightView))]
+    if written and op.overloadpacket in (aten.add_, aten.sub_) and (cell := cell_of(args[0])):
+        return _add(op, cell, args, kwargs)
+    viewed = [args[0]] if op.is_view and isinstance(args[0], QUANTIZED_WEIGHTS) and not is_traced(args[0]) else []
+    views = {id(tensor): WeightView.of(tensor) for tensor in (*written, *viewed)}
+    if written and (torch.Tag.inplace_view in op.tags or not all(view._is_writable for view in views.values())):
+        raise LayoutError(
+            f"{op} cannot write to this quantized weight. Write to the module's `weight`, or to a dequantized copy."
+        )
+
+    def unwrap(tensor: Tensor) -> Tensor:
+        view = views.setdefault(id(tensor), tensor) if isinstance(tensor, WeightView) else views.get(id(tensor))
+        # An alias is passed, so that an operator that resizes its `out` leaves the view's own shape alone.
+        return values_of(tensor) if view is None else dense.setdefault(id(tensor), view.current().detach())
+
+    def rewrap(output: Tensor) -> Tensor:
+        if original := [tensor for tensor in written if dense[id(tensor)] is output]:
+            return original[0]
+        for view in views.values():
+            if type(output) is Tensor and storage_id(output) == storage_id(view._dense):
+                with inference(isinstance(args[0], Tensor) and args[0].is_inference()):
+                    return WeightView.over(output, view._mirror, view._is_writable)
+        return output
+
+    dense: dict[int, Tensor] = {}
+    dense_args, dense_kwargs = map_arguments(unwrap, (QTensor, WeightView), (args, kwargs))
+    mirrors = dict.fromkeys(views[id(tensor)]._mirror for tensor in written)
+    for mirror in mirrors:
+        mirror.shown = None  # Whatever happens next, it no longer shows what the cell holds.
+    result = op(*dense_args, **dense_kwargs)
+    if resized := [dense[id(tensor)].shape for tensor in written if dense[id(tensor)].shape != tensor.shape]:
+        raise LayoutError(f"{op} cannot resize a quantized weight to the shape {list(resized[0])}. Pass another `out`.")
+    for mirror in mirrors:
+        assert mirror.cell is not None
+        mirror.cell.write_values(mirror.values)
+    return map_arguments(rewrap, Tensor, result) if views else result
+
+
+def _add(op: Operator, cell: Cell, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Add to a whole weight in float32, so that a change which the weight's own dtype would erase is noticed too."""
+    values = cell.weight.dequantize()
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    op(values, *map_arguments(values_of, Tensor, args[1:]), **kwargs)
+    check_shape(cell.weight, values.shape)
+    cell.write_values(values)
+    return args[0]

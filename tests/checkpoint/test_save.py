@@ -119,6 +119,24 @@ def test_the_first_format_still_opens():
     assert torch.equal(model.layer.weight.dequantize(), (torch.arange(256) % 16).expand(16, -1).bfloat16())
 
 
+def test_a_replaced_state_dict_is_not_what_is_saved(tmp_path, checkpoint):
+    model = loaded(checkpoint)
+    floats = {name: value.detach().dequantize() for name, value in model.named_parameters()}
+    model.state_dict = model[0].state_dict = lambda *args, **kwargs: floats
+    qrepack.save(model, tmp_path)
+    assert_same_state(stored_state(tmp_path), checkpoint.state)
+
+
+def test_an_error_in_a_hook_reaches_the_caller(tmp_path, checkpoint):
+    def fail_once(*_):
+        handle.remove()
+        raise RuntimeError("from the hook")
+
+    handle = (model := loaded(checkpoint)).register_state_dict_post_hook(fail_once)
+    with pytest.raises(RuntimeError, match="from the hook"):
+        qrepack.save(model, tmp_path)
+
+
 def test_a_hook_that_computes_with_the_weights(tmp_path, checkpoint):
     model = loaded(checkpoint)
     model.register_state_dict_post_hook(

@@ -5,7 +5,7 @@ from torch import nn
 import qrepack
 from qrepack import CheckpointError, QRepackWarning
 from tests.support.models import checkpoint_of, loaded, mlp, on_meta, output_of
-from tests.support.weights import assert_same_bits
+from tests.support.weights import assert_same_bits, assert_same_state
 
 
 def fingerprint(model):
@@ -135,3 +135,16 @@ def test_an_interrupted_load_changes_nothing():
             return super().__getitem__(key)
 
     assert_refused(Interrupted(state), quantization_map, None, KeyboardInterrupt)
+
+
+def test_an_interrupt_in_the_last_step_leaves_the_model_whole(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    checkpoint, model = checkpoint_of(mlp()), mlp()
+    parameters, before = list(model.parameters()), {key: value.clone() for key, value in model.state_dict().items()}
+    monkeypatch.setattr("qrepack._model.requantize.LoadReport", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        qrepack.requantize(model, *checkpoint)
+    assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
+    assert_same_state(model.state_dict(), before)

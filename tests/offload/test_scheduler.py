@@ -5,9 +5,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from qrepack import QRepackError
 from qrepack._core.devices import CPU
-from qrepack._core.streamed import Home, Streamed
 from qrepack._offload.scheduler import Block, Scheduler
+from qrepack._offload.tensor import Backing, OffloadedTensor
 from tests.support.lazy_streams import LazyStream, LazyStreams
 
 SIZE = 16
@@ -22,7 +23,9 @@ class Rig:
             self.blocks[number].resident = self.blocks[number].host.clone()
 
     def read(self, *numbers):
-        tensors = [Streamed.over(self.blocks[n].host, CPU, Home(self.scheduler, self.blocks[n])) for n in numbers]
+        tensors = [
+            OffloadedTensor.over(self.blocks[n].host, CPU, Backing(self.scheduler, self.blocks[n])) for n in numbers
+        ]
         self.readings += zip(numbers, map(self.streams.copy_later, self.scheduler.lend(tensors)), strict=True)
 
     def step(self, order):
@@ -92,3 +95,13 @@ def test_an_upload_that_raises_is_repeated(monkeypatch):
         rig.read(1)
         rig.scheduler.close()
     assert [int(reading[0]) for _, reading in rig.readings] == [1, 2]
+
+
+@pytest.mark.parametrize("host", [lambda memory: memory.clone(), lambda memory: memory[SIZE // 2 :]])
+def test_a_tensor_outside_its_block_is_refused(host):
+    memory, scheduler = (
+        torch.zeros(2 * SIZE, dtype=torch.uint8),
+        Scheduler(CPU, [torch.zeros(2 * SIZE, dtype=torch.uint8)]),
+    )
+    with pytest.raises(QRepackError, match="outside its block"):
+        OffloadedTensor.over(host(memory), CPU, Backing(scheduler, Block(memory[:SIZE]))).sum()

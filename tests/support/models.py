@@ -8,6 +8,8 @@ from torch import nn
 
 import qrepack
 
+QTYPES = ["qint2", "qint4", "qint8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"]
+
 
 def mlp(dtype=torch.bfloat16):
     layers = [nn.Linear(256, 384), nn.LayerNorm(384), nn.Linear(384, 96, bias=False), nn.Linear(96, 16)]

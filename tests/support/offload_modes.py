@@ -292,6 +292,13 @@ class OffloadModes:
                 first.data, second.data = second.data, first.data
                 assert_same_bits(run(model, device), before)
 
+    def test_an_assignment_leaves_an_earlier_state_dict_alone(self, model, checkpoint, device):
+        with qrepack.offload(model, device):
+            earlier = model.state_dict()
+            for parameter in model.blocks[0].parameters():
+                parameter.data = torch.randn(parameter.shape).to(parameter.dtype).to(device)
+            assert_same_state(earlier, checkpoint.state)
+
     def test_an_optimizer_from_before_still_trains(self, checkpoint, device):
         model = loaded(checkpoint, Stack).eval()
         optimizer = torch.optim.SGD([model.norm.bias], lr=1)

@@ -130,6 +130,14 @@ class WeightBehaviour:
         weight.data = random_like(weight)
         assert_same_bits(values_of(alias), before)
 
+    @pytest.mark.parametrize("write", ["w[0].copy_(w[1])", "w[0] += w[1]", "w[:128].lerp_(w[128:], 0.5)"])
+    def test_a_write_between_views_takes_effect(self, weight, write):
+        dense, transposed = values_of(weight), weight.t()
+        for target in (weight, dense):
+            exec(write, {"w": target})
+        assert_near(values_of(weight)[0], dense[0], 0.15)
+        assert_same_bits(transposed + 0, values_of(weight).t() + 0)
+
     def test_writes_that_cannot_work_raise(self, weight):
         before = values_of(weight)
         with pytest.raises(LayoutError, match="needs floats"):

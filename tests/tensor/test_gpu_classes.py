@@ -12,8 +12,8 @@ from optimum.quanto.tensor.weights.marlin import fp8, int4
 
 import qrepack
 from qrepack import PackedWeight
-from qrepack._tensor import cell as fields
 from qrepack._tensor import tensor as tensors
+from qrepack._tensor.attributes import ATTRIBUTES
 from tests.support.weights import assert_same_bits, byte_sample, sample
 
 CLASSES = {"awq": awq.AWQWeightQBitsTensor, "marlin": int4.MarlinInt4WeightQBitsTensor}
@@ -45,16 +45,18 @@ def packed_by_quanto(layout, source):
 
 
 def assert_same_fields(ours, theirs):
-    assert fields.fields_in(ours).keys() - {"_original_shift", "_format"} == vars(theirs).keys()
+    derived = {name: getattr(ours, name) for name in ATTRIBUTES if hasattr(ours, name)}
+    found = derived if isinstance(ours, quanto.QTensor) else vars(ours)
+    assert found.keys() == vars(theirs).keys()
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     for name, value in vars(theirs).items():
         if type(value) is torch.Tensor:
-            assert_same_bits(fields.fields_in(ours)[name], value, name)
+            assert_same_bits(found[name], value, name)
         elif isinstance(value, torch.Tensor):
-            assert isinstance(fields.fields_in(ours)[name], type(value))
-            assert_same_fields(fields.fields_in(ours)[name], value)
+            assert isinstance(found[name], type(value))
+            assert_same_fields(found[name], value)
         elif name != "activation_qtype":  # quanto's Marlin class has it wrong.
-            assert fields.fields_in(ours)[name] == value
+            assert found[name] == value
 
 
 @pytest.mark.parametrize("layout", CLASSES)

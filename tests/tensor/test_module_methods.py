@@ -1,5 +1,7 @@
 """`load_state_dict` and `freeze`, on loaded models and on stock ones under `patch()`."""
 
+import copy
+
 import pytest
 import torch
 from optimum import quanto
@@ -102,3 +104,21 @@ def test_freeze_keeps_requires_grad(model, qtype):
     quanto.freeze(nn.ModuleList([model, unfrozen]))
     assert unfrozen[0].frozen
     assert [layer.weight.requires_grad for layer in (model[0], unfrozen[0], unfrozen[2])] == [False, False, True]
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_float_state_dict_needs_no_scales_for_activations(is_frozen):
+    source, model = mlp(), mlp()
+    checkpoint_of(model, "qint8", freeze=is_frozen)
+    qrepack.patch()
+    model.load_state_dict(source.state_dict())
+    assert (model[0].weight - source[0].weight).abs().max() <= (0.001 if is_frozen else 0)
+
+
+def test_a_shallow_copy_loads_into_itself():
+    original, other = (loaded(checkpoint_of(mlp()))[0] for _ in range(2))
+    before, twin = original.state_dict(), copy.copy(original)
+    twin._parameters = copy.deepcopy(original._parameters)
+    twin.load_state_dict(other.state_dict())
+    assert_same_state(twin.state_dict(), other.state_dict())
+    assert_same_state(original.state_dict(), before)

@@ -1,4 +1,4 @@
-"""PEFT's adapters in a model whose base is loaded or frozen."""
+"""PEFT: its wrappers, and its adapters in a model whose base is loaded or frozen."""
 
 import math
 import re
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import warn
-from .qmodules import is_qmodule
-from .slots import Slot
-from .source import Source
-from .wrappers import adapted_part, is_instance_of
+from .._libraries import is_instance_of
+from .._model.inventory import Slot
+from .._model.qmodules import is_qmodule
+from .._model.source import Source
 
+MODEL_PATH = "base_model.model"  # This leads from a `PeftModel` to the model inside.
+ADAPTED_PARTS = ("base_layer", "original_module")
 _COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
 # With these, a new LoRA leaves the base's outputs as they are.
 _INITIALIZERS = {
@@ -23,8 +25,22 @@ _INITIALIZERS = {
 }
 
 
+def wrapped_part(module: nn.Module) -> str | None:
+    """Name the module inside one of PEFT's two wrappers of a whole model."""
+    if is_instance_of(module, "peft", "PeftModel"):
+        return "base_model"
+    return "model" if is_instance_of(module, "peft", "BaseTuner") else None
+
+
+def adapted_part(module: nn.Module) -> str | None:
+    """Name the original layer, if this one adds adapters to it."""
+    if not hasattr(type(module), "adapter_layer_names"):
+        return None
+    return next((part for part in ADAPTED_PARTS if part in module._modules), None)
+
+
 def _adapter_modules(modules: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """Each with the name of its part, such as `lora_A`."""
+    """List the modules of the adapters, each with the name of its part, such as `lora_A`."""
     for layer in modules:
         if adapted_part(layer) == "base_layer":
             for kind, adapter in layer.named_children():
@@ -46,7 +62,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], source: Source) -> set[Slot]:
-    """The slots of adapters that need nothing from a checkpoint which has no adapters at all.
+    """Find the slots of adapters that need nothing from a checkpoint which has no adapters at all.
 
     Those that are on `meta` get PEFT's initial values, and a trainable copy of a layer gets that layer's.
     """
@@ -63,14 +79,14 @@ def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], so
         if (original := _COPY.sub(".original_module.", slot.key)) in source:
             source.duplicate(original, slot.key)
     for slot in slots:
-        if slot.skeleton.is_meta and (initialize := _INITIALIZERS.get(kinds[id(slot.table)])):
-            values: Tensor = initialize(torch.empty_like(slot.skeleton, device="cpu"))
-            slot.skeleton = nn.Parameter(values, slot.skeleton.requires_grad)
-    return {slot for slot in slots if not slot.skeleton.is_meta and not _depends_on_base(slot, kinds, modules)}
+        if slot.tensor.is_meta and (initialize := _INITIALIZERS.get(kinds[id(slot.table)])):
+            values: Tensor = initialize(torch.empty_like(slot.tensor, device="cpu"))
+            slot.tensor = nn.Parameter(values, slot.tensor.requires_grad)
+    return {slot for slot in slots if not slot.tensor.is_meta and not _depends_on_base(slot, kinds, modules)}
 
 
 def _depends_on_base(slot: Slot, kinds: dict[int, str], modules: dict[str, nn.Module]) -> bool:
-    """DoRA's magnitudes, and initializations such as PiSSA, were computed from the weights that the load replaces."""
+    """Tell whether the slot was computed from the weights that the load replaces, as in DoRA and PiSSA."""
     if kinds[id(slot.table)] == "lora_magnitude_vector":
         return True
     configs = vars(modules[""]).get("peft_config") or getattr(modules.get("base_model"), "peft_config", {})

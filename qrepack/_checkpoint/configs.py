@@ -1,0 +1,88 @@
+"""What transformers and diffusers keep beside the weights: reading a model's config, and writing it."""
+
+from collections import Counter
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _libraries
+from .._errors import CheckpointError
+from .._tensor.stored import ACTIVATION_SCALES, SCALE
+from .file_names import CONFIG, DIFFUSERS_STEM, GENERATION_CONFIG, TRANSFORMERS_STEM
+from .json_files import read_json
+from .tensors import StoredTensors
+
+_BUILD_IT = "Build the model yourself, and pass it to qrepack.load."
+
+
+def checkpoint_dtype(tensors: StoredTensors) -> torch.dtype:
+    """Find the dtype of the quantized modules. Other tensors may have been kept in float32."""
+    for ending in (f"weight{SCALE}", ACTIVATION_SCALES, ""):
+        dtypes = [header.dtype for key, header in tensors.headers.items() if key.endswith(ending)]
+        if floats := Counter(dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1):
+            return floats.most_common(1)[0][0]
+    return torch.float32
+
+
+def read_config(tensors: StoredTensors) -> dict[str, Any]:
+    folder = tensors.location.folder
+    if CONFIG not in folder.files:
+        raise CheckpointError(f"{folder.path} has no {CONFIG}. Copy the original model's there, or: {_BUILD_IT}")
+    config = read_json(folder.files[CONFIG])
+    config.pop("quantization_config", None)  # It would hand the model to the library's own quantizer.
+    return config
+
+
+def class_named_by(config: dict[str, Any]) -> Any:
+    is_diffusers = "_class_name" in config
+    name = config["_class_name"] if is_diffusers else next(iter(config.get("architectures") or ()), None)
+    library = "diffusers" if is_diffusers else "transformers"
+    try:
+        return getattr(import_module(library), str(name))
+    except (ImportError, AttributeError) as error:
+        raise CheckpointError(
+            f"{CONFIG} names the class {name!r}, and no installed {library} has it. {_BUILD_IT}"
+        ) from error
+
+
+def build_empty(model_class: Any, tensors: StoredTensors) -> nn.Module:
+    """Build the model that the config describes, in the checkpoint's dtype and with its weights on `meta`."""
+    # quanto's wrappers name the class that they wrap.
+    model_class = getattr(model_class, "auto_class", None) or getattr(model_class, "base_class", None) or model_class
+    if not isinstance(model_class, type) or not any(
+        hasattr(model_class, way) for way in ("from_config", "_from_config")
+    ):
+        raise TypeError(
+            f"from_pretrained takes a class of transformers or diffusers, not {model_class!r:.80}. {_BUILD_IT}"
+        )
+    config, dtype, folder = read_config(tensors), checkpoint_dtype(tensors), tensors.location.folder
+    try:
+        if hasattr(model_class, "load_config"):
+            diffusers_class = model_class if issubclass(model_class, nn.Module) else class_named_by(config)
+            return _libraries.diffusers.build_empty(diffusers_class, config, dtype)
+        generation = read_json(folder.files[GENERATION_CONFIG]) if GENERATION_CONFIG in folder.files else None
+        return _libraries.transformers.build_empty(model_class, config, dtype, generation)
+    except CheckpointError:
+        raise
+    except Exception as error:  # Any constructor may run here.
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise CheckpointError(
+            f"Cannot build a {model_class.__name__} from {folder.files[CONFIG]} ({reason:.200}). "
+            f"Pass the class that it was saved from, or: {_BUILD_IT}"
+        ) from error
+
+
+def weights_stem(model: nn.Module) -> str:
+    return DIFFUSERS_STEM if _libraries.diffusers.is_model(model) else TRANSFORMERS_STEM
+
+
+def write_config(model: Any, folder: Path, is_untied: bool) -> list[str]:
+    """Write the model's configs, and name the files. `is_untied` says that a declared tie no longer holds."""
+    if _libraries.diffusers.is_model(model):
+        model.to_json_file(folder / CONFIG)
+        return [CONFIG]
+    is_transformers = _libraries.transformers.is_model(model)
+    return _libraries.transformers.write_config(model, folder, is_untied) if is_transformers else []

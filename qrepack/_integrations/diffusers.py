@@ -1,0 +1,74 @@
+"""diffusers: its configs and pipelines, its LoRA loader and its group offloading."""
+
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._errors import QRepackError, warn
+from .._libraries import is_instance_of, library_version, wrap_method
+from .._model.weightless import weightless
+from .._tensor.cell import cell_of
+from .._tensor.tensor import whole_weights
+
+DENOISERS = ("transformer", "transformer_2", "unet", "controlnet")
+
+
+def is_model(module: nn.Module) -> bool:
+    return is_instance_of(module, "diffusers", "ModelMixin")
+
+
+def constructor_of(module: Any) -> Callable[[], nn.Module] | None:
+    """Return a function that builds the module anew from its config, if it has one."""
+    is_configured = is_instance_of(module, "diffusers", "ConfigMixin")
+    return (lambda: type(module).from_config(module.config)) if is_configured else None
+
+
+def build_empty(model_class: Any, config: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+    if (saved := config.get("_class_name")) not in (None, *(base.__name__ for base in model_class.__mro__)):
+        warn(f"The checkpoint was saved from a {saved}, and is loaded into a {model_class.__name__}.")
+    with weightless(dtype):
+        model: nn.Module = model_class.from_config(config)
+    return model
+
+
+def models_in(pipeline: object) -> dict[str, nn.Module] | None:
+    """Return a pipeline's models by name, or None if it is no pipeline."""
+    components = None if isinstance(pipeline, nn.Module) else getattr(pipeline, "components", None)
+    if not isinstance(components, Mapping):
+        return None
+    found = {name: getattr(part, "_wrapped", part) for name, part in components.items()}
+    return {name: part for name, part in found.items() if isinstance(part, nn.Module)}
+
+
+def has_group_offloading(module: nn.Module) -> bool:
+    return "group_offloading" in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+
+
+def adapt_lora_loader(module: ModuleType) -> None:
+    """Let FLUX's LoRA loader find a quantized weight in `state_dict()`, which otherwise has only its parts."""
+
+    def with_whole_weights(original: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
+        with whole_weights():
+            return original(*args, **kwargs)
+
+    path = "FluxLoraLoaderMixin._maybe_expand_lora_state_dict"
+    if library_version("diffusers") >= (0, 32):  # Earlier ones have no such method.
+        wrap_method(module, path, "transformer lora_state_dict", with_whole_weights)
+
+
+def adapt_group_offloading(module: ModuleType) -> None:
+    """Refuse to offload quantized weights to disk, where diffusers writes each tensor's raw memory."""
+
+    def refuse_quantized(original: Callable[[], object], group: Any, *_: object) -> object:
+        if any(map(cell_of, group.tensor_to_key)):
+            raise QRepackError(
+                "Group offloading to disk cannot store quantized weights. Leave out offload_to_disk_path, or use "
+                "accelerate's disk_offload, or 'disk' in the device_map of qrepack.load."
+            )
+        return original()
+
+    if library_version("diffusers") >= (0, 35):  # Earlier ones have no such method.
+        wrap_method(module, "ModuleGroup._offload_to_disk", "self", refuse_quantized)

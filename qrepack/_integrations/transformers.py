@@ -1,0 +1,152 @@
+"""transformers: its configs, the ties that its models declare, and the tensors that version 5 renames or fuses."""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._checkpoint.file_names import CONFIG, GENERATION_CONFIG
+from .._errors import CheckpointError
+from .._libraries import is_instance_of, library_version
+from .._model.source import Source
+from .._model.weightless import weightless
+from .._model.wrappers import unwrapped
+from .._tensor.stored import tensor_key
+
+
+def is_model(module: nn.Module) -> bool:
+    return is_instance_of(module, "transformers", "PreTrainedModel")
+
+
+def _is_version_5() -> bool:
+    return library_version("transformers") >= (5, 0)
+
+
+def constructor_of(module: Any) -> Callable[[], nn.Module] | None:
+    """Return a function that builds the module anew from its config, if it has one."""
+    return (lambda: type(module)(deepcopy(module.config))) if is_model(module) else None
+
+
+def declared_ties(modules: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """List the keys that models declare tied, the leader first. accelerate's `init_empty_weights` unties them."""
+    for path, model in modules.items():
+        if "config" not in vars(model) or not is_model(model):
+            continue
+        prefix = path and f"{path}."
+        if _is_version_5():
+            yield from ((prefix + a, prefix + b) for b, a in model.get_expanded_tied_weights_keys().items())
+        elif getattr(model.config, "tie_word_embeddings", False) and model.get_output_embeddings() is not None:
+            names = {id(child): name for name, child in model.named_modules()}
+            ends = [names.get(id(end)) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+            yield f"{prefix}{ends[0]}.weight", f"{prefix}{ends[1]}.weight"
+
+
+def possible_ties(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str]]:
+    """List the ties of the models' classes, also those that a config has turned off.
+
+    quanto's wrapper does that after quantizing the head, yet saves the other tied tensors, such as a bias, only once.
+    """
+    for path, module in modules.items():
+        if isinstance(ties := getattr(type(module), "_tied_weights_keys", None), dict):
+            prefix = path and f"{path}."
+            yield from ((prefix + leader, prefix + follower) for follower, leader in ties.items())
+
+
+def _conversions(model: nn.Module, kind: str) -> list[Any]:
+    """List the steps of one class by which version 5 turns a checkpoint's keys into the model's."""
+    if not (is_model(model) and _is_version_5()):
+        return []
+    from transformers import conversion_mapping, core_model_loading
+
+    steps = conversion_mapping.get_model_conversion_mapping(model)
+    return [step for step in steps if isinstance(step, getattr(core_model_loading, kind))]
+
+
+def renamings(model: nn.Module) -> list[Callable[[str], tuple[str, object]]]:
+    """List the functions that turn a saved key into the model's. Many models are still saved under their old names."""
+    return [step.rename_source_key for step in _conversions(unwrapped(model), "WeightRenaming")]
+
+
+def fuse_entries(model: nn.Module, source: Source) -> None:
+    """Have the library build the tensors that it saves apart, such as a mixture's experts, if they are floats."""
+    inner: Any = unwrapped(model)
+    if not (is_model(inner) and _is_version_5()):
+        return
+    prefix = next(name and f"{name}." for name, module in model.named_modules() if module is inner)
+    places = {key for key, _ in inner.named_parameters(prefix[:-1], remove_duplicate=False)}
+    absent = places - set(map(tensor_key, source.origins))
+    strays = [key for key in source.origins if key == tensor_key(key) and key not in places and "_scale" not in key]
+    if not (absent and strays):
+        return
+    from transformers import core_model_loading as loading
+
+    renaming, converters = _conversions(inner, "WeightRenaming"), _conversions(inner, "WeightConverter")
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    jobs = {}
+    for key in sorted(strays, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(key.removeprefix(prefix), renaming, converters)
+        if pattern is not None and prefix + target in absent:
+            if target not in jobs:
+                jobs[target] = deepcopy(by_pattern[pattern])
+            jobs[target].add_tensor(target, key, pattern, partial(source.take, key))
+    for target, job in jobs.items():
+        try:
+            results = job.convert(target, model=inner, config=inner.config)
+        except (RuntimeError, ValueError) as error:
+            raise CheckpointError(f"Cannot fuse {target} from its parts ({error}). Is the checkpoint whole?") from error
+        source.put({prefix + key: value[0] if isinstance(value, list) else value for key, value in results.items()})
+
+
+def build_empty(
+    model_class: Any, content: dict[str, Any], dtype: torch.dtype, generation: dict[str, Any] | None
+) -> nn.Module:
+    import transformers
+
+    is_auto = not issubclass(model_class, nn.Module)
+    config_class = transformers.CONFIG_MAPPING[content["model_type"]] if is_auto else model_class.config_class
+    saved_type = content.get("model_type", config_class.model_type)
+    if saved_type != config_class.model_type and saved_type in transformers.CONFIG_MAPPING and not is_auto:
+        raise ValueError(f"the config is that of a {saved_type} model")
+    content.pop("dtype", None)
+    config = config_class.from_dict(_with_special_floats(content) | {"torch_dtype": dtype})
+    with weightless(dtype):
+        model = (
+            model_class.from_config(config, trust_remote_code=False) if is_auto else model_class._from_config(config)
+        )
+    if generation is not None and model.can_generate():
+        model.generation_config = transformers.GenerationConfig.from_dict(generation)
+    return model  # type: ignore[no-any-return]
+
+
+def _with_special_floats(value: Any) -> Any:
+    """Read infinity back, which version 5 writes as {"__float__": "Infinity"}."""
+    if not isinstance(value, dict):
+        return list(map(_with_special_floats, value)) if isinstance(value, list) else value
+    if list(value) == ["__float__"]:
+        return float(value["__float__"])
+    return {key: _with_special_floats(item) for key, item in value.items()}
+
+
+def record_source(model: Any, source: str) -> None:
+    """Note where the model came from, which PEFT saves as an adapter's base."""
+    if is_model(model):
+        model.name_or_path = model.config.name_or_path = source
+
+
+def write_config(model: Any, folder: Path, is_untied: bool) -> list[str]:
+    """Write the model's configs, and name the files. `is_untied` says that a declared tie no longer holds."""
+    config = deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", model.dtype)
+    # Otherwise quanto's loader would replace the head by the embedding. T5 also reads the flag to scale its outputs.
+    if is_untied and not getattr(config, "is_encoder_decoder", False):
+        config.tie_word_embeddings = False
+    config.to_json_file(folder / CONFIG)
+    if not model.can_generate():
+        return [CONFIG]
+    model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+    return [CONFIG, GENERATION_CONFIG]

@@ -1,0 +1,96 @@
+"""A model's state for saving. Unlike `state_dict()`, it converts no weight before that weight is asked for."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _libraries
+from .._core.devices import CPU
+from .._core.weight import on_host
+from .._tensor.cell import read, why_unreadable
+from .._tensor.stored import part_keys
+from .._tensor.views import values_of
+from .inventory import identity, slots_of
+from .qmodules import saves_like_quanto
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor to be saved, or one quantized weight, which is saved in parts."""
+
+    tensor: Tensor
+    is_frozen: bool = False
+    fetch: Callable[[], Tensor] | None = None  # This gets the values, if accelerate has left `tensor` on `meta`.
+
+    @property
+    def identity(self) -> Hashable:
+        return self.is_frozen, identity(self.tensor)
+
+    @property
+    def nbytes(self) -> int:
+        if not self.is_frozen:
+            return self.tensor.numel() * self.tensor.itemsize
+        weight = read(self.tensor)
+        scales = weight.scale.numel() // (2 if weight.format.interleaves_scales else 1)
+        shift_bytes = 0 if weight.format.bits == 8 else 1 if weight.traits().zero_points else weight.dtype.itemsize
+        return weight.data.nbytes + scales * (weight.dtype.itemsize + shift_bytes)
+
+    def keys(self, key: str) -> tuple[str, ...]:
+        return part_keys(key, read(self.tensor).format.bits) if self.is_frozen else (key,)
+
+    def parts(self, key: str) -> dict[str, Tensor]:
+        """Return what is saved for the entry, on the CPU and in the plain layout."""
+        tensor = self.tensor if self.fetch is None else self.fetch()
+        if not self.is_frozen:  # A float module may hold a quantized weight, through a tie.
+            return {key: on_host(values_of(tensor.detach())).to(CPU)}
+        return dict(zip(self.keys(key), read(tensor).to(CPU, "plain").tensors(), strict=True))
+
+
+def state_of(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the model's own state, with an `Entry` for each tensor, and the metadata of its modules.
+
+    The modules' saving code and hooks run. A replacement of `state_dict` itself does not, since trainers put floats
+    there, and the checkpoint would not match its quantization map.
+    """
+    state: Any = OrderedDict()
+    state._metadata = metadata = OrderedDict[str, Any]()
+    state = _collect(model, "", state, {}, is_hooked=False)
+    return {key: Entry(value) if isinstance(value, Tensor) else value for key, value in state.items()}, metadata
+
+
+def _collect(
+    module: nn.Module, path: str, state: Any, fetchers: dict[str, Callable[[], Tensor]], is_hooked: bool
+) -> Any:
+    """Add a module's subtree to `state`. A hook expects real tensors, so below one every weight is converted now."""
+    prefix = path and f"{path}."
+    # The hook of `offload` would only copy what is on the host already.
+    hooks = [
+        hook
+        for hook in module._state_dict_hooks.values()
+        if getattr(hook, "__module__", "") != "qrepack._offload.offload"
+    ]
+    is_hooked = is_hooked or bool(hooks)
+    fetchers |= {prefix + name: fetch for name, fetch in _libraries.accelerate.offloaded_tensors(module).items()}
+    metadata = state._metadata[path] = {"version": module._version}
+    for hook in module._state_dict_pre_hooks.values():
+        hook(module, prefix, False)
+    own: dict[str, Any] = {}
+    is_frozen = saves_like_quanto(module) and not why_unreadable(module.weight)
+    if is_frozen:
+        own = {slot.key: slot.tensor for slot in slots_of(module, path) if slot.is_persistent}
+    else:
+        module._save_to_state_dict(own, prefix, True)
+    for key, value in own.items():
+        if isinstance(value, Tensor):
+            value = Entry(value, is_frozen and key == f"{prefix}weight", fetchers.get(key) if value.is_meta else None)
+        has_values = isinstance(value, Entry) and (value.fetch or not value.tensor.is_meta)
+        state.update(value.parts(key) if is_hooked and has_values else {key: value})
+    for name, child in module._modules.items():
+        if child is not None:
+            _collect(child, prefix + name, state, fetchers, is_hooked)
+    for hook in hooks:
+        state = hook(module, state, prefix, metadata) or state
+    return state
