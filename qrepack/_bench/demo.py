@@ -1,5 +1,6 @@
 """A real model from the hub, for `qrepack bench` without arguments."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ _PROMPT = "Translate to German: The house is wonderful."
 
 
 @torch.no_grad()
-def prepare(name: str, qtype: str, folder: Path) -> Subject | None:
+def prepare(name: str, qtype: str, folder: Path, quanto_runs: Callable[[], bool] = lambda: True) -> Subject | None:
     """Quantizes and saves the model, and shows that it runs. If it cannot be had, says why and returns None."""
     try:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -36,9 +37,12 @@ def prepare(name: str, qtype: str, folder: Path) -> Subject | None:
         quanto.freeze(model)
     save(model, folder)
     ours, prompt = from_pretrained(type(model), folder), tokenizer(_PROMPT, return_tensors="pt").input_ids
-    model.load_state_dict(model.state_dict())  # This is quanto's own load.
-    if not torch.equal(*(each(input_ids=prompt, decoder_input_ids=prompt).logits for each in (ours, model))):
-        raise QRepackError("The model's outputs differ between quanto and qrepack. Please report this.")
     answer = tokenizer.decode(ours.generate(prompt, max_new_tokens=20)[0], skip_special_tokens=True)
-    print(f"Reloaded by quanto and by qrepack, its outputs are bit-identical: {_PROMPT!r} -> {answer!r}")
+    verdict = "Reloaded by qrepack, it runs"
+    if quanto_runs():
+        model.load_state_dict(model.state_dict())  # This is quanto's own load.
+        if not torch.equal(*(each(input_ids=prompt, decoder_input_ids=prompt).logits for each in (ours, model))):
+            raise QRepackError("The model's outputs differ between quanto and qrepack. Please report this.")
+        verdict = "Reloaded by quanto and by qrepack, its outputs are bit-identical"
+    print(f"{verdict}: {_PROMPT!r} -> {answer!r}")
     return replace(from_checkpoint(locate(folder)), name=f"{name}, {qtype}")

@@ -15,6 +15,7 @@ from .steps import Step, Task
 from .subject import Subject
 from .trials import Trial, run_trial, set_page_cache
 
+_NOISE = 0.25
 _ROUNDING = 0.02  # Of a layer's outputs. quanto changes bits of the shifts whenever they pass through TinyGemm.
 
 
@@ -33,11 +34,24 @@ class Result(NamedTuple):
     contender: str
     failure: str | None
     seconds: list[float]
-    median: float
-    spread: float  # The range over the median.
+    seconds_less_matmuls: list[float]
     peak_bytes: dict[str, int]
     phases: dict[str, float]  # Shares of the time.
     outputs: str | None  # How those of quanto's loaded layers compare with qrepack's.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        return (max(self.seconds) - min(self.seconds)) / self.median
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the middle half of the runs lies far apart. Unlike the spread, that settles with more runs."""
+        quartiles = statistics.quantiles(self.seconds, method="inclusive") if len(self.seconds) > 1 else [0.0]
+        return quartiles[-1] - quartiles[0] > _NOISE * self.median
 
 
 def measure(subject: Subject, step: str, contenders: Mapping[str, Step], settings: Settings) -> dict[str, Result]:
@@ -49,7 +63,7 @@ def measure(subject: Subject, step: str, contenders: Mapping[str, Step], setting
             continue
         set_page_cache(subject.files, settings.is_warm or step != "load")
         with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
-            task = Task(subject, settings.device, Path(folder))
+            task = Task(subject, settings.device, Path(folder), step)
             earlier.append(run_trial(contenders[name], name, task, not earlier, limit))
         if earlier[-1].failure and not limit:
             raise QRepackError(f"The {step} step of {name} {earlier[-1].failure}")
@@ -70,11 +84,11 @@ def _compare_outputs(ours: Trial, theirs: Trial) -> str:
 
 def _summary(step: str, name: str, trials: list[Trial], ours: Trial) -> Result:
     if failure := trials[-1].failure:
-        return Result(step, name, failure, [], 0, 0, {}, {}, None)
+        return Result(step, name, failure, [], [], {}, {}, None)
     seconds = [trial.seconds for trial in trials]
-    median, typical = statistics.median(seconds), trials[seconds.index(statistics.median_low(seconds))]
+    typical = trials[seconds.index(statistics.median_low(seconds))]
     phases = {phase: part / typical.seconds for phase, part in typical.phases.items() if step == "load"}
     phases |= {"the rest": 1 - sum(phases.values())} if phases else {}
     outputs = _compare_outputs(ours, trials[0]) if (step, name) == ("load", "quanto") else None
-    spread = (max(seconds) - min(seconds)) / median
-    return Result(step, name, None, seconds, median, spread, typical.peak_bytes, phases, outputs)
+    rest = [max(trial.seconds - trial.phases["matmuls"], 1e-6) for trial in trials if "matmuls" in trial.phases]
+    return Result(step, name, None, seconds, rest, typical.peak_bytes, phases, outputs)

@@ -38,7 +38,7 @@ _SAMPLED_LAYERS = 8
 
 
 @contextmanager
-def phases_of(contender: str) -> Iterator[dict[str, float]]:
+def phases_of(contender: str | None) -> Iterator[dict[str, float]]:
     """Adds up the seconds spent in each phase of a load. A call inside another counts only for its own phase."""
     seconds: dict[str, float] = defaultdict(float)
     open_calls: list[str] = []
@@ -57,7 +57,7 @@ def phases_of(contender: str) -> Iterator[dict[str, float]]:
         return run
 
     with ExitStack() as stack:
-        for owner, name, phase in _PHASES.get(contender, ()):
+        for owner, name, phase in _PHASES.get(contender or "", ()):
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name), phase)))
         yield seconds
 

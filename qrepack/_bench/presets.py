@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from shutil import disk_usage
 
 import torch
 from safetensors.torch import save_file
@@ -12,6 +13,7 @@ from .._checkpoint.file_names import QUANTO_MAP
 from .._checkpoint.json_files import write_json
 from .._checkpoint.weight_files import Header
 from .._core.formats import PLAIN
+from .._errors import QRepackError
 from .._model.qmodules import QTYPE_NAMES, group_size_for
 from .._tensor.stored import ACTIVATION_SCALES, WeightSpec
 from .subject import Layer, Subject
@@ -77,6 +79,17 @@ def random_layer(name: str, layer: Layer) -> dict[str, Tensor]:
     tensors = dict(zip(WeightSpec(layer.qtype, None, None).keys(f"{name}.weight"), parts, strict=True))
     tensors |= {f"{name}.{end}": torch.ones((), dtype=layer.dtype) for end in ACTIVATION_SCALES}
     return tensors | ({f"{name}.bias": torch.randn(n, dtype=layer.dtype)} if layer.has_bias else {})
+
+
+def require_room(preset: str, scale: float, qtype: str, folder: str | Path) -> None:
+    """Raises if the folder's disk cannot hold the checkpoint, without listing the layers at that scale."""
+    layers, others = PRESETS[preset](1)
+    codes = sum(math.prod(layer.shape) for layer in layers.values()) * PLAIN[QTYPE_NAMES[qtype]].bits / 8
+    if (size := scale * (codes + sum(other.nbytes for other in others.values()))) > (free := disk_usage(folder).free):
+        raise QRepackError(
+            f"At scale {scale:g}, the {preset} checkpoint takes {size / 1e9:.3g} GB, and {folder} has "
+            f"{free / 1e9:.3g} GB free. Lower --scale (1 is the whole model), or name a --work-dir with room."
+        )
 
 
 def generate(preset: str, scale: float, qtype: str, folder: Path, shard_bytes: int = 2 * 10**9) -> Subject:

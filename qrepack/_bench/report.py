@@ -15,13 +15,13 @@ from .._errors import QRepackError
 from .measure import Result, Settings
 from .subject import Subject
 
-_ROW = "{:9}{:9}{:>10}{:>8}{:>6}{:>7}{:>11}  {}"
+_ROW = "{:10}{:14}{:>10}{:>8}{:>6}{:>7}{:>11}{:2} {}"
 _COLOURS = {"floor": "#9aa0a6", "quanto": "#e8710a", "qrepack": "#1a73e8"}
 _MEANINGS = {
     "load": "The floor reads the files and copies each tensor.",
     "move": "From the CPU to the device and back. The floor copies each tensor twice.",
     "save": "Flushed to the disk. The floor writes the same tensors.",
-    "offload": "Each layer is fetched, runs on one token and is dropped. The floor only copies each tensor once.",
+    "offload": "Each layer is fetched, runs on one token and is dropped. The floor only copies its tensors.",
 }
 
 
@@ -42,28 +42,38 @@ class Report:
     subject: Subject
     settings: Settings
     results: list[Result] = field(default_factory=list)
+    has_noisy_ratio: bool = False
 
     def heading(self) -> Iterator[str]:
         device, cache = self.settings.device, "warm" if self.settings.is_warm else "cold"
         yield f"\n{self.subject.name}: {self.subject.nbytes / 1e9:.2f} GB, {len(self.subject.layers)} quantized layers"
         yield f"{hardware(device)}, device {device}, torch {version('torch')}, {cache} page cache\n"
-        yield _ROW.format("step", "", "median", "spread", "runs", "GB/s", "vs floor", "peak memory")
+        yield _ROW.format("step", "", "median", "spread", "runs", "GB/s", "vs floor", "", "peak memory")
 
     def add(self, results: dict[str, Result]) -> Iterator[str]:
         """Records one step's results, and yields their rows of the table."""
         self.results += results.values()
         for name, result in results.items():
-            failure = result.failure and [result.failure.partition(":")[0], *[""] * 5]
-            cells = failure or self._cells(result, results["floor"])
-            yield _ROW.format(result.step if name == "floor" else "", name, *cells).rstrip()
+            yield self._row(result.step if name == "floor" else "", name, result, results["floor"])
+            if seconds := result.seconds_less_matmuls:
+                yield self._row("", " less matmuls", result._replace(seconds=seconds, peak_bytes={}), results["floor"])
 
-    def _cells(self, result: Result, floor: Result) -> list[str]:
-        runs, rate = len(result.seconds), self.subject.nbytes / result.median / 1e9
-        peaks = (f"{size / 1e9:.2f} GB" + (" GPU" if at == "device" else "") for at, size in result.peak_bytes.items())
-        spread, ratio = f"{result.spread:.0%}" if runs > 1 else "", result.median / floor.median
-        return [duration(result.median), spread, str(runs), f"{rate:.2f}", f"{ratio:.2f}x", " + ".join(peaks)]
+    def _row(self, step: str, name: str, result: Result, floor: Result) -> str:
+        mark = "?" if floor.is_noisy or (not result.failure and result.is_noisy) else ""
+        if result.failure:
+            at_least = f">{self.settings.time_limit / floor.median:.0f}x" if result.failure.startswith("over") else ""
+            cells = [result.failure.partition(":")[0], "", "", "", at_least, at_least and mark, ""]
+        else:
+            runs, ratio = len(result.seconds), f"{result.median / floor.median:.2f}x"
+            peaks = (f"{size / 1e9:.2f} GB{' GPU' * (at == 'device')}" for at, size in result.peak_bytes.items())
+            spread, rate = f"{result.spread:.0%}" if runs > 1 else "", self.subject.nbytes / result.median / 1e9
+            cells = [duration(result.median), spread, str(runs), f"{rate:.2f}", ratio, mark, " + ".join(peaks)]
+        self.has_noisy_ratio |= "?" in cells
+        return _ROW.format(step, name, *cells).rstrip()
 
     def footnotes(self) -> Iterator[str]:
+        if self.has_noisy_ratio:
+            yield "? The runs behind this ratio differ too much to trust it. Close other programs, or raise --repeats."
         for result in self.results:
             if phases := sorted(result.phases.items(), key=lambda item: -item[1]):
                 yield f"{result.contender}'s load: {', '.join(f'{phase} {share:.0%}' for phase, share in phases)}."
@@ -85,7 +95,8 @@ class Report:
         def summary(result: Result) -> dict[str, object]:
             if result.failure:
                 return {"step": result.step, "contender": result.contender, "failure": result.failure}
-            return result._asdict() | {"gb_per_s": self.subject.nbytes / result.median / 1e9}
+            figures = {"median": result.median, "spread": result.spread, "is_noisy": result.is_noisy}
+            return result._asdict() | figures | {"gb_per_s": self.subject.nbytes / result.median / 1e9}
 
         return {
             "subject": self.subject.name,
@@ -108,7 +119,7 @@ class Report:
         for axes, (step, results) in zip(figure.subplots(len(steps), squeeze=False)[:, 0], steps.items(), strict=True):
             for result in results:
                 name, failure = result.contender, (result.failure or "").partition(":")[0]
-                length = self.settings.time_limit if failure.startswith("over") else result.median
+                length = self.settings.time_limit * failure.startswith("over") if failure else result.median
                 bars = axes.barh(name, length, color=_COLOURS[name], hatch="//" if failure else "", edgecolor="white")
                 axes.bar_label(bars, [failure or duration(length)], padding=4)
             axes.set(xticks=[], xmargin=0.15, ylim=(len(results) - 0.5, -0.5))

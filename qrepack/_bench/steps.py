@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from optimum import quanto
@@ -18,14 +19,19 @@ from .._core.devices import CPU
 from .._integrations.optimizations import disable_optimizations
 from .._model.move import to_device
 from .._offload.offload import offload, smallest_budget
+from .._tensor.stored import tensor_key
 from .stock import leave_and_enter_layouts, make_stock
 from .subject import Subject
+from .timing import seconds_of
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True)
+class Task:
     subject: Subject
     device: torch.device
     folder: Path  # An empty folder, for whatever the step writes.
+    step: str = ""
+    phases: dict[str, float] = field(default_factory=dict)  # Seconds that a step knows to be part of its time.
 
 
 # What is checked is a model, its tensors, or the folder that it is saved to.
@@ -60,7 +66,7 @@ def _copied(task: Task, device: torch.device) -> dict[str, Tensor]:
 
 
 def _loaded(task: Task, device: torch.device) -> nn.Module:
-    run, model = load_qrepack(task._replace(device=device))
+    run, model = load_qrepack(replace(task, device=device))
     run()
     return model
 
@@ -125,13 +131,16 @@ def save_qrepack(task: Task) -> Prepared:
 def offload_floor(task: Task) -> Prepared:
     state = {key: t.pin_memory() if task.device.type == "cuda" else t for key, t in _copied(task, CPU).items()}
     buffer = torch.zeros(max(tensor.nbytes for tensor in state.values()), dtype=torch.uint8, device=task.device)
-    places = [(buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape), tensor) for tensor in state.values()]
+    used = [tensor for key, tensor in state.items() if tensor_key(key).rpartition(".")[0] in task.subject.layers]
+    places = [(buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape), tensor) for tensor in used]
     return lambda: [place.copy_(tensor, non_blocking=True) for place, tensor in places], state
 
 
 def offload_qrepack(task: Task) -> Prepared:
     model = _loaded(task, CPU)
     model.forward = partial(_use_every_layer, model, task.device)
+    if task.device == CPU:  # Elsewhere, the matmuls overlap the copies.
+        task.phases["matmuls"] = [seconds_of(model) for _ in range(2)][-1]  # As below, the second run is timed.
     offload(model, task.device, max_memory=2 * smallest_budget(model, task.device))
     model()  # The first run shows the order.
     return model, model

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from collections.abc import Collection
+from subprocess import SubprocessError
 from typing import Any
 
 import torch
@@ -18,8 +20,10 @@ from .._tensor.tensor import stock_class
 LOAD_PHASES = [(PackedTensor, "unpack", "unpacking"), (TinyGemmPackedTensor, "pack", "packing")]
 
 
-def compile_unpacking(device: torch.device) -> None:
-    """quanto compiles its kernels on first use, which is no part of a load's time."""
+def compile_unpacking(device: torch.device, qtypes: Collection[str] = ("qint4",)) -> None:
+    """Has quanto compile the kernels that it needs for these qtypes. That is no part of a step's time."""
+    if device.type == "cpu" and not {"qint2", "qint4"} & {*qtypes}:
+        return
     if shutil.which("ninja") is None:  # It is installed with quanto, but not on the PATH of an inactive environment.
         import ninja
 
@@ -27,10 +31,10 @@ def compile_unpacking(device: torch.device) -> None:
     try:
         for place in {torch.device("cpu"), device}:
             torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8, device=place), 4)
-    except (ImportError, OSError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError, SubprocessError) as error:
         raise QRepackError(
-            f"quanto could not compile its kernels, so there is nothing to compare with: {error!s:.200}. "
-            "Install a C++ compiler, and nvcc for a GPU. qrepack itself needs none."
+            f"quanto has no rows, because it could not compile its kernels: {' '.join(str(error).split()):.200}\n"
+            "To compare with it, install a C++ compiler, and nvcc for a GPU. qrepack itself needs none."
         ) from error
 
 

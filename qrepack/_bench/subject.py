@@ -38,6 +38,9 @@ class Subject:
     def quantization_map(self) -> dict[str, dict[str, str]]:
         return {name: {"weights": layer.qtype, "activations": "none"} for name, layer in self.layers.items()}
 
+    def qtypes(self) -> set[str]:
+        return {layer.qtype for layer in self.layers.values()}
+
     def skeleton(self) -> nn.Module:
         return stand_in(self.layers, self.tensors)
 

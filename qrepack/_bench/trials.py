@@ -55,16 +55,16 @@ def _measure(step: Step, contender: str, task: Task, check: bool, time_limit: fl
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115  No bar of a load may cross the benchmark's own.
     try:
         if contender == "quanto":
-            compile_unpacking(task.device)
+            compile_unpacking(task.device, task.subject.qtypes())
         if task.device != CPU:
             describe(task.device)  # Starts the device, for everyone.
         timed, result = step(task)
         gc.collect()
         (watchdog := threading.Timer(time_limit or threading.TIMEOUT_MAX, os._exit, [_OUT_OF_TIME])).start()
-        with peak_memory(task.device) as peak, phases_of(contender) as phases:
+        with peak_memory(task.device) as peak, phases_of(contender if task.step == "load" else None) as phases:
             seconds = seconds_of(timed, task.device)
         watchdog.cancel()
-        trial = Trial(seconds, None, peak, dict(phases))
+        trial = Trial(seconds, None, peak, task.phases | phases)
         if check:
             result = read_files(sorted(result.glob("*.safetensors"))) if isinstance(result, Path) else result
             trial.checksums = checksums_of(result)

@@ -2,6 +2,7 @@
 
 import tempfile
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .._bench import demo, presets
@@ -9,13 +10,14 @@ from .._bench.measure import Settings, measure
 from .._bench.report import Report, new_figure
 from .._bench.steps import STEPS
 from .._bench.stock import compile_unpacking
-from .._bench.subject import Subject, from_checkpoint
+from .._bench.subject import from_checkpoint
 from .._checkpoint.json_files import write_json
 from .._checkpoint.location import locate
 from .._core.devices import resolve_device
 from .._errors import QRepackError
 
 _DEFAULT_SCALE, _FALLBACK_SCALE = 0.1, 0.01
+_TIME_LIMIT, _TIME_LIMIT_OF_THE_DEMO = 30, 5
 
 
 def bench(options: Namespace) -> int:
@@ -24,33 +26,44 @@ def bench(options: Namespace) -> int:
         if path.is_dir() or not path.parent.is_dir():
             raise QRepackError(f"Cannot write {path}. Name a file in a folder that exists.")
     figure = options.plot and new_figure(options.plot)
-    location = options.source and locate(options.source, options.subfolder, options.variant, options.revision)
-    subject = location and from_checkpoint(location, options.quantization_map)
-    print("Warming up quanto (its first run compiles for a minute or more) ...", flush=True)
-    compile_unpacking(device)
+    time_limit = options.time_limit or (_TIME_LIMIT if options.source or options.preset else _TIME_LIMIT_OF_THE_DEMO)
     try:
         with tempfile.TemporaryDirectory(prefix="qrepack-bench-", dir=options.work_dir) as folder:
-            settings = Settings(device, options.repeats, options.time_limit, options.cache == "warm", Path(folder))
-            report = Report(subject or _made_up(options, Path(folder)), settings)
-            print(*report.heading(), sep="\n", flush=True)
-            for step in (step for step in STEPS if step in (options.only or STEPS)):
-                print(*report.add(measure(report.subject, step, STEPS[step], settings)), sep="\n", flush=True)
-        print("", *report.footnotes(), sep="\n")
-        if options.json:
-            write_json(options.json, report.as_json())
-        if options.plot:
-            report.plot(figure, options.plot)
+            settings = Settings(device, options.repeats, time_limit, options.cache == "warm", Path(folder))
+            report = _print_table(options, settings)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise QRepackError(
             f"{error}. The benchmark writes a copy of the checkpoint: name a --work-dir with room."
         ) from error
+    print("", *report.footnotes(), sep="\n")
+    if options.json:
+        write_json(options.json, report.as_json())
+    if options.plot:
+        report.plot(figure, options.plot)
     return 0
 
 
-def _made_up(options: Namespace, folder: Path) -> Subject:
-    qtype = options.qtype or "qint4"
-    if options.preset is None and (subject := demo.prepare(demo.HUB_MODEL, qtype, folder)):
-        return subject
-    print("Generating a checkpoint ...", flush=True)
-    scale = options.scale or (_DEFAULT_SCALE if options.preset else _FALLBACK_SCALE)
-    return presets.generate(options.preset or "flux", scale, qtype, folder)
+def _print_table(options: Namespace, settings: Settings) -> Report:
+    location = options.source and locate(options.source, options.subfolder, options.variant, options.revision)
+    subject = location and from_checkpoint(location, options.quantization_map)
+    qtype, scale = options.qtype or "qint4", options.scale or (_DEFAULT_SCALE if options.preset else _FALLBACK_SCALE)
+    if options.preset:
+        presets.require_room(options.preset, scale, qtype, settings.folder.parent)
+    print("Warming up quanto (its first run compiles for a minute or more) ...", flush=True)
+    with ThreadPoolExecutor(1) as pool:  # It compiles while the checkpoint is made, and before anything is timed.
+        compiling = pool.submit(compile_unpacking, settings.device, subject.qtypes() if subject else [qtype])
+        if not (subject or options.preset):
+            subject = demo.prepare(demo.HUB_MODEL, qtype, settings.folder, lambda: not compiling.exception())
+        if not subject:
+            print("Generating a checkpoint ...", flush=True)
+            subject = presets.generate(options.preset or "flux", scale, qtype, settings.folder)
+    if trouble := compiling.exception():
+        print(trouble)
+    report = Report(subject, settings)
+    print(*report.heading(), sep="\n", flush=True)
+    for step in (step for step in STEPS if step in (options.only or STEPS)):
+        contenders = {name: run for name, run in STEPS[step].items() if not (trouble and name == "quanto")}
+        print(*report.add(measure(subject, step, contenders, settings)), sep="\n", flush=True)
+    return report

@@ -48,9 +48,8 @@ def _add_bench_options(command: argparse.ArgumentParser) -> None:
     add(
         "--time-limit",
         type=_positive(float),
-        default=30,
         metavar="SECONDS",
-        help="for a step of quanto's (default: 30)",
+        help="for a step of quanto's (default: 30, and 5 for the default model)",
     )
     add("--work-dir", metavar="FOLDER", help="where to write checkpoints (default: the temporary folder)")
     add("--json", type=Path, metavar="FILE", help="write the results there too")
@@ -90,7 +89,7 @@ def _say(message: object, *_: object, **__: object) -> None:
     print("qrepack:", *str(message).split(), file=sys.stderr)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parse_and_run(arguments: Sequence[str] | None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     if options.command is None:
@@ -98,15 +97,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if options.command == "bench" and ((options.scale and not options.preset) or (options.qtype and options.source)):
         parser.error("bench takes --scale only with --preset, and --qtype only without SOURCE")
+    with warnings.catch_warnings():
+        warnings.showwarning = _say
+        return _run(options)
+
+
+def _flush() -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _say
-            return _run(options)
-    except qrepack.QRepackError as error:
+        print(end="", flush=True)
+    except OSError as error:
+        sys.stdout = None  # Otherwise Python tries again as it exits, and complains at length.
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise qrepack.QRepackError(f"Cannot write the output: {error}.") from error
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _parse_and_run(arguments)
+        finally:
+            _flush()
+    except BrokenPipeError:  # As after `| head`.
+        return 1
+    except (qrepack.QRepackError, OSError) as error:
         _say(error)
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As after `| head`.
-        sys.stdout = None
-        return 1

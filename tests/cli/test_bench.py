@@ -1,5 +1,8 @@
 import json
+import subprocess
+import sys
 import time
+from contextlib import redirect_stdout, suppress
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from torch import nn
 
 import qrepack
 from qrepack._bench import demo, presets, steps
-from qrepack._bench.measure import Settings, measure
+from qrepack._bench.measure import Result, Settings, measure
 from qrepack._bench.report import Report
 from qrepack._bench.subject import from_checkpoint
 from qrepack._checkpoint.location import locate
@@ -34,6 +37,11 @@ def test_a_users_checkpoint(tmp_path, capsys):
     assert [len(result["seconds"]) for result in report["results"]] == [2] * 12
     assert sum(report["results"][2]["phases"].values()) == pytest.approx(1)
     assert all(text in printed for text in ("bit-identical", "size of 2 layers", "qrepack's load: ", "cold"))
+    offload = report["results"][-1]
+    assert all(
+        0 < rest < whole for rest, whole in zip(offload["seconds_less_matmuls"], offload["seconds"], strict=True)
+    )
+    assert printed.count("less matmuls") == 1
     assert "<svg" in (tmp_path / "r.svg").read_text()
     assert sorted(path.name for path in folder.iterdir()) == ["model.safetensors", "quanto_qmap.json"]
 
@@ -63,6 +71,70 @@ def test_offline_it_says_so_and_uses_a_generated_model(small, monkeypatch, capsy
     monkeypatch.setattr(demo, "HUB_MODEL", "no-such/model")
     assert main(["bench", "--only", "load", "--repeats", "1"]) == 0
     assert "generated model in place of no-such/model: the hub is offline" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("qtype", "contenders"), [("qint4", ["floor", "qrepack"]), ("qint8", ["floor", "quanto", "qrepack"])]
+)
+def test_without_a_compiler_it_times_what_needs_none(small, monkeypatch, capsys, tmp_path, qtype, contenders):
+    def fail(*arguments):
+        raise RuntimeError("Error building extension 'quanto_cpp'")
+
+    monkeypatch.setattr(torch.ops.quanto, "unpack", fail)
+    options = ["--preset", "flux", "--qtype", qtype, "--only", "load", "--repeats", "1"]
+    assert main(["bench", *options, "--json", str(tmp_path / "r.json")]) == 0
+    results = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert [result["contender"] for result in results if not result["failure"]] == contenders
+    assert ("install a C++ compiler" in capsys.readouterr().out) == ("quanto" not in contenders)
+
+
+def test_a_steps_rows_are_printed_before_the_next_step_starts(small, monkeypatch, capsys):
+    def interrupt_the_second(subject, step, *arguments):
+        if step != "load":
+            raise KeyboardInterrupt
+        return measure(subject, step, *arguments)
+
+    monkeypatch.setattr("qrepack._cli.bench.measure", interrupt_the_second)
+    assert main(["bench", "--preset", "flux", "--repeats", "1"]) == 130
+    assert capsys.readouterr().out.splitlines()[-1].split()[0] == "qrepack"
+
+
+@pytest.mark.parametrize(
+    ("floor", "ours", "marked"),
+    [
+        ([1, 1.1, 1.2], [2, 2.1, 2.2], []),
+        ([1, 1.1, 1.2], [2, 2.1, 9], ["qrepack"]),
+        ([1, 1.1, 9], [2, 2.1, 2.2], ["floor", "qrepack"]),
+        ([1, 1, 1.1, 1.1, 1.1, 1.2, 9], [2], []),
+    ],
+)
+def test_noisy_ratios_are_marked(small, tmp_path, floor, ours, marked):
+    report, samples = (
+        Report(small(), Settings(torch.device("cpu"), 3, 30, True, tmp_path)),
+        {"floor": floor, "qrepack": ours},
+    )
+    rows = report.add(
+        {name: Result("load", name, None, seconds, [], {}, {}, None) for name, seconds in samples.items()}
+    )
+    assert [name for name, row in zip(samples, rows, strict=True) if row.endswith("x?")] == marked
+    assert any("too much to trust" in line for line in report.footnotes()) == bool(marked)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+@pytest.mark.parametrize("options", [[], ["--json"]])
+@pytest.mark.parametrize("buffering", [1, -1])
+def test_a_full_disk_under_the_output_is_one_line(small, capsys, options, buffering):
+    with suppress(OSError), open("/dev/full", "w", buffering) as full, redirect_stdout(full):
+        status = main(["inspect", str(small().entry), *options])
+    assert status == 1
+    assert capsys.readouterr().err == "qrepack: Cannot write the output: [Errno 28] No space left on device.\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+def test_python_adds_no_complaint_as_it_exits():
+    with open("/dev/full", "w") as full:
+        run = subprocess.run([sys.executable, "-E", "-m", "qrepack", "--version"], stdout=full, stderr=subprocess.PIPE)
+    assert (run.returncode, run.stderr.count(b"\n")) == (1, 1)
 
 
 def test_a_real_model(capsys, tmp_path):
@@ -104,6 +176,8 @@ def test_peers_that_fail_are_reported_and_a_wrong_result_is_an_error(small, tmp_
         (["--plot", "chart.doc"], ".png"),
         (["--json", "absent/r.json"], "folder that exists"),
         (["--device", "gpu"], "'gpu'"),
+        (["--preset", "flux", "--scale", "1e9"], "Lower --scale"),
+        (["--preset", "t5-xxl", "--scale", "1e308"], "Lower --scale"),
     ],
 )
 def test_bad_options_fail_before_the_wait(capsys, arguments, message):
