@@ -15,10 +15,10 @@ from packaging.version import Version
 
 from ._errors import QRepackError
 
-__all__ = ["accelerate", "diffusers", "peft", "transformers"]
+__all__ = ["accelerate", "diffusers", "fsdp", "mmgp", "peft", "transformers"]
 
 if TYPE_CHECKING:
-    from ._integrations import accelerate, diffusers, peft, transformers
+    from ._integrations import accelerate, diffusers, fsdp, mmgp, peft, transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
@@ -33,6 +33,7 @@ _ADAPTERS = {
     "accelerate.hooks": "accelerate:adapt_hooks",
     "diffusers.hooks.group_offloading": "diffusers:adapt_group_offloading",
     "diffusers.loaders.lora_pipeline": "diffusers:adapt_lora_loader",
+    "torch.distributed.fsdp._fully_shard._fsdp_param": "fsdp:adapt_parameters",
 }
 
 

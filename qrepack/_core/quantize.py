@@ -32,7 +32,7 @@ def quantized(
         if zero_points:
             shift = _divided(shift, scale).round_().clamp_(0, top).to(torch.uint8)
         codes = _divided(rows, scale).round_() + shift if zero_points else _divided(rows + shift, scale).round_()
-        data = _packed(codes.clamp_(0, top).to(torch.uint8), format.bits)
+        data = packed(codes.clamp_(0, top).to(torch.uint8), format.bits)
     return Weight(data, scale, shift, values.shape, group_size, format, values.stride(), activations)
 
 
@@ -41,7 +41,7 @@ def _divided(values: Tensor, scale: Tensor) -> Tensor:
     return values / scale.masked_fill(scale == 0, 1)
 
 
-def _packed(codes: Tensor, bits: int) -> Tensor:
+def packed(codes: Tensor, bits: int) -> Tensor:
     height = (len(codes) * bits + 7) // 8
     data = codes[:height].clone()
     for position, part in enumerate(codes.split(height)[1:], start=1):
@@ -59,7 +59,7 @@ def with_values(weight: Weight, values: Tensor, before: Tensor | None) -> Weight
     if not kept.any() or (old := weight.repack("plain")).scale.shape != kept.shape:
         return new
     bits = weight.format.bits
-    mask = _packed(kept.to(torch.uint8) * (2**bits - 1), bits)
+    mask = packed(kept.to(torch.uint8) * (2**bits - 1), bits)
     data = (old.data.view(torch.uint8) & mask | new.data.view(torch.uint8) & ~mask).view(new.data.dtype)
     return new.with_tensors(
         [data, *(torch.where(kept, *pair) for pair in zip(old.tensors()[1:], new.tensors()[1:], strict=True))]

@@ -30,6 +30,7 @@ from .._tensor.cell import cell_of, why_unreadable
 from .._tensor.linear import traced_linear
 from .._tensor.tensor import FUNCTIONS, Dequantize, Repackable, adopt, moved, same_weight
 from .._tensor.views import run_on_values
+from .fsdp import refuse_sharded
 from .overrides import Layer, Override, lock
 from .peft import warn_of_quantized_adapters
 
@@ -147,6 +148,15 @@ def _equal(original: _Function) -> _Function:
     return equal
 
 
+def _from_module(original: _Function) -> Any:
+    @wraps(original)
+    def from_module(cls: type, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        refuse_sharded(module, "Quantize")
+        return original(cls, module, *args, **kwargs)
+
+    return classmethod(from_module)
+
+
 def _pose_as_module(original: _Function) -> _Function:
     def __getattribute__(self: Any, name: str) -> Any:
         wrapped = original(self, "__dict__").get("_wrapped") if name in ("__class__", "forward") else None
@@ -179,6 +189,7 @@ def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, devic
 
 
 def patched_freeze(model: Any) -> None:
+    refuse_sharded(model, "Freeze")
     warn_of_quantized_adapters(model)
     _stock_freeze(model)
 
@@ -220,6 +231,7 @@ _OVERRIDES = [
     *(Override(cls, name, "self", _if_readable(Repackable.weight_qbits_tensor)) for cls, name in _TO_PLAIN.items()),
     *(Override(cls, "__repr__", "self", _if_readable(Repackable.__repr__)) for cls in CREATE_PARAMETERS),
     Override(QTensor, "equal", "self other", _equal),
+    Override(QModuleMixin, "from_module", "module weights activations optimizer", _from_module),
     Override(QModuleMixin, "freeze", "self", lambda original: freeze),
     Override(QModuleMixin, "_load_from_state_dict", _LOAD_PARAMETERS, lambda original: load_from_state_dict),
     Override(ActivationQBytesTensor, "__torch_dispatch__", "op types args kwargs", _dispatch_activation),

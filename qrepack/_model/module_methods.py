@@ -9,6 +9,7 @@ import torch
 from optimum.quanto.nn import QModuleMixin
 from torch import Tensor, nn
 
+from .. import _libraries
 from .._core.torch_private import inference
 from .._core.weight import Weight
 from .._errors import CheckpointError, warn
@@ -20,6 +21,7 @@ from .qmodules import OWN_METHODS, is_qmodule, weight_spec
 
 def freeze(module: Any) -> None:
     """Freeze as quanto does, but keep `requires_grad`, and leave a frozen weight and its ties alone."""
+    _libraries.fsdp.refuse_sharded(module, "Freeze")
     if not module.frozen and (weight := module.qweight) is not None:
         module.weight = nn.Parameter(weight, module.weight.requires_grad)
 
@@ -78,6 +80,7 @@ def _load_weight(
         if old.is_meta and not assign:
             warn(f"{key} is on the meta device, perhaps offloaded, so loading into it does nothing. Pass assign=True.")
     if key not in state_dict:
+        _libraries.fsdp.refuse_sharded(module, "Load")
         parts = {name: state_dict.pop(name) for name in keys if name in state_dict}
         if len(parts) < len(keys):
             missing_keys += [name for name in keys if name not in parts]

@@ -7,20 +7,22 @@ from typing import Any, NamedTuple
 
 import torch
 from optimum.quanto import AbsmaxOptimizer, MaxOptimizer, qtypes
-from optimum.quanto.nn import QConv2d, QLayerNorm, QLinear, QModuleMixin, quantize_module
+from optimum.quanto.nn import QConv2d, QLayerNorm, QLinear, QModuleMixin
 from optimum.quanto.nn.qmodule import _QMODULE_TABLE
 from torch import nn
 
+from .. import _libraries
 from .._core.devices import CPU
 from .._tensor.stored import WeightSpec
+from .embeddings import quantized_embedding_class
 
 QTYPE_NAMES = {alias: qtype.name for alias, qtype in qtypes.items()}
 ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
 
 _QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks"
 OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
-_COUNTERPARTS = {nn.Linear: QLinear, nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm}
-_COUNTERPARTS |= {counterpart: counterpart for counterpart in _COUNTERPARTS.values()}
+_QUANTOS_OWN = {nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm, nn.Linear: QLinear}
+_COUNTERPARTS = _QUANTOS_OWN | {counterpart: counterpart for counterpart in _QUANTOS_OWN.values()}
 
 
 class Quantization(NamedTuple):
@@ -53,12 +55,22 @@ def quantization_of(module: Any) -> Quantization:
     return Quantization(*(qtype and qtype.name for qtype in (weights, module.activation_qtype)))
 
 
+def counterpart_of(module: nn.Module) -> Any:
+    """Return the quantized class that is registered with quanto for a module, as if mmgp had not been imported."""
+    for cls, registered in _QMODULE_TABLE.items():
+        if isinstance(module, cls):
+            counterpart = _QUANTOS_OWN.get(cls) if _libraries.mmgp.is_its_class(registered) else registered
+            if counterpart is not None:
+                return counterpart
+    return None
+
+
 def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.Module | None:
-    """Return the quantized module, which still holds the float weight, or None if quanto has no counterpart.
+    """Return the quantized module, which still holds the float weight, or None if there is no counterpart.
 
     torch's own classes hand their state over. That keeps their hooks, and is many times faster than quanto's way.
     """
-    counterpart = next((qcls for cls, qcls in _QMODULE_TABLE.items() if isinstance(module, cls)), None)
+    counterpart = counterpart_of(module)
     if counterpart is QLayerNorm and quantization.activations is None:
         return module
     # A `forward` that accelerate or torch.compile put on the instance would go on calling the float class's.
@@ -66,7 +78,11 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
     if counterpart is not None and counterpart is _COUNTERPARTS.get(type(module)) and not is_wrapped:
         qmodule = module if is_qmodule(module) else _successor(module, _COUNTERPARTS[type(module)])
         _configure(qmodule, quantization)
-    elif (qmodule := quantize_module(module, *quantization)) is None:
+    elif counterpart is None and isinstance(module, nn.Embedding):
+        cls: type = type(module)
+        qmodule = module if is_qmodule(module) else _successor(module, quantized_embedding_class(cls))
+        _configure(qmodule, quantization)
+    elif counterpart is None or (qmodule := counterpart.from_module(module, **quantization._asdict())) is None:
         return None
     vars(qmodule)["name"] = name
     return qmodule
@@ -78,9 +94,10 @@ def set_weight_qtype(module: Any, qtype: str) -> None:
 
 
 def to_float_module(module: Any) -> nn.Module:
-    """Return an instance of torch's own class for a module whose weight has been replaced by floats."""
+    """Return an instance of the float class for a module whose weight has been replaced by floats."""
     del module.input_scale, module.output_scale
-    successor = _successor(module, next(cls for cls, qcls in _QMODULE_TABLE.items() if isinstance(module, qcls)))
+    bases = (cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, QModuleMixin))
+    successor = _successor(module, next(bases))
     for name in (*_QUANTIZATION_ATTRIBUTES.split(), *OWN_METHODS):
         vars(successor).pop(name, None)
     if "_old_forward" in vars(module):  # accelerate's hook calls this.

@@ -13,7 +13,7 @@ from torch import nn
 from .. import _libraries
 from .._core.devices import DeviceLike
 from .._core.torch_private import inference
-from .._errors import warn
+from .._errors import CheckpointError, warn
 from .buffers import place_unsaved_tensors
 from .complaints import complain_of_missing, complain_of_unmatched, refuse_offloaded, some, warn_of_quantized_donors
 from .filling import Filler
@@ -88,6 +88,7 @@ def fill_model(
     strict: bool,
     started: float,
 ) -> LoadReport:
+    _libraries.fsdp.refuse_sharded(model, "Load", CheckpointError)
     if overrides_load_state_dict(model):
         warn(
             f"{type(model).__name__} overrides load_state_dict, which qrepack does not call. If it changes the keys "

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import _libraries
 from .._core.devices import CPU
 from .._core.weight import on_host
+from .._errors import CheckpointError
 from .._tensor.cell import read, why_unreadable
 from .._tensor.stored import part_keys
 from .._tensor.views import values_of
@@ -55,6 +56,7 @@ def state_of(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     The modules' saving code and hooks run. A replacement of `state_dict` itself does not, since trainers put floats
     there, and the checkpoint would not match its quantization map.
     """
+    _libraries.fsdp.refuse_sharded(model, "Save", CheckpointError)
     state: Any = OrderedDict()
     state._metadata = metadata = OrderedDict[str, Any]()
     state = _collect(model, "", state, {}, is_hooked=False)

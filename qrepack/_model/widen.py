@@ -27,7 +27,9 @@ def widen(model: nn.Module, to: Literal["qint8", "float"]) -> list[str]:
     """
     if to not in _TARGETS:
         raise QRepackError(f"widen cannot convert to {to!r}. Pass one of {list(_TARGETS)}.")
-    modules: dict[str, Any] = dict(module_inside(model, "widen takes a torch.nn.Module").named_modules())
+    model = module_inside(model, "widen takes a torch.nn.Module")
+    _libraries.fsdp.refuse_sharded(model, "Widen")
+    modules: dict[str, Any] = dict(model.named_modules())
     adapted = {
         id(module._modules[part]) for module in modules.values() if (part := _libraries.peft.adapted_part(module))
     }
@@ -44,6 +46,8 @@ def widen(model: nn.Module, to: Literal["qint8", "float"]) -> list[str]:
             raise QRepackError(
                 f"{name} quantizes its activations, which quanto does only with quantized weights. Use 'qint8'."
             )
+        if to == "float" and _libraries.mmgp.scales_its_output(module):
+            raise QRepackError(f"{name} would lose its scale, which mmgp's class applies. Load the model with qrepack.")
     if to == "float" and "" in chosen:
         raise QRepackError("A layer cannot replace itself. Pass the module that holds it.")
     replacements = {}

@@ -19,8 +19,9 @@ from .._core import torch_private
 from .._core.choice import why_not_run
 from .._core.devices import CPU, describe
 from .._core.formats import Format
+from .._core.rows import has_own_scales_per_row, rows_of
 from .._core.torch_private import Operator, inference, without_torch_function
-from .._core.weight import TENSOR_FIELDS, RemoteTensor, Weight
+from .._core.weight import TENSOR_FIELDS, RemoteTensor, Weight, on_host
 from .._errors import LayoutError
 from .._libraries import adapt_libraries
 from .attributes import ATTRIBUTES, build_stock
@@ -330,6 +331,27 @@ def _transpose(tensor: Repackable) -> Any:
     return Transposed.of(tensor._cell, tensor.is_inference()) if stays_quantized else NotImplemented
 
 
+def _as_strided(tensor: Repackable, size: list[int], stride: list[int], offset: int | None = None) -> Any:
+    """Keep a weight quantized under the view that changes nothing, which FSDP2 takes of what it has gathered."""
+    is_whole = (tuple(size), tuple(stride)) == (tensor.shape, tensor.stride()) and not offset
+    return _alias(tensor) if is_whole else NotImplemented
+
+
+def _embedding(table: Tensor, indices: Tensor, *_: object) -> Any:
+    """Dequantize only the rows that are looked up. Those of an offloaded table are all that is uploaded."""
+    if not cell_of(table) or table.ndim != 2 or not has_own_scales_per_row(weight := read(table)):
+        return NotImplemented
+    is_unusual = indices.dtype not in (torch.int32, torch.int64) or indices.device != weight.device
+    # Which blocks of a packed layout hold the rows depends on the values of the indices.
+    if is_unusual or (weight.layout != "plain" and (indices.is_meta or torch_private.is_traced(indices))):
+        return NotImplemented
+    if indices.numel() == 0:
+        return torch.empty(*indices.shape, weight.shape[1], dtype=weight.dtype, device=weight.device)
+    stored = weight.with_tensors(map(on_host, weight.tensors()))
+    rows = rows_of(stored, indices.flatten().to(stored.device, torch.int64))
+    return rows.converted(rows.format, weight.device).dequantize().view(*indices.shape, -1)
+
+
 def take_apart(input: Tensor, weight: Tensor, backward: bool) -> Any:
     """Turn `qrepack::matmul` into an operator on plain tensors. See Note [Compiled linear]."""
     if why_unreadable(weight):
@@ -352,6 +374,8 @@ OPERATORS: dict[object, Callable[..., object]] = {
     aten.alias.default: _alias,
     aten.copy_.default: _copy,
     aten.t.default: _transpose,
+    aten.as_strided.default: _as_strided,
+    aten.embedding.default: _embedding,
 }
 
 
