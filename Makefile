@@ -10,7 +10,7 @@ FORMATTED_SOURCES := $(NATIVE_SOURCES) $(wildcard tests/native/*)
 NATIVE_TESTS := -GNinja -DQREPACK_NATIVE_TESTS=ON --log-level=WARNING
 ARM_CXX := aarch64-linux-gnu-g++
 MINGW_CXX := x86_64-w64-mingw32-g++-posix
-PTXAS_TARGETS ?= 80 86 90
+PTXAS_TARGETS ?= 75 86 90
 # A check that lacks its tool is skipped aloud, and fails in CI.
 missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 
@@ -71,7 +71,7 @@ ifeq ($(shell command -v nvcc),)
 else
 	mkdir -p build
 	nvcc -std=c++17 -fmad=false -Icsrc -Werror all-warnings -Xptxas -warn-spills,-warn-lmem-usage,-Werror --threads 0 \
-		$(foreach sm,$(PTXAS_TARGETS),-gencode arch=compute_$(sm),code=sm_$(sm)) -c csrc/cuda/runtime.cu -o build/runtime.o
+		$(foreach sm,$(PTXAS_TARGETS),-gencode arch=compute_$(sm),code=sm_$(sm)) -fatbin csrc/cuda/kernels.cu -o build/ptxas.fatbin
 endif
 
 test-quanto: $(VENV)/quanto-compiled
@@ -96,7 +96,7 @@ $(VENV)/quanto-compiled: $(VENV)/installed
 	$(BIN)/python -c "import torch, optimum.quanto; torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8), 4)"
 	touch $@
 
-$(VENV)/installed: pyproject.toml setup.py CMakeLists.txt cmake/cuda.cmake $(NATIVE_SOURCES)
+$(VENV)/installed: pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/*) $(NATIVE_SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'

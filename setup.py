@@ -27,7 +27,7 @@ def generator_arguments() -> list[str]:
 
 
 def find_nvcc() -> str | None:
-    """Prefers an nvcc of torch's CUDA major version: a newer runtime may need a newer driver than torch does."""
+    """Prefers an nvcc of torch's CUDA major version: a newer one's code needs a newer driver than torch does."""
     homes = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
     # Under build isolation there is no torch to ask.
     probe = subprocess.run(
@@ -45,7 +45,6 @@ class CMakeBuild(build_ext):
         if cmake is None:
             raise RuntimeError("Building qrepack needs CMake 3.18 or newer: run `pip install cmake ninja`.")
         destination = Path(self.get_ext_fullpath(extension.name)).resolve()
-        # Through the environment, so that CMake tries the compiler out and can go on without it.
         if "CUDACXX" not in os.environ and (nvcc := find_nvcc()):
             os.environ["CUDACXX"] = nvcc
         # A kept CMake cache would point at the tools of an isolated build environment that pip has since deleted.

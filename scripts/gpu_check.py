@@ -74,7 +74,7 @@ def run_steps(check: Check) -> None:
     if is_built:
         check.run("kernel tests", [*PYTEST, "tests/gpu/test_kernels.py"])
         for tool in ("memcheck", "racecheck"):
-            options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=run_phases"]
+            options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=qrepack_"]
             # Through `env`, a missing sanitizer is a failed step. With torch's caching allocator, a stray access
             # would land in memory that torch owns.
             command = ["env", "compute-sanitizer", *options, *PYTEST, "tests/gpu/test_kernels.py", "-k", "small"]

@@ -1,4 +1,4 @@
-// Stands in for runtime.cu in a build without nvcc.
+// Stands in for runtime.cpp in a build without nvcc.
 #include <stdexcept>
 
 #include "cuda/runtime.h"

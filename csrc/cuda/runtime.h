@@ -9,10 +9,10 @@ namespace qrepack::cuda {
 // Whether this build has the kernels.
 extern const bool kIsBuilt;
 
-// Why the kernels cannot run on a device, or an empty string if they can. Leaves that device current.
+// Why the kernels cannot run on a device, or an empty string if they can. The first call loads them.
 std::string why_unavailable(int device);
 
-// Their launches leave `Launch::device` current, and never synchronise.
+// Their launches leave the current device as it was, and never synchronise once the kernels are loaded.
 const Kernels& kernels();
 
 }  // namespace qrepack::cuda

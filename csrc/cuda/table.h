@@ -6,6 +6,15 @@
 #include "cuda/scales.h"
 #include "kernels.h"
 
+// Every kernel that the table runs, as X(name, type). The fatbin has one entry point for each, qrepack_<name>.
+#define QREPACK_CUDA_KERNELS(X)                      \
+  X(repack, RepackKernel)                            \
+  X(scales_bfloat16, ScaleKernel<BFloat16>)          \
+  X(scales_float16, ScaleKernel<Float16>)            \
+  X(dequantize_bfloat16, DequantizeKernel<BFloat16>) \
+  X(dequantize_float16, DequantizeKernel<Float16>)   \
+  X(dequantize_float32, DequantizeKernel<Float32>)
+
 namespace qrepack::cuda {
 
 template <class Runner>
