@@ -1,5 +1,6 @@
 """`qrepack doctor`. It imports as it goes, since a broken installation is what it is for."""
 
+import itertools
 import platform
 import warnings
 from collections.abc import Iterator
@@ -11,10 +12,18 @@ import qrepack
 if TYPE_CHECKING:
     import torch
 
+    from .._core.choice import DeviceTraits
+
 _OPTIONAL = ("accelerate", "diffusers", "transformers", "peft")
 _REBUILD = (
     "Install the CUDA toolkit, and run `QREPACK_CUDA=1 pip install --force-reinstall --no-deps .` in qrepack's source."
 )
+_MATMULS = {
+    "tinygemm_cpu": "torch's int4 matmul",
+    "tinygemm_cuda": "torch's int4 matmul",
+    "awq": "quanto's AWQ GEMM, compiled and checked on first use",
+    "marlin8": "quanto's Marlin fp8 GEMM, compiled and checked on first use",
+}
 
 
 class Finding(NamedTuple):
@@ -73,6 +82,29 @@ def _device(device: "torch.device", name: str) -> Iterator[Finding]:
     kernels = "the kernels passed their check" if traits.has_qrepack_kernels else "the CPU repacks for it"
     layout = "plain" if traits.tinygemm is None else traits.tinygemm.key.replace("/qint4", "")
     yield Finding(name, f"{'the check FAILED' if problems else kernels}; qint4/bf16 runs as {layout}", problems or None)
+    yield from _matmuls(traits)
+
+
+def _matmuls(device: "DeviceTraits") -> Iterator[Finding]:
+    """Say which matmul a large Linear of each qtype will use, and why if that could have been a faster one."""
+    import torch
+
+    from .._core.choice import WeightTraits, format_or_reason
+    from .._core.formats import PLAIN
+
+    cases: dict[str, list[str]] = {}
+    for qtype, dtype in itertools.product(PLAIN, ("bfloat16", "float16")):
+        weight = WeightTraits(qtype, (4096, 4096), 128 if PLAIN[qtype].bits < 8 else None, getattr(torch, dtype))
+        if not isinstance(choice := format_or_reason(weight, device), str):
+            matmul = _MATMULS[choice.layout]
+        elif (device.kind, qtype, dtype) == ("cpu", "qint8", "bfloat16"):
+            matmul = "torch's int8 matmul"
+        else:
+            is_for_want_of_a_tool = device.why_no_toolchain is not None and device.why_no_toolchain in choice
+            matmul = f"dequantize, then a dense matmul{f' ({choice})' if is_for_want_of_a_tool else ''}"
+        cases.setdefault(matmul, []).append(f"{qtype}/{dtype}")
+    for matmul, names in cases.items():
+        yield Finding("  matmul", f"{matmul}: {', '.join(names)}")
 
 
 def doctor() -> int:

@@ -12,6 +12,8 @@ from .formats import AWQ, MARLIN8, PLAIN, Format
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
+# The matmuls of torch and quanto index their operands with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
 
 
 class WeightTraits(NamedTuple):
@@ -28,6 +30,7 @@ class DeviceTraits(NamedTuple):
     tinygemm: Format | None = None  # What torch's int4 matmul reads there, if that has been confirmed.
     has_quanto_kernels: bool = False  # Its AWQ and Marlin matmuls.
     has_qrepack_kernels: bool = False
+    why_no_toolchain: str | None = None  # This keeps quanto from compiling its matmuls.
 
 
 def why_not_held(format: Format, weight: WeightTraits) -> str | None:
@@ -61,7 +64,7 @@ def why_not_run(format: Format, weight: WeightTraits, device: DeviceTraits) -> s
             return f"its matmul takes torch.bfloat16, and the weight is {weight.dtype}"
         if group_size not in _TINYGEMM_GROUP_SIZES:
             return f"its matmul takes groups of {list(_TINYGEMM_GROUP_SIZES)}, and the weight's have {group_size}"
-        return None
+        return f"its matmul takes under 2^31 codes, and the weight has {n * k:,}" if n * k > MAX_ELEMENTS else None
     if not device.has_quanto_kernels:
         return "it needs NVIDIA sm80+ and Linux"
     if format.layout == "marlin8":
@@ -99,6 +102,8 @@ def format_or_reason(weight: WeightTraits, device: DeviceTraits) -> Format | str
     else:
         candidate = device.tinygemm
     reason = why_not_held(candidate, weight) or why_not_run(candidate, weight, device)
+    if reason is None and not candidate.interleaves_scales:
+        reason = device.why_no_toolchain
     return candidate if reason is None else f"not {candidate.layout}, since {reason}"
 
 

@@ -9,6 +9,7 @@ from .._errors import QRepackError
 from .choice import DeviceTraits
 from .first_use import check_cpu, check_cuda
 from .formats import TINYGEMM_CUDA
+from .toolchain import why_no_toolchain
 from .torch_private import is_recording
 
 DeviceLike = torch.device | str | int
@@ -46,6 +47,8 @@ def describe(device: torch.device) -> DeviceTraits:
         else:
             describe(CPU)  # Its kernels are the GPU's reference.
             traits = expected_of_nvidia(torch.cuda.get_device_capability(device), torch.version.cuda, sys.platform)
+            if traits.has_quanto_kernels:
+                traits = traits._replace(why_no_toolchain=why_no_toolchain())
             if is_recording():
                 # The check synchronises, so it waits for a later call. Until then, torch's operators dequantize.
                 return traits._replace(has_qrepack_kernels=False)

@@ -14,6 +14,7 @@ from .formats import FORMATS, PLAIN, TINYGEMM_CPU, Format
 from .torch_private import real_tensors
 
 _GROUP_SIZE = 32
+_QUOTED_CHARACTERS = 600
 
 
 class _Sample:
@@ -53,26 +54,39 @@ def _same(found: list[Tensor], expected: list[Tensor]) -> bool:
     )
 
 
-def _holds(check: Callable[[], bool]) -> bool:
+def text_of(error: BaseException) -> str:
+    """Quote an exception in a warning. Of a compiler's long output, the first error is kept."""
+    text = str(error).strip()
+    start = max(0, text.find("error:") - _QUOTED_CHARACTERS // 4) if len(text) > _QUOTED_CHARACTERS else 0
+    return f"{type(error).__name__}: {text[start : start + _QUOTED_CHARACTERS]}"
+
+
+def why_failing(check: Callable[[], bool]) -> str | None:
+    """Run a check, and return None if it holds, or else what went wrong."""
     try:
-        return check()
+        return None if check() else "the results differ"
     except torch.OutOfMemoryError:
         raise
-    except (AttributeError, RuntimeError, TypeError):  # An operator has changed, or a kernel does not launch.
-        return False
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:  # An operator changed, or cannot launch.
+        return text_of(error)
 
 
 def check_cpu() -> Format | None:
     """Find the variant that torch's matmul reads in this process, or None if qrepack cannot write it."""
     expected, first_isa = TINYGEMM_CPU[_expected_variant()], native.current_isa()
+    reasons: list[str | None] = []
 
-    def agrees(format: Format) -> bool:
+    def is_torchs(format: Format) -> bool:
         data, pairs = sample.pack(format)
         return (
-            _holds(lambda: _same([data], [torch._convert_weight_to_int4pack_for_cpu(sample.codes.int(), 2)]))
-            and _holds(lambda: sample.is_read_by(torch._weight_int4pack_mm_for_cpu, data, pairs))
+            _same([data], [torch._convert_weight_to_int4pack_for_cpu(sample.codes.int(), 2)])
+            and sample.is_read_by(torch._weight_int4pack_mm_for_cpu, data, pairs)
             and sample.comes_back(format, data, pairs)
         )
+
+    def agrees(format: Format) -> bool:
+        reasons.append(why_failing(lambda: is_torchs(format)))
+        return reasons[-1] is None
 
     with real_tensors():
         sample = _Sample(176, 64)  # Every variant gets whole blocks, and all but neon a short one.
@@ -91,7 +105,7 @@ def check_cpu() -> Format | None:
         )
         warn(
             f"qrepack's {first_isa} kernels for the {expected.variant} variant of tinygemm_cpu do not match torch "
-            f"{torch.__version__} on this CPU. {outcome}. Please report this."
+            f"{torch.__version__} on this CPU ({reasons[0]}). {outcome}. Please report this."
         )
     return found
 
@@ -111,11 +125,11 @@ def check_cuda(device: torch.device, expected: DeviceTraits) -> DeviceTraits:
     with real_tensors():
         # The kernels take other paths when half of the rows is not a multiple of 64.
         samples, tinygemm = [_Sample(256, 256), _Sample(192, 256, torch.float16)], traits.tinygemm
-        if tinygemm and not _holds(lambda: _torch_reads_tinygemm_cuda(samples[0], tinygemm, device)):
+        if tinygemm and (reason := why_failing(lambda: _torch_reads_tinygemm_cuda(samples[0], tinygemm, device))):
             traits = traits._replace(tinygemm=None)
             warn(
-                f"qrepack's tinygemm_cuda layout does not match torch {torch.__version__} on {device}. qint4/bf16 "
-                "weights stay in the plain layout there, whose matmul is slower. Please report this."
+                f"qrepack's tinygemm_cuda layout does not match torch {torch.__version__} on {device} ({reason}). "
+                "qint4/bf16 weights stay in the plain layout there, whose matmul is slower. Please report this."
             )
         if reason := native.why_cuda_unavailable(device):
             if native.lib.has_cuda:
@@ -123,12 +137,13 @@ def check_cuda(device: torch.device, expected: DeviceTraits) -> DeviceTraits:
                     f"qrepack's CUDA kernels cannot run on {device} ({reason}), so the CPU repacks for it. Rebuild "
                     "qrepack with an nvcc that the driver supports, and with this GPU in TORCH_CUDA_ARCH_LIST."
                 )
-        elif _holds(lambda: all(_cuda_kernels_agree(sample, device) for sample in samples)):
-            return traits
-        else:
+        elif reason := why_failing(lambda: all(_cuda_kernels_agree(sample, device) for sample in samples)):
             warn(
-                f"qrepack's CUDA kernels gave wrong results on {device}, so the CPU repacks for it. Please report this."
+                f"qrepack's CUDA kernels gave wrong results on {device} ({reason}), so the CPU repacks for it. "
+                "Please report this."
             )
+        else:
+            return traits
     return traits._replace(has_qrepack_kernels=False)
 
 

@@ -33,7 +33,8 @@ def dequantize_bits(data: Tensor, bits: int, rows: int, scale: Tensor, shift: Te
     return scale * (codes.to(torch.int8) - shift.to(torch.int8))
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
+    """Return the tensor as a GPU kernel needs it: contiguous, and starting at a multiple of 16 bytes."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor
 
@@ -57,7 +58,7 @@ def _define(schema: str, allocate: Callable[..., _Output], fill: Callable[..., N
         if others:
             raise LayoutError(f"A weight's tensors must be on one device, and these are on {device} and {others[0]}.")
         with torch.cuda.device(device):
-            return run(native.cuda_launch(device), [_aligned(a) if isinstance(a, Tensor) else a for a in arguments])
+            return run(native.cuda_launch(device), [aligned(a) if isinstance(a, Tensor) else a for a in arguments])
 
     _library.define(schema)
     _library.impl(name, on_cpu, "CPU")

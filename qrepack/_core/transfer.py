@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,8 +40,6 @@ class StagedUpload(Transfer):
       waits for the side stream, and `record_stream` keeps their memory from being reused before the repack has run.
     - Everything that the model keeps is allocated and written on the current stream, so its memory belongs to that
       stream's pool and needs no further care.
-
-    `streams` is `torch.cuda`, or a stand-in for it.
     """
 
     is_keepable = False
@@ -50,11 +47,11 @@ class StagedUpload(Transfer):
     SLOT_BYTES = 16 << 20
     _ALIGNMENT = 256
 
-    def __init__(self, device: torch.device, slots: Sequence[Tensor], streams: Any = torch.cuda) -> None:
+    def __init__(self, device: torch.device, slots: Sequence[Tensor]) -> None:
         super().__init__()
-        self._device, self._streams = device, streams
-        self._current, self._side = streams.current_stream(device), _side_stream(streams, device)
-        self._ring: deque[tuple[Tensor, list[Any]]] = deque((slot, []) for slot in slots)
+        self._device = device
+        self._current, self._side = torch.cuda.current_stream(device), _side_stream(device)
+        self._ring: deque[tuple[Tensor, list[torch.cuda.Event]]] = deque((slot, []) for slot in slots)
         self._used = 0
 
     def send(self, tensors: Sequence[Tensor], device: torch.device, *, to_repack: bool = False) -> list[Tensor]:
@@ -62,7 +59,7 @@ class StagedUpload(Transfer):
             return super().send(tensors, device, to_repack=to_repack)
         if not to_repack:
             return [self._upload(tensor) for tensor in tensors]
-        with self._streams.stream(self._side):
+        with torch.cuda.stream(self._side):
             copies = [self._upload(tensor) for tensor in tensors]
         self._current.wait_stream(self._side)
         for copy in copies:
@@ -104,9 +101,9 @@ def _can_be_staged(tensor: Tensor) -> bool:
 
 
 @cache
-def _side_stream(streams: Any, device: torch.device) -> Any:
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Keep one upload stream per device, because torch caches freed memory by stream."""
-    return streams.Stream(device)
+    return torch.cuda.Stream(device)
 
 
 def _pinned_slots() -> list[Tensor]:

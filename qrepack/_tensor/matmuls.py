@@ -8,10 +8,8 @@ import torch
 from optimum.quanto import QTensor
 from torch import Tensor
 
-from .._core.devices import describe
 from .._core.weight import Weight
-from .._errors import QRepackError
-from .attributes import marlin_workspace
+from .gpu_matmuls import GPU_KERNELS, kernel_for
 
 _ALIGNMENT = 64
 # torch's qint8 x bfloat16 kernel reads whole aligned vectors of this many inputs, whatever a row's length.
@@ -58,66 +56,18 @@ def _bytes(rows: Tensor, weight: Weight) -> Tensor:
     return torch._weight_int8pack_mm(rows, codes, scale.flatten())
 
 
-def _tinygemm(rows: Tensor, weight: Weight) -> Tensor:
-    kernel = torch._weight_int4pack_mm_for_cpu if weight.layout == "tinygemm_cpu" else torch._weight_int4pack_mm
-    return kernel(rows.contiguous(), weight.data, weight.group_size or weight.shape[1], weight.scale)
+def _tinygemm_cpu(rows: Tensor, weight: Weight) -> Tensor:
+    group_size = weight.group_size or weight.shape[1]
+    return torch._weight_int4pack_mm_for_cpu(rows.contiguous(), weight.data, group_size, weight.scale)
 
 
-def _marlin(rows: Tensor, weight: Weight) -> Any:
-    with torch.cuda.device_of(rows):  # The kernel runs on the current device, wherever its tensors are.
-        sides = weight.scale, weight.shift, marlin_workspace(weight)
-        return torch.ops.quanto.gemm_f16i4_marlin(rows.contiguous(), weight.data, *sides)
-
-
-def _marlin8(rows: Tensor, weight: Weight) -> Any:
-    tensors = {"b_q_weight": weight.data, "b_scales": weight.scale, "workspace": marlin_workspace(weight)}
-    sizes = {"size_m": len(rows), "size_n": weight.shape[0], "size_k": weight.shape[1]}
-    return torch.ops.quanto.gemm_f16f8_marlin(rows.contiguous(), **tensors, num_bits=8, **sizes)
-
-
-def _awq(rows: Tensor, weight: Weight) -> Tensor:
-    """Run quanto's AWQ kernels, which use the current device's default stream, wherever their tensors are."""
-    rows = rows.contiguous()
-
-    def compute() -> Any:
-        sizes = {"rows": len(rows), "out_cols": weight.shape[0], "in_cols": weight.shape[1]}
-        tensors = rows, weight.data, weight.scale, weight.shift
-        return torch.ops.quanto.gemm_f16i4_awq(
-            *tensors, **sizes, bits=4, group_size=weight.group_size or weight.shape[1]
-        )
-
-    if not rows.is_cuda:
-        return compute()  # type: ignore[no-any-return]
-    with torch.cuda.device(rows.device):
-        if not torch.cuda.is_current_stream_capturing():
-            return on_default_stream(compute, torch.cuda)
-        if not describe(rows.device).has_qrepack_kernels:
-            raise QRepackError(
-                "An awq weight can run in a CUDA graph only with qrepack's CUDA kernels. Rebuild qrepack with "
-                "nvcc, or load the model under `disable_optimizations()`."
-            )
-        return _dequantized(rows, weight)  # The default stream cannot be captured.
+def _on_a_gpu(rows: Tensor, weight: Weight) -> Tensor:
+    """Use the layout's kernel if it is sound for this call, and otherwise dequantize the same bytes."""
+    return (kernel_for(len(rows), weight) or _dequantized)(rows, weight)
 
 
 _KERNELS: dict[str, Callable[[Tensor, Weight], Tensor]] = {
     "plain": _bytes,
-    "tinygemm_cpu": _tinygemm,
-    "tinygemm_cuda": _tinygemm,
-    "awq": _awq,
-    "marlin": _marlin,
-    "marlin8": _marlin8,
+    "tinygemm_cpu": _tinygemm_cpu,
+    **dict.fromkeys(GPU_KERNELS, _on_a_gpu),
 }
-
-
-def on_default_stream(compute: Callable[[], Tensor], streams: Any) -> Tensor:
-    """Order work on the default stream as if it ran on the current one. `streams` is `torch.cuda`, or a stand-in."""
-    current, default = streams.current_stream(), streams.default_stream()
-    if current == default:
-        return compute()
-    default.wait_stream(current)
-    with streams.stream(default):
-        output = compute()
-    # This wait also covers the inputs: the current stream cannot reuse their memory before it.
-    current.wait_stream(default)
-    output.record_stream(current)
-    return output

@@ -9,12 +9,14 @@ def test_a_sound_installation(capsys):
     main(["doctor"])
     output = capsys.readouterr().out
     assert all(text in output for text in ("0.2.7", native.current_isa(), "passed their check", "CUDA kernels"))
+    assert "torch's int4 matmul: qint4/bfloat16\n" in output
+    assert "torch's int8 matmul: qint8/bfloat16\n" in output
 
 
 def test_a_failed_check_and_a_foreign_quanto(monkeypatch, capsys):
     monkeypatch.setattr(devices, "_described", {})
     monkeypatch.setattr(native, "_default_isa", native.current_isa())
-    monkeypatch.setattr(first_use, "_holds", lambda check: False)
+    monkeypatch.setattr(first_use, "why_failing", lambda check: "the results differ")
     monkeypatch.setattr(optimum.quanto, "__version__", "9")
     assert main(["doctor"]) == 1
     output = capsys.readouterr().out

@@ -8,6 +8,7 @@ from qrepack._core.formats import MARLIN, MARLIN8, TINYGEMM_CPU, TINYGEMM_CUDA
 CPU = DeviceTraits("cpu", TINYGEMM_CPU["avx2"])
 AMPERE = devices.expected_of_nvidia((8, 6), "12.8", "linux")
 WINDOWS = devices.expected_of_nvidia((8, 9), "12.8", "win32")
+NO_COMPILER = AMPERE._replace(why_no_toolchain="there is no nvcc")
 BF16 = WeightTraits("qint4", (3072, 3072), 128, torch.bfloat16)
 FP16 = BF16._replace(dtype=torch.float16)
 FP8 = WeightTraits("qfloat8_e4m3fn", (3072, 3072), None, torch.bfloat16)
@@ -29,6 +30,12 @@ FP8 = WeightTraits("qfloat8_e4m3fn", (3072, 3072), None, torch.bfloat16)
         (BF16, WINDOWS, "tinygemm_cuda"),
         (BF16, AMPERE._replace(has_qrepack_kernels=False), "tinygemm_cuda"),
         (BF16, devices.expected_of_nvidia((8, 0), "11.8", "linux"), "plain"),
+        (BF16._replace(shape=(2**16, 2**15 - 128)), CPU, "tinygemm_cpu"),
+        (BF16._replace(shape=(2**16, 2**15 + 128)), CPU, "plain"),
+        (BF16._replace(shape=(2**16, 2**15 + 128)), AMPERE, "plain"),
+        (BF16, NO_COMPILER, "tinygemm_cuda"),
+        (FP16, NO_COMPILER, "plain"),
+        (FP8, NO_COMPILER, "plain"),
         (FP16, CPU, "plain"),
         (FP16, AMPERE, "awq"),
         (FP16._replace(zero_points=True), AMPERE, "awq"),
@@ -70,6 +77,7 @@ def test_other_accelerators_get_plain(weight, monkeypatch):
         (MARLIN8["qint8"], FP8._replace(qtype="qint8"), "only qfloat8_e4m3fn"),
         (TINYGEMM_CUDA[8], FP16, "torch.bfloat16"),
         (TINYGEMM_CPU["avx2"], BF16, "on a CPU"),
+        (TINYGEMM_CUDA[2], BF16._replace(shape=(2**16, 2**16)), "under 2^31 codes"),
     ],
 )
 def test_what_quanto_cannot_run(format, weight, reason):
@@ -95,5 +103,5 @@ def test_the_gpus_check_waits_until_a_capture_is_over(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
-def test_without_a_driver_the_cuda_runtime_gives_a_reason():
-    assert ("cudaError" if native.lib.has_cuda else "without nvcc") in native.lib.why_cuda_unavailable(0)
+def test_without_a_driver_the_kernels_give_a_reason():
+    assert ("driver did not load" if native.lib.has_cuda else "without nvcc") in native.lib.why_cuda_unavailable(0)

@@ -60,3 +60,9 @@ def test_an_unknown_torch_layout_keeps_weights_plain(monkeypatch, operator):
     assert_same_state(model.state_dict(), checkpoint.state)
     with pytest.raises(LayoutError, match="No variant"):
         sample().weight.repack("tinygemm_cpu")
+
+
+def test_the_warning_quotes_what_a_check_raised(monkeypatch):
+    monkeypatch.setattr(torch, "_weight_int4pack_mm_for_cpu", lambda *_: torch.ones(2).view(3))
+    with pytest.warns(QRepackWarning, match="RuntimeError: shape .* is invalid"):
+        assert devices.describe(devices.CPU).tinygemm is None
