@@ -1,17 +1,20 @@
 """The FLUX-shaped preset of `qrepack bench`, in memory."""
 
+import os
+
 import torch
 from torch import Tensor, nn
 
 from qrepack._bench import presets
 from qrepack._bench.subject import Layer, stand_in
 
-WIDTH = 3072
+# A rehearsal narrows the layers, since it runs a GPU's work on the CPU.
+WIDTH = int(os.environ.get("QREPACK_BENCHMARK_WIDTH", 3072))
 
 
 def skeleton(scale: float) -> nn.Module:
     """On the meta device. `scale` is the share of FLUX's 57 blocks."""
-    return stand_in(*presets.flux(scale))
+    return stand_in(*presets.flux(scale, WIDTH))
 
 
 def one_layer(outputs: int = WIDTH, inputs: int = WIDTH) -> nn.Module:

@@ -19,9 +19,9 @@ _LAYOUTS = {
     "qint8": ["plain", "marlin8"],
     "qfloat8_e4m3fn": ["plain", "marlin8"],
 }
-_SHAPE = (12288, 3072)
+_SHAPE = (4 * flux.WIDTH, flux.WIDTH)
 _OTHER_SHAPES = [(3072, 3072), (3072, 12288)]
-_ROTATION_BYTES = 400e6
+_ROTATION_BYTES = 400e6 if flux.WIDTH == 3072 else 10 * flux.WIDTH**2  # A rehearsal has no cache to leave.
 _ROUNDS = 11
 _Step = Callable[[PackedWeight], Any]
 

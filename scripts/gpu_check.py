@@ -1,110 +1,226 @@
 """Builds qrepack for this machine's GPU, tests it, sanitizes it and times it, without a network. See docs/gpu.md."""
 
+import argparse
 import os
+import re
+import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-check"
 SITE = WORK / "site"
-SECONDS_IN_ALL = 470
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-MODEL_SUITES = ("models", "behaviour", "offload")
-COMPILE_QUANTO = """
-import torch, optimum.quanto
-torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8, device={device!r}), 4)
+IS_REHEARSAL = os.environ.get("QREPACK_REHEARSAL") == "1"
+
+PYTHON = sys.executable
+PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+BENCHMARKS = [PYTHON, "-m", "benchmarks", "--device=cuda"]
+BENCHMARKS += ["--scale=0.05", "--repeats=1"] if IS_REHEARSAL else ["--scale=0.25"]
+# The build is kept if it is newer than its sources and has code for this GPU.
+BUILD = """
+import pathlib, subprocess, sys
+modules = list(pathlib.Path("qrepack").glob("_native*.so"))
+newest = max(path.stat().st_mtime for folder in ("csrc", "cmake") for path in pathlib.Path(folder).rglob("*.*"))
+loads = "import sys; sys.path[0] = 'qrepack'; import _native; sys.exit(_native.why_cuda_unavailable(0) or 0)"
+if not any(path.stat().st_mtime >= newest for path in modules) or subprocess.call([sys.executable, "-S", "-c", loads]):
+    subprocess.check_call([sys.executable, "setup.py", "build_ext", "--inplace"])
 """
+BUILD_QUANTO = "import torch, optimum.quanto; torch.ops.quanto.unpack(torch.zeros(1, 1).byte().to({!r}), 4)"
+NO_NVCC = {"CUDA_HOME": str(WORK / "no-toolkit")}
+
+
+class Step(NamedTuple):
+    name: str
+    command: list[str]
+    environment: dict[str, str] | None = None
+    needs_hardware: bool = False
+
+
+def tests(name: str, *arguments: str, **environment: str) -> Step:
+    return Step(name, [*PYTEST, f"--junitxml={WORK / name}.xml", *arguments], environment)
+
+
+def sanitized(tool: str) -> Step:
+    options = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=qrepack_"]
+    small = tests(tool, "tests/gpu/test_kernels.py", "-k", "small")
+    # With torch's caching allocator, a stray access would land in memory that torch owns.
+    return Step(tool, [*options, *small.command], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, needs_hardware=True)
+
+
+_SUITES = {name: f"tests/gpu/test_{name}.py" for name in ("kernels", "without_compiler", "behaviour", "offload")}
+_SCENARIOS = [
+    path.stem for path in sorted(ROOT.glob("benchmarks/*.py")) if re.search("DEVICES =.*cuda", path.read_text())
+]
+# The steps of one stage run side by side.
+FIRST_STAGES = [
+    [tests("kernels", _SUITES["kernels"]), tests("no-compiler", _SUITES["without_compiler"], PATH="", **NO_NVCC)],
+    [Step("time-kernels", [*BENCHMARKS, "--only=kernels"])],
+    [sanitized("memcheck"), sanitized("racecheck")],
+]
+QUANTO_BUILDS = [Step(f"quanto-{device}", [PYTHON, "-c", BUILD_QUANTO.format(device)]) for device in ("cuda", "cpu")]
+LAST_STAGES = [
+    [
+        tests("models", "tests/gpu", *(f"--ignore={path}" for path in _SUITES.values())),
+        *(tests(name, _SUITES[name]) for name in ("behaviour", "offload")),
+    ],
+    [Step("time-models", [*BENCHMARKS, *(f"--only={name}" for name in _SCENARIOS if name != "kernels")])],
+]
+
+
+def clear_locks(device: str) -> None:
+    """Removes the lock that a killed build of quanto's leaves, on which torch before 2.14 would wait for ever."""
+    for folder in (SITE, *sys.path):
+        extension = "cpp" if device == "cpu" else device
+        Path(folder, "optimum/quanto/library/extensions", extension, "build/lock").unlink(missing_ok=True)
+
+
+def kill(process: subprocess.Popen[str]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def results_of(report: Path) -> Iterator[str]:
+    """Counts the tests in pytest's report, and names those that were skipped."""
+    cases = list(ElementTree.parse(report).iter("testcase"))
+    skips = [(case.get("name", ""), skip.get("message")) for case in cases for skip in case.iter("skipped")]
+    failed = sum(case.find("failure") is not None or case.find("error") is not None for case in cases)
+    yield f"{len(cases) - len(skips) - failed} passed, {failed} failed"
+    yield from dict.fromkeys(f"{name.partition('[')[0]}: {reason}" for name, reason in skips)
 
 
 class Check:
-    def __init__(self, architecture: str) -> None:
-        self.deadline = time.monotonic() + SECONDS_IN_ALL
-        self.rows: list[list[str]] = []
-        self.failed = False
-        self.environment = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
+    def __init__(self, wanted: list[str], seconds: float, architecture: str) -> None:
+        self.wanted, self.deadline, self.failed = wanted, time.monotonic() + seconds, False
+        self.processes: list[subprocess.Popen[str]] = []
+        self.table = (WORK / "table.md").open("w", buffering=1)
+        toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+        self.environment = os.environ | {
+            "PATH": os.pathsep.join(map(str, [Path(PYTHON).parent, SITE / "bin", os.environ["PATH"], toolkit])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(SITE), os.environ.get("PYTHONPATH")])),
             "QREPACK_CUDA": "1",
             "QREPACK_TEST_GPU": "required",
             "TORCH_CUDA_ARCH_LIST": architecture,
         }
+        if IS_REHEARSAL:
+            self.environment["QREPACK_BENCHMARK_WIDTH"] = "128"
 
-    def start(self, name: str, command: list[str], **environment: str) -> tuple[str, float, subprocess.Popen[bytes]]:
-        print(f"{name} ...", flush=True)
-        with log_of(name).open("w") as log:
-            process = subprocess.Popen(command, cwd=ROOT, env=self.environment | environment, stdout=log, stderr=log)
-        return name, time.monotonic(), process
+    def write(self, line: str) -> None:
+        for file in (sys.stdout, self.table):
+            print(f"{line}\n", end="", file=file, flush=True)
 
-    def finish(self, name: str, started: float, process: subprocess.Popen[bytes]) -> bool:
-        try:
-            outcome = "FAILED" if process.wait(max(0, self.deadline - time.monotonic())) else "ok"
-        except subprocess.TimeoutExpired:
-            process.kill()
-            outcome = "FAILED: out of time"
-        lines = log_of(name).read_text(errors="replace").strip().splitlines()
-        if outcome != "ok":
+    def row(self, what: str, result: str, beside: str = "", last: str = "") -> None:
+        self.write(f"| {what:<64} | {result:>9} | {beside:<32} | {last:>14} |")
+
+    def run(self, step: Step, *, always: bool = False) -> bool:
+        """Runs a step if it is wanted, and writes its rows. Returns False if it failed."""
+        if self.wanted and step.name not in self.wanted and not always:
+            return True
+        if step.needs_hardware and IS_REHEARSAL:
+            self.row(step.name, "skipped", "it needs real hardware")
+            return True
+        started, log, report = time.monotonic(), WORK / f"{step.name}.log", WORK / f"{step.name}.xml"
+        report.unlink(missing_ok=True)
+        failure = self.execute(step, log)
+        counts, *skips = results_of(report) if report.exists() else [failure]
+        self.row(step.name, "FAILED" if failure else "ok", counts, f"{time.monotonic() - started:.0f} s")
+        for skip in skips:
+            name, _, reason = skip.partition(": ")
+            self.row(f"  {name}", "skipped", reason)
+        if failure:
             self.failed = True
-            print("\n".join(lines[-40:]), flush=True)
-        summary = next((line for line in reversed(lines) if " passed" in line or " failed" in line), "")
-        self.rows.append([name, outcome, summary.strip("= ")[:60], f"{time.monotonic() - started:.0f} s"])
-        return outcome == "ok"
+            print(*log.read_text().splitlines()[-40:], sep="\n", file=sys.stderr, flush=True)
+        return not failure
 
-    def run(self, name: str, command: list[str], **environment: str) -> bool:
-        return self.finish(*self.start(name, command, **environment))
+    def execute(self, step: Step, log: Path) -> str:
+        """Runs a step's command, and passes on a benchmark's rows as they come. Returns why it failed, if it did."""
+        options = {"cwd": ROOT, "env": self.environment | (step.environment or {}), "start_new_session": True}
+        with log.open("w", buffering=1) as file:
+            if time.monotonic() >= self.deadline:
+                return "out of time"
+            try:
+                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+                self.processes.append(process := subprocess.Popen(step.command, **pipes, **options))
+            except FileNotFoundError:
+                return f"there is no {step.command[0]}"
+            (alarm := threading.Timer(self.deadline - time.monotonic(), kill, [process])).start()
+            try:
+                for line in process.stdout:
+                    file.write(line)
+                    if step.name.startswith("time-") and re.match(r"\| (?!what |--- )", line):
+                        self.write(line.rstrip())
+            finally:
+                alarm.cancel()
+        if not process.wait():
+            return ""
+        return "out of time" if time.monotonic() >= self.deadline else f"exit status {process.returncode}"
 
+    def build_quanto(self, step: Step) -> bool:
+        clear_locks(device := step.name.removeprefix("quanto-"))
+        try:
+            return self.run(step)
+        finally:
+            clear_locks(device)
 
-def log_of(name: str) -> Path:
-    return WORK / f"{name.replace(' ', '-')}.log"
-
-
-def run_steps(check: Check) -> None:
-    if wheels := sorted((ROOT / ".wheels").glob("*.whl")):
-        # Not reinstalled if present, which keeps the kernels that quanto has compiled there.
-        install = ["install", "--no-index", "--no-deps", f"--target={SITE}", *map(str, wheels)]
-        if not (SITE / "optimum").exists() and not check.run("carried wheels", [sys.executable, "-m", "pip", *install]):
+    def run_all(self, pool: ThreadPoolExecutor) -> None:
+        wheels = sorted(map(str, ROOT.glob(".wheels/*.whl")))
+        # They are installed once, which keeps the kernels that quanto has compiled there.
+        if wheels and not IS_REHEARSAL and not (SITE / "optimum").exists():
+            install = [PYTHON, "-m", "pip", "install", "--no-index", "--no-deps", f"--target={SITE}", *wheels]
+            self.run(Step("wheels", install), always=True)
+        # quanto's matmuls take minutes to compile, so they do that beside the steps that need none.
+        builds = [pool.submit(self.build_quanto, step) for step in QUANTO_BUILDS]
+        if not self.run(Step("build", [PYTHON, "-S", "-c", BUILD]), always=True):
             return
-    # quanto's matmuls take minutes to compile, so they do that beside the steps that need none.
-    compilers = [
-        check.start(f"quanto's {device} build", [sys.executable, "-c", COMPILE_QUANTO.format(device=device)])
-        for device in ("cuda", "cpu")
-    ]
-    is_built = check.run("build", [sys.executable, "setup.py", "build_ext", "--inplace"])
-    if is_built:
-        check.run("kernel tests", [*PYTEST, "tests/gpu/test_kernels.py"])
-        for tool in ("memcheck", "racecheck"):
-            options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=qrepack_"]
-            # Through `env`, a missing sanitizer is a failed step. With torch's caching allocator, a stray access
-            # would land in memory that torch owns.
-            command = ["env", "compute-sanitizer", *options, *PYTEST, "tests/gpu/test_kernels.py", "-k", "small"]
-            check.run(tool, command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    for compiler in compilers:
-        check.finish(*compiler)
-    if is_built:
-        suites = [check.start(f"{name} tests", [*PYTEST, f"tests/gpu/test_{name}.py"]) for name in MODEL_SUITES]
-        for suite in suites:
-            check.finish(*suite)
-        if check.run("benchmarks", [sys.executable, "-m", "benchmarks", "--device=cuda", "--scale=0.25"]):
-            table = [line for line in log_of("benchmarks").read_text().splitlines() if line.startswith("|")]
-            check.rows += [[cell.strip() for cell in line.strip("|").split("|")] for line in table[2:]]
+        for stage in FIRST_STAGES:
+            list(pool.map(self.run, stage))
+        has_matmuls, _ = (build.result() for build in builds)
+        if not has_matmuls:  # Otherwise every process would spend minutes on failing again.
+            self.environment |= NO_NVCC
+        for stage in LAST_STAGES:
+            list(pool.map(self.run, stage))
+
+    def stop(self) -> None:
+        self.deadline = 0
+        for process in self.processes:
+            if process.returncode is None:
+                kill(process)
 
 
 def main() -> int:
+    names = ["build", *(step.name for stage in (*FIRST_STAGES, QUANTO_BUILDS, *LAST_STAGES) for step in stage)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", help=f"run only these: {', '.join(names)}")
+    parser.add_argument("--seconds", type=float, default=1800 if IS_REHEARSAL else 470, help="when to give up")
+    options = parser.parse_args()
+    if unknown := set(options.steps) - set(names):
+        parser.error(f"there is no step {unknown.pop()!r}; the steps are {', '.join(names)}")
+
     import torch
 
     if not torch.cuda.is_available():
         print("gpu-check needs an NVIDIA GPU and a CUDA build of torch, and found no CUDA device.", file=sys.stderr)
         return 1
     WORK.mkdir(parents=True, exist_ok=True)
-    check = Check("{}.{}".format(*torch.cuda.get_device_capability()))
-    run_steps(check)
-
-    sys.path.insert(0, str(ROOT))
-    from qrepack._bench.rows import Row
-
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}. The logs are in {WORK.relative_to(ROOT)}.\n")
-    print(*(Row(*row) for row in [("what", "qrepack", "beside", "ratio"), ["---"] * 4, *check.rows]), sep="\n")
+    check = Check(options.steps, options.seconds, "{}.{}".format(*torch.cuda.get_device_capability()))
+    check.write(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. The logs are in build/gpu-check.\n")
+    if IS_REHEARSAL:
+        check.write("This is a rehearsal on the CPU, and its times say nothing of a GPU.\n")
+    check.row("what", "qrepack", "beside", "ratio")
+    check.row(*["---"] * 4)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ThreadPoolExecutor(1 if IS_REHEARSAL else 8) as pool:
+        try:
+            check.run_all(pool)
+        finally:
+            check.stop()
     return int(check.failed)
 
 

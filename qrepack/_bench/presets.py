@@ -33,9 +33,8 @@ def _shapes(has_bias: bool, vocabulary: float = 0, **stacks: _Stack) -> Shapes:
     return layers, others
 
 
-def flux(scale: float) -> Shapes:
+def flux(scale: float, width: int = 3072) -> Shapes:
     """Returns the shapes of FLUX.1's transformer (11.9 B weights), with a share of its blocks."""
-    width = 3072
     square, up, down = (width, width), (width, 4 * width), (4 * width, width)
     return _shapes(
         has_bias=True,

@@ -43,7 +43,9 @@ def _send_result(pipe: Connection, function: Callable[..., object], *arguments: 
 def in_new_process(function: Callable[..., _T], *arguments: object) -> _T:
     """Calls a function in a new process. If that dies, the `ChildProcessError` has its exit status as `errno`."""
     # A fork of a server that has only imported the libraries is as fresh as a new process, and starts at once.
-    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    # Where there is a GPU, importing quanto starts CUDA, which a fork cannot use.
+    can_fork = sys.platform == "linux" and not torch.cuda.is_available()
+    context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     context.set_forkserver_preload([f"{__package__}.trials"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_result, args=(sender, function, *arguments))  # type: ignore[attr-defined]
