@@ -3,10 +3,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+CUDA_VENV ?= .venv-cuda
 export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES := $(shell find csrc -type f)
-FORMATTED_SOURCES := $(NATIVE_SOURCES) $(wildcard tests/native/*)
+FORMATTED_SOURCES := $(NATIVE_SOURCES) $(wildcard tests/native/* tests/stand_in/*.cpp tests/stand_in/*.h)
 NATIVE_TESTS := -GNinja -DQREPACK_NATIVE_TESTS=ON --log-level=WARNING
 ARM_CXX := aarch64-linux-gnu-g++
 MINGW_CXX := x86_64-w64-mingw32-g++-posix
@@ -15,7 +16,7 @@ PTXAS_TARGETS ?= 75 86 90
 missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 
 .PHONY: demo test lint test-python test-devices test-native test-neon test-compilers test-ptxas test-quanto
-.PHONY: benchmarks gpu-check gpu-wheels format
+.PHONY: benchmarks gpu-check gpu-rehearsal gpu-wheels format
 
 demo: $(VENV)/installed
 	$(BIN)/qrepack bench
@@ -82,7 +83,24 @@ benchmarks: $(VENV)/installed
 
 # Uses the machine's own Python and torch, and no network. docs/gpu.md has the details.
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py
+	$(PYTHON) scripts/gpu_check.py $(STEPS)
+
+# The same script on the CUDA build of torch, over a stand-in for the GPU. RUN gives that Python other arguments.
+RUN ?= scripts/gpu_check.py $(STEPS)
+gpu-rehearsal: $(CUDA_VENV)/installed build/stand_in/libcuda.so.1 | $(VENV)/installed
+	QREPACK_REHEARSAL=1 LD_PRELOAD=$(abspath build/stand_in/libcuda.so.1) PYTHONDONTWRITEBYTECODE= \
+		PYTHONPATH=$(CURDIR):$(CURDIR)/tests/stand_in/site $(CUDA_VENV)/bin/python $(RUN)
+
+build/stand_in/libcuda.so.1: $(addprefix build/stand_in/,driver.o memory.o runtime.o)
+	$(CXX) -shared -Wl,-soname,libcuda.so.1 $^ -o $@ -ldl
+
+# The headers of torch's own CUDA version come first. They lack a few, which nvcc has.
+build/stand_in/driver.o: $(NATIVE_SOURCES) tests/native/host_grid.h
+build/stand_in/%.o: tests/stand_in/%.cpp tests/stand_in/streams.h | $(CUDA_VENV)/installed
+	mkdir -p $(@D)
+	$(CXX) -std=c++17 -O1 -fPIC -fno-strict-aliasing -ffp-contract=off -Wall -Wextra -Werror -Icsrc -c $< -o $@ \
+		-isystem $(CUDA_VENV)/lib/python3*/site-packages/nvidia/cu13/include \
+		-isystem $$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/.* INCLUDES="-I\([^"]*\)".*/\1/p')
 
 gpu-wheels:
 	$(PYTHON) -m pip download --no-deps --dest .wheels optimum-quanto==0.2.7 diffusers peft importlib_metadata zipp
@@ -100,4 +118,13 @@ $(VENV)/installed: pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/*) $(
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The rehearsal's torch, with a quanto of its own, because quanto keeps what it compiled for one torch. Every other
+# package, and the native module, are those of $(VENV). Python compiles the few files that it imports.
+$(CUDA_VENV)/installed:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile torch==2.14.1
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-deps optimum-quanto==0.2.7
+	cd $(CUDA_VENV)/lib/python3*/site-packages && echo $(abspath $(VENV))/lib/$$(basename $$(dirname $$PWD))/site-packages > shared.pth
 	touch $@

@@ -10,9 +10,8 @@ from torch import nn
 import qrepack
 from qrepack._bench.rows import Row, faster_than, size_beside, time_beside
 from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
-from tests.support import host_device
 
-from . import Options, flux
+from . import Options, flux, host_device
 
 # qrepack's steps take about a millisecond, and need more samples than quanto's.
 _FAST_REPEATS = 31

@@ -16,9 +16,6 @@ os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ["PATH"]])
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# test_processes.py runs this folder in a process of its own.
-collect_ignore = [] if os.environ.get("QREPACK_TEST_SECOND_DEVICE") else ["second_device"]
-
 
 @pytest.fixture(autouse=True)
 def _isolated():

@@ -1,11 +1,10 @@
-"""Whatever is fixed when a process starts: torch's CPU dispatch, the second device, and what gets imported."""
+"""Whatever is fixed when a process starts: torch's CPU dispatch and what gets imported."""
 
 import platform
 
 import pytest
 import torch
 
-from .support import host_device
 from .support.processes import assert_succeeds, run_python
 
 
@@ -15,16 +14,6 @@ def test_against_torch_under_another_dispatch(capability):
     if capability == "avx2" and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this CPU has no AVX2")
     assert_succeeds("-m", "pytest", "-q", "tests/core/test_against_torch.py", ATEN_CPU_CAPABILITY=capability)
-
-
-@pytest.mark.skipif(not host_device.is_supported(), reason="this torch cannot define a device in Python")
-def test_second_device():
-    assert_succeeds("-m", "pytest", "-q", "tests/second_device", QREPACK_TEST_SECOND_DEVICE="1")
-
-
-@pytest.mark.skipif(not host_device.is_supported(), reason="this torch cannot define a device in Python")
-def test_the_gpu_tests_on_a_simulated_gpu():
-    assert " passed" in assert_succeeds("-m", "pytest", "-q", "tests/gpu", QREPACK_TEST_GPU="simulated")
 
 
 def test_the_gpu_tests_fail_when_a_gpu_is_required_and_absent():

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from qrepack import PackedWeight
+from tests import stand_in
 from tests.support.models import layout_of
 from tests.support.weight_behaviour import SHAPE, WeightBehaviour, frozen_by_quanto, values_of
 from tests.support.weights import assert_same_bits
@@ -39,5 +40,6 @@ class TestOnAGpu(WeightBehaviour):
     def test_compiled(self, weight):
         torch.compiler.reset()
         inputs = torch.ones(3, SHAPE[1], dtype=weight.dtype).to(weight.device)
-        compiled = torch.compile(nn.functional.linear, backend="inductor" if weight.is_cuda else "aot_eager")
+        # Inductor's kernels are Triton's, which need real hardware.
+        compiled = torch.compile(nn.functional.linear, backend="aot_eager" if stand_in.IS_ACTIVE else "inductor")
         assert_same_bits(compiled(inputs, weight), nn.functional.linear(inputs, weight))

@@ -98,9 +98,9 @@ def test_over_2_to_the_32_codes(real_gpu):
     assert torch.equal(ops.repack(packed, "awq/qint4", "plain/qint4", n, k).view(torch.int64), plain.view(torch.int64))
 
 
-def test_kernels_run_on_the_current_stream(real_gpu):
+def test_kernels_run_on_the_current_stream(gpu):
     source = sample((256, 512))
-    weight = source.weight.to(real_gpu, "plain")
+    weight = source.weight.to(gpu, "plain")
     codes, stream = weight.data.clone(), torch.cuda.Stream()
     weight.data.zero_()
     torch.cuda.synchronize()
@@ -113,20 +113,18 @@ def test_kernels_run_on_the_current_stream(real_gpu):
     assert_packs_sample(packed, source)
 
 
-def test_kernels_can_be_captured(real_gpu):
+def test_kernels_can_be_captured(gpu):
     source = sample((256, 512))
-    weight, graph = source.weight.to(real_gpu, "plain"), torch.cuda.CUDAGraph()
-    devices.describe(real_gpu)
+    weight, graph = source.weight.to(gpu, "plain"), torch.cuda.CUDAGraph()
+    devices.describe(gpu)
     with torch.cuda.graph(graph):
         packed = weight.repack("marlin")
     graph.replay()
     assert_packs_sample(packed, source)
 
 
-def test_another_gpu(real_gpu):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("there is only one GPU")
+def test_another_gpu(gpu, second_gpu):
     source = sample()
-    moved = source.weight.to(0).to_quanto().to("cuda:1")
-    assert (moved.device.index, torch.cuda.current_device()) == (1, real_gpu.index)
+    moved = source.weight.to(0).to_quanto().to(second_gpu)
+    assert (moved.device.index, torch.cuda.current_device()) == (1, gpu.index)
     assert_packs_sample(PackedWeight.from_quanto(moved), source)

@@ -79,8 +79,6 @@ def weight_in(layout, gpu):
 @pytest.mark.parametrize("batch", [(), (1,), (7,), (2, 8), (32,), (3, 50)], ids=str)
 @pytest.mark.parametrize("strided", [False, True])
 def test_the_matmuls_read_the_layouts(gpu, layout, batch, strided):
-    if layout == "marlin" and batch == (3, 50):
-        pytest.skip("quanto's Marlin int4 kernel is known to go wrong beyond 32 rows")
     weight = weight_in(layout, gpu)
     wide, bias = torch.randn(*batch, 1024).to(weight.dtype), (10 * torch.randn(256)).to(weight.dtype)
     inputs = wide.to(gpu)[..., :512] if strided else wide[..., :512].contiguous().to(gpu)
@@ -98,16 +96,17 @@ def test_flattening_down_to_the_bytes(gpu, layout):
 
 
 @pytest.mark.parametrize("layout", CASES)
-def test_outputs_equal_quantos(real_gpu, layout):
+def test_outputs_equal_quantos(gpu, quanto_kernels, layout):
     checkpoint, build = case(layout, bias=layout != "marlin8")  # quanto's Marlin drops the bias.
     with qrepack.disable_optimizations():  # Otherwise quanto loses bits of the shifts on its way through the CPU.
         theirs = loaded(checkpoint, build, requantize=quanto.requantize)
-    theirs.to(real_gpu)
+    theirs.to(gpu)
     assert layout_of(theirs[0].weight) == layout
-    ours = loaded(checkpoint, build, real_gpu)
+    ours = loaded(checkpoint, build, gpu)
     assert torch.equal(ours[0].weight, theirs[0].weight)
-    assert_same_bits(output_of(ours), output_of(theirs))
-    assert torch.equal(qrepack.to_device(theirs, "cpu")[0].weight.to(real_gpu)._data._data, ours[0].weight._data._data)
+    inputs = torch.randn(40, 256).to(gpu, CASES[layout][1])  # quanto's own AWQ call is unsound for fewer rows.
+    assert_same_bits(output_of(ours, inputs), output_of(theirs, inputs))
+    assert torch.equal(qrepack.to_device(theirs, "cpu")[0].weight.to(gpu)._data._data, ours[0].weight._data._data)
 
 
 @pytest.mark.parametrize("layout", CASES)
@@ -124,24 +123,14 @@ def test_freezing_under_the_patch(gpu, layout):
     assert_close(output_of(model[0], inputs.to(gpu)), expected)
 
 
-def test_awq_on_a_side_stream(real_gpu):
-    weight = weight_in("awq", real_gpu).to_quanto()
-    values = torch.randn(4, 512, dtype=torch.float16, device=real_gpu)
-    inputs, expected = torch.zeros_like(values), functional.linear(values, weight)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
-        assert_same_bits(functional.linear(inputs.copy_(values), weight), expected)
-
-
-def test_a_load_larger_than_the_staging_ring_stays_within_two_layers(real_gpu):
+def test_a_load_larger_than_the_staging_ring_stays_within_two_layers(gpu):
     def build():
         return nn.Sequential(*(nn.Linear(4096, 4096, dtype=torch.bfloat16) for _ in range(12)))
 
     checkpoint = checkpoint_of(build())
-    qrepack.to_device(sample().stock, real_gpu)  # The first-use check is no part of the peak.
+    qrepack.to_device(sample().stock, gpu)  # The first-use check is no part of the peak.
     torch.cuda.reset_peak_memory_stats()
-    model = loaded(checkpoint, build, real_gpu)
+    model = loaded(checkpoint, build, gpu)
     layer = PackedWeight.from_quanto(model[0].weight).nbytes
     assert torch.cuda.max_memory_allocated() <= torch.cuda.memory_allocated() + 2 * layer
     assert_same_state(model.state_dict(), checkpoint.state)

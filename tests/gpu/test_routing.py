@@ -1,52 +1,57 @@
-"""Where bytes travel and where they are repacked, and the first-use check's fallbacks. Only the simulation can tell."""
+"""Where bytes travel and where they are repacked, and the first-use check's fallbacks."""
 
 import pytest
 import torch
 
 from qrepack import QRepackWarning
 from qrepack._core import devices, first_use, native, ops
-from tests.support import host_device
-from tests.support.simulated_gpu import TRAITS
 from tests.support.weights import assert_packs_sample, sample
 
 
+@pytest.fixture
+def traits(gpu):
+    return devices.describe(gpu)
+
+
 @pytest.mark.parametrize("has_kernels", [True, False])
-def test_bytes_cross_once_and_the_gpu_repacks_if_it_can(simulated, monkeypatch, has_kernels):
-    monkeypatch.setitem(devices._described, simulated, TRAITS._replace(has_qrepack_kernels=has_kernels))
+def test_bytes_cross_once_and_the_gpu_repacks_if_it_can(gpu, stand_in, traits, monkeypatch, has_kernels):
+    monkeypatch.setitem(devices._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
     source = sample()
     weight = source.weight.to("cpu")
-    for device, layout in [(simulated, "tinygemm_cuda"), ("cpu", "tinygemm_cpu")]:
-        host_device.traffic.clear()
-        host_device.kernel_calls.clear()
-        weight = weight.to(device)
-        crossed = sum(size for (start, end), size in host_device.traffic.items() if start != end)
+    for device, layout in [(gpu, "tinygemm_cuda"), ("cpu", "tinygemm_cpu")]:
+        launches = stand_in.count("repack")
+        with stand_in.traffic() as moved:
+            weight = weight.to(device)
+        crossed = sum(size for (start, end), size in moved.items() if start != end)
         assert weight.layout == layout
         assert crossed == weight.nbytes <= 1.03 * source.weight.nbytes
-        assert host_device.kernel_calls["qrepack::repack"] == has_kernels
+        assert stand_in.count("repack") - launches == has_kernels
         assert_packs_sample(weight, source)
 
 
-def test_a_download_that_cpu_kernels_will_read_blocks(simulated):
-    """The simulated device cannot download without blocking, and raises if asked to."""
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_a_download_that_cpu_kernels_will_read_blocks(gpu, traits, monkeypatch, has_kernels):
+    monkeypatch.setitem(devices._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
     source = sample()
-    assert_packs_sample(source.weight.to(simulated).to("cpu", non_blocking=True), source)
+    downloaded = source.weight.to(gpu).to("cpu", non_blocking=True)
+    torch.cuda.synchronize()
+    assert_packs_sample(downloaded, source)
 
 
 @pytest.fixture
-def check(simulated, monkeypatch):
-    monkeypatch.setattr(native, "why_cuda_unavailable", lambda device: "")
-    return lambda: first_use.check_cuda(simulated, TRAITS)
+def check(gpu, traits):
+    return lambda: first_use.check_cuda(gpu, traits)
 
 
-def test_a_sound_device_passes(check):
+def test_a_sound_device_passes(check, traits):
     state = torch.get_rng_state()
-    assert check() == TRAITS
+    assert check() == traits
     assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("name", ["repack", "convert_scales", "dequantize"])
 @pytest.mark.parametrize("format", ["marlin/qint4", "marlin8/qint8"])
-def test_a_wrong_kernel_hands_over_to_the_cpu(check, monkeypatch, name, format):
+def test_a_wrong_kernel_hands_over_to_the_cpu(check, traits, monkeypatch, name, format):
     original = getattr(ops, name)
 
     def faulty(first, *arguments):
@@ -55,18 +60,29 @@ def test_a_wrong_kernel_hands_over_to_the_cpu(check, monkeypatch, name, format):
 
     monkeypatch.setattr(ops, name, faulty)
     with pytest.warns(QRepackWarning, match="wrong results"):
-        assert check() == TRAITS._replace(has_qrepack_kernels=False)
+        assert check() == traits._replace(has_qrepack_kernels=False)
 
 
-def test_a_runtime_that_does_not_start_hands_over_to_the_cpu(check, monkeypatch):
+def test_a_runtime_that_does_not_start_hands_over_to_the_cpu(check, traits, monkeypatch):
     monkeypatch.setattr(native, "why_cuda_unavailable", lambda device: "the driver is too old")
     monkeypatch.setattr(native.lib, "has_cuda", True)
     with pytest.warns(QRepackWarning, match="driver is too old"):
-        assert check() == TRAITS._replace(has_qrepack_kernels=False)
+        assert check() == traits._replace(has_qrepack_kernels=False)
 
 
-def test_an_unknown_torch_layout_keeps_weights_plain(check, monkeypatch):
+def test_an_unknown_torch_layout_keeps_weights_plain(check, traits, monkeypatch):
     original = torch._convert_weight_to_int4pack
     monkeypatch.setattr(torch, "_convert_weight_to_int4pack", lambda *arguments: original(*arguments).flip(0))
     with pytest.warns(QRepackWarning, match="plain layout"):
-        assert check() == TRAITS._replace(tinygemm=None)
+        assert check() == traits._replace(tinygemm=None)
+
+
+def test_the_drivers_refusal_is_given_in_its_own_words(gpu):
+    assert "invalid device ordinal" in native.lib.why_cuda_unavailable(99)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(torch, "_weight_int4pack_mm"), (native, "cuda_launch")])
+def test_the_warning_quotes_what_a_check_raised(check, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: torch.ones(2).view(3))
+    with pytest.warns(QRepackWarning, match="RuntimeError: shape .* is invalid"):
+        check()

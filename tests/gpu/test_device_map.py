@@ -4,12 +4,14 @@ import transformers
 from torch import nn
 
 import qrepack
-from tests.support import host_device
+from qrepack._core.devices import describe
 from tests.support.checkpoints import assert_holds, write_folder, write_shards
 from tests.support.libraries import tiny_llama
 from tests.support.models import checkpoint_of, loaded, on_meta, output_of
 
-FIRST, SECOND = host_device.install(), torch.device("sim", 1)
+FIRST, SECOND = torch.device("cuda", 0), torch.device("cuda", 1)
+
+pytestmark = pytest.mark.usefixtures("second_gpu")
 
 
 def stack():
@@ -22,12 +24,16 @@ def devices_of(model):
 
 @pytest.mark.parametrize("write", [write_folder, write_shards])
 @pytest.mark.parametrize("qtype", ["qint4", "qint8"])
-def test_each_tensor_goes_straight_to_its_device(tmp_path, write, qtype):
+def test_each_tensor_goes_straight_to_its_device(stand_in, tmp_path, write, qtype):
     checkpoint, model = checkpoint_of(stack(), qtype), on_meta(stack)
-    host_device.traffic.clear()
-    qrepack.load(model, write(tmp_path, checkpoint), device_map={str(n): n % 2 for n in range(8)})
+    describe(FIRST), describe(SECOND)  # Their first-use checks copy too.
+    with stand_in.traffic() as moved:
+        qrepack.load(model, write(tmp_path, checkpoint), device_map={str(n): n % 2 for n in range(8)})
     half = sum(tensor.nbytes for tensor in checkpoint.state.values()) // 2
-    assert +host_device.traffic == {("cpu", "sim:0"): half, ("cpu", "sim:1"): half}
+    assert {route: size for route, size in moved.items() if route[0] != route[1]} == {
+        ("cpu", "cuda:0"): half,
+        ("cpu", "cuda:1"): half,
+    }
     assert devices_of(model) == [0, 1] * 4
     assert torch.equal(output_of(model).cpu(), output_of(loaded(checkpoint, stack, FIRST)).cpu())
     assert_holds(model, checkpoint)

@@ -1,4 +1,4 @@
-"""Loads and moves through the simulated device. These are not GPU runs."""
+"""Loads and moves through a device for which qrepack has no kernels. The stand-in plays it, under another name."""
 
 import pytest
 import torch
@@ -6,12 +6,24 @@ from optimum import quanto
 from torch import nn
 
 import qrepack
-from tests.support import host_device
+from qrepack._core import devices
+from qrepack._core.choice import DeviceTraits
 from tests.support.models import checkpoint_of, layout_of, loaded, mlp, output_of
 from tests.support.weights import assert_is_sample, assert_same_bits, assert_same_state, sample
 
-DEVICE = host_device.install()
+DEVICE = torch.device("cuda", 0)
 MOVES = {"to": nn.Module.to, "to_device": qrepack.to_device}
+
+
+@pytest.fixture(autouse=True)
+def _without_kernels(stand_in, monkeypatch):
+    def launches():
+        return [stand_in.count(name) for name in ("repack", "scales_bfloat16", "dequantize_bfloat16")]
+
+    monkeypatch.setitem(devices._described, DEVICE, DeviceTraits("xpu"))
+    before = launches()
+    yield
+    assert launches() == before
 
 
 def size_of(checkpoint):
@@ -23,27 +35,26 @@ def checkpoint(request):
     return checkpoint_of(mlp(), request.param)
 
 
-@pytest.mark.parametrize("device", [DEVICE, "sim", "sim:0", 0])
-def test_a_load_sends_each_byte_once(checkpoint, device):
-    host_device.traffic.clear()
-    model = loaded(checkpoint, device=device)
-    assert host_device.traffic == {("cpu", "sim:0"): size_of(checkpoint)}
+@pytest.mark.parametrize("device", [DEVICE, "cuda", "cuda:0", 0])
+def test_a_load_sends_each_byte_once(stand_in, checkpoint, device):
+    with stand_in.traffic() as moved:
+        model = loaded(checkpoint, device=device)
+    assert moved == {("cpu", "cuda:0"): size_of(checkpoint)}
     assert {tensor.device for tensor in [*model.parameters(), *model.buffers()]} == {DEVICE}
     assert_same_state(model.state_dict(), checkpoint.state)
 
 
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_round_trips_are_lossless(checkpoint, move, mode):
+def test_round_trips_are_lossless(stand_in, checkpoint, move, mode):
     model = loaded(checkpoint)
     weight, layout, output = model[0].weight, layout_of(model[0].weight), output_of(model)
     for _ in range(2):
-        host_device.traffic.clear()
-        with mode():
+        with stand_in.traffic() as moved, mode():
             move(model, DEVICE, non_blocking=True)
             assert (weight.device, layout_of(weight)) == (DEVICE, "plain")
             move(model, "cpu")
-        assert host_device.traffic == {("cpu", "sim:0"): size_of(checkpoint), ("sim:0", "cpu"): size_of(checkpoint)}
+        assert moved == {("cpu", "cuda:0"): size_of(checkpoint), ("cuda:0", "cpu"): size_of(checkpoint)}
     assert model[0].weight is weight
     assert layout_of(weight) == layout
     assert_same_state(model.state_dict(), checkpoint.state)
@@ -79,16 +90,16 @@ def test_stock_weights(checkpoint, patched):
     assert_same_state(model.state_dict(), state)
 
 
-def test_ties_hold_and_are_sent_once():
+def test_ties_hold_and_are_sent_once(stand_in):
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(2))).bfloat16()
     checkpoint_of(model)
     model[1].weight, model[1].bias = model[0].weight, model[0].bias
-    host_device.traffic.clear()
-    qrepack.to_device(model, DEVICE)
+    with stand_in.traffic() as moved:
+        qrepack.to_device(model, DEVICE)
     assert model[1].weight is model[0].weight
     assert model[1].bias is model[0].bias
     weight_bytes = qrepack.PackedWeight.from_quanto(model[0].weight).nbytes
-    assert host_device.traffic.total() == weight_bytes + model[0].bias.nbytes + 4 * model[0].input_scale.nbytes
+    assert moved.total() == weight_bytes + model[0].bias.nbytes + 4 * model[0].input_scale.nbytes
 
 
 def test_any_layout_on_a_device_without_kernels():
@@ -99,10 +110,10 @@ def test_any_layout_on_a_device_without_kernels():
     assert_is_sample(weight, source)
 
 
-def test_a_copy_within_the_device():
+def test_a_copy_within_the_device(stand_in):
     source = sample()
     there = source.weight.to(DEVICE).to_quanto()
-    host_device.traffic.clear()
-    copy = there.to(DEVICE, copy=True)
-    assert list(host_device.traffic) == [("sim:0", "sim:0")]
+    with stand_in.traffic() as moved:
+        copy = there.to(DEVICE, copy=True)
+    assert list(moved) == [("cuda:0", "cuda:0")]
     assert_is_sample(qrepack.PackedWeight.from_quanto(copy), source)
