@@ -1,5 +1,6 @@
 """Measures a step from inside its process: its memory, where its time goes, and whether its result is right."""
 
+import threading
 import time
 import zlib
 from collections import defaultdict
@@ -45,6 +46,8 @@ def phases_of(contender: str | None) -> Iterator[dict[str, float]]:
 
     def timed(function: Callable[..., Any], phase: str) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is not threading.main_thread():  # It counts where the load waits for it.
+                return function(*args, **kwargs)
             open_calls.append(phase)
             started = time.perf_counter()
             try:

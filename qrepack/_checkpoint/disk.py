@@ -7,8 +7,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from .._core.torch_private import inference
@@ -16,6 +14,8 @@ from .._core.weight import Weight
 from .._errors import CheckpointError
 from .._tensor.tensor import build
 from .location import PathLike
+from .weight_files import open_weight_file
+from .writing import Batch, save_file
 
 
 class OffloadedWeights(Mapping[str, Tensor]):
@@ -39,9 +39,11 @@ class OffloadedWeights(Mapping[str, Tensor]):
                 os.makedirs(folder := os.path.expanduser(folder), exist_ok=True)
                 self._own_folder = TemporaryDirectory(prefix="qrepack-", dir=folder, ignore_cleanup_errors=True)
             path = Path(self._own_folder.name, f"{len(self._mapped)}.safetensors")
-            save_file({str(number): tensor.contiguous() for number, tensor in enumerate(tensors)}, path)
-            return [tensor for _, tensor in sorted(load_file(path).items())]
-        except (OSError, SafetensorError) as error:
+            named = {str(number): tensor for number, tensor in enumerate(tensors)}
+            save_file([Batch.like(named, lambda: named)], path, {})
+            file = open_weight_file(path)
+            return [file.mapped(key, is_writable=False) if t.numel() else t for key, t in named.items()]
+        except OSError as error:
             raise CheckpointError(f"Cannot offload into {folder}: {error}. Name a folder with enough room.") from error
 
     def __getitem__(self, key: str) -> Any:

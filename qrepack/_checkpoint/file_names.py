@@ -10,11 +10,17 @@ TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 QUANTO_MAP, CONFIG, GENERATION_CONFIG = "quanto_qmap.json", "config.json", "generation_config.json"
 SAFETENSORS_SUFFIXES, PICKLE_SUFFIXES = ("safetensors", "sft"), ("bin", "pt", "pth", "ckpt")
 _STANDARD_STEMS = (TRANSFORMERS_STEM, DIFFUSERS_STEM, "pytorch_model")
+_INDEX_PARTS = ("safetensors", "bin", "index")
 _SHARD = re.compile(r"-\d{5,}-of-\d{5,}")
 
 
+def is_file_name(name: object) -> bool:
+    """Whether it names something directly inside a folder, on every system."""
+    return isinstance(name, str) and name not in ("", ".", "..") and not set(name) & set("/\\:\0")
+
+
 def is_index(name: str) -> bool:
-    parts = name.split(".")
+    parts = name.lower().split(".")
     return parts[-1] == "json" and "index" in parts[1:] and not set(parts[1:]).isdisjoint(("safetensors", "bin"))
 
 
@@ -23,13 +29,14 @@ def is_weights(name: str) -> bool:
 
 
 def is_written_by_save(name: str, stem: str) -> bool:
-    return re.fullmatch(rf"{stem}(({_SHARD.pattern})?\.safetensors|\.safetensors\.index\.json)", name) is not None
+    """Extensions count in any case, as they do for a load."""
+    return re.fullmatch(rf"{stem}(?i:({_SHARD.pattern})?\.safetensors|\.safetensors\.index\.json)", name) is not None
 
 
 def stem_of(name: str) -> str:
     """With its variant: `model.fp16` for `model.fp16.safetensors` and for `model.safetensors.index.fp16.json`."""
     if is_index(name):
-        return ".".join(part for part in name.split(".")[:-1] if part not in ("safetensors", "bin", "index"))
+        return ".".join(part for part in name.split(".")[:-1] if part.lower() not in _INDEX_PARTS)
     return _SHARD.sub("", name.rpartition(".")[0])
 
 
@@ -61,9 +68,12 @@ def map_names(names: Collection[str], entry: str) -> list[str]:
     stem = stem_of(entry)
     own_stems = {stem, stem.rpartition(".")[0] or stem}
     other_stems = {stem_of(name) for name in names if is_weights(name) or is_index(name)} - own_stems
-    return sorted(
-        name
-        for name in names
-        if name in (QUANTO_MAP, "quantization_map.json", *(f"{own}_map.json" for own in own_stems))
-        or (name.endswith("_quantization_map.json") and name.removesuffix("_quantization_map.json") not in other_stems)
-    )
+
+    def is_its_map(name: str) -> bool:
+        base, _, extension = name.rpartition(".")
+        return extension.lower() == "json" and (
+            base in ("quanto_qmap", "quantization_map", *(f"{own}_map" for own in own_stems))
+            or (base.endswith("_quantization_map") and base.removesuffix("_quantization_map") not in other_stems)
+        )
+
+    return sorted(filter(is_its_map, names))

@@ -1,7 +1,9 @@
+"""The index of a checkpoint in shards."""
+
 from pathlib import Path
 
 from .._errors import CheckpointError
-from .folder import is_file_name
+from .file_names import is_file_name
 from .json_files import read_json
 
 

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import CheckpointError
+from .file_access import unreadable
 
 # A model of 5,000 layers has an index of 3 MB. Maps and indexes nest 2 deep, and configs up to about 6.
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
+MAX_VALUES = 1 << 20  # Tiny values take thirty times their text once they are parsed.
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -17,12 +19,18 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
         raise CheckpointError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
+def refuse_crowded(content: bytes, name: str, limit: int) -> None:
+    """Counts the values of JSON text without parsing it: each follows a comma or opens a container."""
+    if len(content) > limit and sum(map(content.count, b",{[")) > limit:
+        raise CheckpointError(f"{name} is over the limit of {limit:,} values for JSON. Is it the right file?")
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(limit)
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        raise unreadable(path, error) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -34,6 +42,7 @@ def parse_json(content: bytes, name: str) -> dict[str, Any]:
     refuse_lfs_pointer(content, name)
     if len(content) > MAX_BYTES:
         raise CheckpointError(f"{name} is over the limit of {MAX_BYTES >> 20} MB for JSON. Is it the right file?")
+    refuse_crowded(content, name, MAX_VALUES)
     too_deep = CheckpointError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels. Is it the right file?")
     try:
         value = json.loads(content, object_pairs_hook=_without_conflicts)  # It detects the encoding and a BOM.

@@ -28,11 +28,13 @@ def load(
     offload_folder: PathLike | None = None,
     quantization_map: Mapping[str, Any] | PathLike | None = None,
     strict: bool = True,
+    mmap: bool = False,
     subfolder: str | None = None,
     variant: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
 ) -> LoadReport:
     """Load a quanto checkpoint from a file, a folder, an index or the Hugging Face hub into `model`.
 
@@ -47,17 +49,21 @@ def load(
         offload_folder: Where "disk" keeps its copies. By default it reads the checkpoint's own files.
         quantization_map: The map or its file. By default it is found beside the weights, or derived from them.
         strict: Whether a missing key, or a map entry without a module, raises. Otherwise it warns.
+        mmap: Whether tensors that need no repack stay in the mapped file, and are read only when they are used. The
+            file must then not be edited while the model lives.
         subfolder: A folder inside `source`, such as "transformer".
         variant: The "fp16" of a name such as model.fp16.safetensors.
         revision: A branch, tag or commit on the hub.
         token: The hub's access token. By default that of your login.
         cache_dir: Where the hub's files are kept.
+        local_files_only: Whether a hub id is looked for in that cache alone, without any request.
     """
     started = time.perf_counter()
     model = module_inside(model, "load takes a torch.nn.Module")
     placement = choose_placement(model, device, device_map, max_memory, offload_folder)
-    tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir))
-    return load_tensors(model, tensors, quantization_map, placement, strict, started)
+    tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir, local_files_only), mmap)
+    with tensors.location.blaming_changes():
+        return load_tensors(model, tensors, quantization_map, placement, strict, started)
 
 
 def load_tensors(

@@ -1,27 +1,55 @@
-"""From what the user names to the files of one checkpoint."""
+"""From what the user names to the files of one checkpoint.
+
+Note [Loading during a save]
+A `Folder` records each file's stamp when it is listed. If the files of the checkpoint still have those stamps after
+the last read, they were all there at once, and untouched. If not, that is the cause of whatever else went wrong.
+"""
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .._errors import CheckpointError, warn
-from .file_names import choose_entry, is_index, is_weights
-from .folder import Folder
+from .file_access import changed
+from .file_names import CONFIG, GENERATION_CONFIG, choose_entry, is_index, is_weights, map_names
+from .folder import Folder, between_saves
 from .hub import download
 
 PathLike = str | os.PathLike[str]
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-@dataclass(frozen=True)
 class Location:
-    folder: Folder
-    entry: str  # The name of the weights file or of the index.
+    """`entry` is the name of the weights file or of the index."""
+
+    def __init__(self, folder: Folder, entry: str) -> None:
+        self.folder, self.entry = folder, entry
+        self._watched = dict.fromkeys([entry, CONFIG, GENERATION_CONFIG, *map_names(folder.files, entry)])
 
     @property
     def path(self) -> Path:
         return self.folder.files[self.entry]
+
+    def watch(self, names: Iterable[str]) -> None:
+        """Counts these files as the checkpoint's too."""
+        self._watched |= dict.fromkeys(names)
+
+    def check_unchanged(self) -> None:
+        now = Folder(self.folder.path)
+        for name in (*self._watched, *map_names(now.files, self.entry)):
+            if now.stamps.get(name) != self.folder.stamps.get(name):
+                raise changed(self.folder.path / name) from None
+
+    @contextmanager
+    def blaming_changes(self) -> Iterator[None]:
+        """If the block raises and the files have changed, the error says so instead."""
+        try:
+            yield
+        except Exception:
+            self.check_unchanged()
+            raise
 
 
 def locate(
@@ -31,6 +59,7 @@ def locate(
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
 ) -> Location:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -45,16 +74,27 @@ def locate(
         path, entry = path.parent, path.name
     elif isinstance(source, str) and _HUB_ID.fullmatch(source):
         options = {"revision": revision, "token": token, "cache_dir": cache_dir}
-        path, entry = download(source, subfolder or "", variant, options)
+        path, entry = download(source, subfolder or "", variant, options, local_files_only)
     else:
         raise CheckpointError(f"{path} does not exist. Pass a checkpoint's file or folder, or a hub id.")
-    folder = Folder(path)
-    entry = entry or choose_entry(folder.files, variant, path)
+    folder = _settled(path)
+    if folder.leftovers is not None and folder.leftovers.is_worth_a_warning:
+        warn(folder.leftovers.explanation())
+    try:
+        entry = entry or choose_entry(folder.files, variant, path)
+    except CheckpointError as error:
+        if folder.leftovers is None:
+            raise
+        raise CheckpointError(f"{error} {folder.leftovers.explanation()}") from None
     if entry not in folder.files:
         raise CheckpointError(f"{path / entry} does not exist, or is not a file. Check the path.")
-    if folder.is_half_saved:
-        warn(
-            f"The last save into {path} was cut short once its files were written. qrepack reads them, but other "
-            "libraries cannot until you save there again."
-        )
     return Location(folder, entry)
+
+
+def _settled(path: Path) -> Folder:
+    """Lists a folder. If a save is moving its files in, which takes a moment, it waits for that."""
+    folder = Folder(path)
+    if folder.leftovers is None and Folder(path).files == folder.files:
+        return folder
+    with between_saves(path):
+        return Folder(path)

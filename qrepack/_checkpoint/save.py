@@ -3,9 +3,7 @@ from collections.abc import Hashable
 from functools import partial
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError, warn
@@ -16,11 +14,12 @@ from .._sizes import parse_size
 from .._tensor.stored import tensor_key
 from .configs import weights_stem, write_config
 from .file_names import QUANTO_MAP
-from .folder import replace_files
 from .json_files import write_json
 from .location import PathLike
+from .replacing import replace_files
+from .safetensors_files import notes_for
 from .superseded import superseded_files
-from .weight_files import notes_for
+from .writing import Batch, save_file
 
 
 def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB") -> None:
@@ -57,7 +56,7 @@ def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB
 
     try:
         replace_files(path, write, partial(superseded_files, stem=stem, entries=entries))
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise CheckpointError(
             f"Cannot save into {path}: {error}. The folder still holds a whole checkpoint, if it held one. Check the "
             "free space and the permissions, and save again."
@@ -65,7 +64,7 @@ def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB
 
 
 class _Contents:
-    """A model's state under its bare names, with no weight converted before its shard is written."""
+    """A model's state under its bare names, with no weight converted before it is written."""
 
     def __init__(self, model: nn.Module) -> None:
         state, metadata = state_of(model)
@@ -107,23 +106,14 @@ class _Contents:
         )
         weight_map: dict[str, str] = {}
         for name, members in split.filename_to_tensors.items():
-            tensors = self._values(members)
-            notes = {alias: key for alias, key in self._aliases.items() if key in tensors} | {"format": "pt"}
-            save_file(tensors, folder / name, notes | ({} if weight_map else self._notes))
-            weight_map |= dict.fromkeys(tensors, name)
-            del tensors  # Otherwise two shards would be in memory at once.
+            entries = [item for member in members for item in self._units[member].items()]
+            batches = [Batch.like(entry.outlines(key), partial(entry.parts, key)) for key, entry in entries]
+            keys = dict.fromkeys((key for batch in batches for key in batch.headers), name)
+            notes = {alias: key for alias, key in self._aliases.items() if key in keys} | {"format": "pt"}
+            save_file(batches, folder / name, notes | ({} if weight_map else self._notes))
+            weight_map |= keys
         if not split.is_sharded:
             return list(split.filename_to_tensors)
         index = f"{stem}.safetensors.index.json"
         write_json(folder / index, {"metadata": split.metadata, "weight_map": weight_map})
         return [*split.filename_to_tensors, index]
-
-    def _values(self, members: list[str]) -> dict[str, Tensor]:
-        values, storages = {}, set()
-        entries = (item for member in members for item in self._units[member].items())
-        for name, part in (item for key, entry in entries for item in entry.parts(key).items()):
-            value = part.contiguous()
-            # safetensors refuses views of one storage.
-            values[name] = value.clone() if value.untyped_storage().data_ptr() in storages else value
-            storages.add(value.untyped_storage().data_ptr())
-        return values

@@ -1,183 +1,107 @@
-"""One file of tensors: safetensors, or what `torch.save` writes. Opening one maps it, and reads no tensor."""
+"""One file of tensors: safetensors, or what `torch.save` writes. Opening one reads its description alone."""
 
-import base64
-import io
-import json
-import math
-import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .._core.devices import CPU
+from .._core.native import lib
 from .._errors import CheckpointError
+from .file_access import FileReader, Stamp, changed, memory_of, stamp_of
+from .file_contents import Contents, Header
 from .file_names import PICKLE_SUFFIXES, SAFETENSORS_SUFFIXES
-from .json_files import parse_json, read_bytes, refuse_lfs_pointer
+from .json_files import read_bytes, refuse_lfs_pointer
+from .mapped_files import MappedFile
+from .pickled_files import describe_pickle
+from .safetensors_files import describe_safetensors
 
-# Entries of a safetensors header. Saved checkpoints depend on these names: see docs/checkpoints.md.
-_EMBEDDED_MAP, _MODULE_METADATA, _OBJECTS = "quantization_map_base64", "qrepack.module_metadata", "qrepack.objects"
-_DTYPES = {
-    **{
-        f"{kind}{bits}": getattr(torch, f"{name}{bits}")
-        for kind, name in (("I", "int"), ("U", "uint"))
-        for bits in (8, 16, 32, 64)
-    },
-    **{"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2": torch.float8_e5m2},
-    **{"F8_E5M2FNUZ": torch.float8_e5m2fnuz, "BOOL": torch.bool, "C64": torch.complex64},
-}
-Reader = Callable[[str], Tensor]
+__all__ = ["Header", "WeightFile", "open_weight_file"]
 
-
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+_PREFAULT_BYTES = 128 << 10
 
 
 class WeightFile:
-    def __init__(self, path: Path) -> None:
-        self.path, self._identity = path, _identity(path)
-        self.headers: dict[str, Header] = {}
-        self.objects: dict[str, Any] = {}  # Values that are not tensors.
-        self.aliases: dict[str, str] = {}  # Tied keys that were left out, and the key that holds each.
-        self.module_metadata: Mapping[str, Any] = {}
-        self.embedded_map: Any = None
+    """Its methods take keys that have an extent. What they read is sound only if `check_unchanged` passes later."""
 
-    def open(self) -> Reader:
-        """A new mapping of the file, which lasts as long as the reader or a tensor from it."""
-        try:
-            return self._open()
-        finally:
-            if _identity(self.path) != self._identity:
-                raise CheckpointError(f"{self.path} changed while it was read. Try again once it is written.")
+    def __init__(self, path: Path, stamp: Stamp, contents: Contents) -> None:
+        self.path, self._stamp = path, stamp
+        self.headers, self.extents, self.objects = contents.headers, contents.extents, contents.objects
+        self.aliases, self.module_metadata = contents.aliases, contents.module_metadata
+        self.embedded_map = contents.embedded_map
+        self._mappings: dict[bool, MappedFile] = {}
+        self._given: set[str] = set()
 
-    def _open(self) -> Reader:
-        raise NotImplementedError
+    def check_unchanged(self) -> None:
+        if stamp_of(self.path) != self._stamp:
+            raise changed(self.path)
+
+    def allocate(self, key: str) -> Tensor:
+        """Allocate a tensor with the size of its extent. Its pages are backed by whoever reads into them."""
+        header, extent = self.headers[key], self.extents[key]
+        if extent.stride is None:
+            return torch.empty(header.shape, dtype=header.dtype, device=CPU)
+        return self.shaped(key, torch.empty(extent.nbytes // header.dtype.itemsize, dtype=header.dtype, device=CPU))
+
+    def shaped(self, key: str, flat: Tensor) -> Tensor:
+        shape, stride = self.headers[key].shape, self.extents[key].stride
+        return flat.view(shape) if stride is None else flat.as_strided(shape, stride)
+
+    def read(self, key: str, reader: FileReader) -> Tensor:
+        self.read_piece(key, tensor := self.allocate(key), 0, self.extents[key].nbytes, reader)
+        return tensor
+
+    def read_piece(self, key: str, tensor: Tensor, start: int, end: int, reader: FileReader) -> None:
+        """Fill the bytes from `start` to `end` of a tensor."""
+        if end - start >= _PREFAULT_BYTES:
+            lib.prefault(lib.Buffer(tensor.data_ptr() + start, end - start), 1)
+        reader.read_into(memory_of(tensor, end)[start:], self.path, self.extents[key].offset + start)
+
+    def can_map(self, key: str) -> bool:
+        """Not every writer aligns its tensors."""
+        extent = self.extents[key]
+        return extent.nbytes > 0 and extent.offset % self.headers[key].dtype.itemsize == 0
+
+    def mapped(self, key: str, is_writable: bool) -> Tensor:
+        if is_writable not in self._mappings:
+            self._mappings[is_writable] = MappedFile(self.path, is_writable)
+        extent = self.extents[key]
+        return self.shaped(key, self._mappings[is_writable].tensor(*extent[:2], self.headers[key].dtype))
+
+    def reserve_mapping(self, key: str) -> bool:
+        """Whether a model may have the mapped tensor. Only one tensor gets each byte, or a write would change two."""
+        if key in self._given or key in self._overlapping or not self.can_map(key):
+            return False
+        self._given.add(key)
+        return True
+
+    @cached_property
+    def _overlapping(self) -> set[str]:
+        """Keys that start inside an earlier one's bytes, as ties and views in a pickle do."""
+        keys, end = set(), 0
+        for key, extent in sorted(self.extents.items(), key=lambda item: item[1].offset):
+            if extent.offset < end:
+                keys.add(key)
+            end = max(end, extent.offset + extent.nbytes)
+        return keys
+
+    def open(self) -> Callable[[str], Tensor]:
+        """Gives any of its tensors as safetensors' `load_file` does: mapped, and not yet read."""
+        with FileReader() as reader:
+            found = {k: self.mapped(k, True) if self.can_map(k) else self.read(k, reader) for k in self.extents}
+        return (self.objects | found).__getitem__
 
 
 def open_weight_file(path: Path) -> WeightFile:
-    start = read_bytes(path, 64)
+    stamp, start = stamp_of(path), read_bytes(path, 64)
+    if stamp is None:
+        raise changed(path)
     refuse_lfs_pointer(start, path)
     suffix = path.suffix[1:].lower()
     if start[8:9] == b"{" or suffix in SAFETENSORS_SUFFIXES:
-        return _SafetensorsFile(path)
+        return WeightFile(path, stamp, describe_safetensors(path, stamp.size))
     if start.startswith((b"PK", b"\x80")) or suffix in PICKLE_SUFFIXES:
-        return _PickleFile(path, is_mappable=start.startswith(b"PK"))
+        return WeightFile(path, stamp, describe_pickle(path))
     raise CheckpointError(f"{path} is no safetensors, .pt or .bin file, nor an index. Pass one, or its folder.")
-
-
-def _identity(path: Path) -> tuple[int, int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-class _SafetensorsFile(WeightFile):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        file = self._safe_open()
-        for key in file.keys():  # noqa: SIM118
-            tensor = file.get_slice(key)
-            if (dtype := _DTYPES.get(tensor.get_dtype())) is None:
-                raise CheckpointError(
-                    f"{path}: {key} is {tensor.get_dtype()}, which quanto never saves. Is it quanto's?"
-                )
-            self.headers[key] = Header(tuple(tensor.get_shape()), dtype)
-        notes = file.metadata() or {}
-        # As safetensors' own `save_model` records them.
-        self.aliases = {key: kept for key, kept in notes.items() if kept in self.headers and key != "format"}
-        if _EMBEDDED_MAP in notes:
-            self.embedded_map = parse_json(self._decoded(notes, _EMBEDDED_MAP), f"{_EMBEDDED_MAP} in {path}")
-        if _MODULE_METADATA in notes:
-            self.module_metadata = parse_json(notes[_MODULE_METADATA].encode(), f"{_MODULE_METADATA} in {path}")
-        if _OBJECTS in notes:
-            self.objects = _unpickle(io.BytesIO(self._decoded(notes, _OBJECTS)), f"{_OBJECTS} in {path}")
-
-    def _decoded(self, notes: Mapping[str, str], name: str) -> bytes:
-        try:
-            return base64.b64decode(notes[name])
-        except ValueError as error:
-            raise CheckpointError(f"{name} in {self.path} is not base64 ({error}). Download the file again.") from None
-
-    def _safe_open(self) -> Any:
-        try:
-            return safe_open(self.path, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise CheckpointError(
-                f"{self.path} is truncated, damaged or not safetensors ({error}). Download or copy it again."
-            ) from error
-
-    def _open(self) -> Reader:
-        reader: Reader = self._safe_open().get_tensor
-        return reader
-
-
-class _PickleFile(WeightFile):
-    def __init__(self, path: Path, is_mappable: bool) -> None:
-        super().__init__(path)
-        content = _unpickle(path, str(path), is_mappable)
-        state = _state_inside(content)
-        self._unmappable = None if is_mappable else state
-        self.embedded_map = None if state is content else content.get("quantization_map")
-        self.module_metadata = getattr(state, "_metadata", {})
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                self.headers[key] = Header(tuple(value.shape), value.dtype)
-            else:
-                self.objects[key] = value
-
-    def _open(self) -> Reader:
-        return (self._unmappable or _state_inside(_unpickle(self.path, str(self.path), True))).__getitem__
-
-
-def _state_inside(content: dict[str, Any]) -> dict[str, Any]:
-    """Training scripts save it beside other things."""
-    nested = (content.get(key) for key in ("state_dict", "model_state_dict", "model"))
-    return next((state for state in nested if isinstance(state, dict)), content)
-
-
-def _unpickle(file: Path | io.BytesIO, name: str, mmap: bool = False) -> dict[str, Any]:
-    try:
-        content = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(
-            f"{name} is damaged, or in a form whose loading could run code. If you trust it, read it with "
-            "torch.load(weights_only=False) and pass its state dict to qrepack.requantize."
-        ) from error
-    except Exception as error:  # A damaged pickle raises almost anything.
-        reason = str(error).partition("\n")[0]
-        raise CheckpointError(f"{name} is truncated or damaged ({reason:.150}). Download or copy it again.") from error
-    if not isinstance(content, dict) or not all(isinstance(key, str) for key in _state_inside(content)):
-        raise CheckpointError(f"{name}: expected a state dict, found a {type(content).__name__}. Save `state_dict()`.")
-    return content
-
-
-def notes_for(module_metadata: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[str, str]:
-    """The header entries that carry what safetensors has no place for. Raises if they would not load."""
-    try:
-        notes = {_MODULE_METADATA: json.dumps(module_metadata, separators=(",", ":"))}
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"The state dict's _metadata is not JSON ({error}). Keep it to plain values.") from error
-    for key, value in objects.items():
-        try:
-            torch.load(io.BytesIO(_pickled(value)), map_location="cpu", weights_only=True)
-        except (pickle.PickleError, AttributeError, TypeError) as error:
-            raise CheckpointError(
-                f"{key} cannot be saved, since loading it would have to run code. Make it of tensors, numbers, "
-                "strings, lists and dicts."
-            ) from error
-    return notes | ({_OBJECTS: base64.b64encode(_pickled(dict(objects))).decode()} if objects else {})
-
-
-def _pickled(value: Any) -> bytes:
-    torch.save(value, buffer := io.BytesIO())
-    return buffer.getvalue()

@@ -98,7 +98,8 @@ class Filler:
         self.bytes += stored.nbytes
         device = self._device_of(slot)
         if isinstance(stored, Weight):
-            weight = stored.converted(stored.format_for(device), device, True, self._transfer_to(device))
+            copy = not self._source.claim(stored.tensors())
+            weight = stored.converted(stored.format_for(device), device, copy, self._transfer_to(device))
             self.layouts[_module_name(slot)] = weight.layout
             self._assign(slot, wrap(weight))
         elif isinstance(stored, QUANTIZED_WEIGHTS):
@@ -109,6 +110,8 @@ class Filler:
     def _copy(self, stored: Tensor, skeleton: Tensor, device: torch.device) -> Tensor:
         """Copy with the skeleton's strides, as quanto does, since kernels round differently in other memory formats."""
         if stored.layout != torch.strided or stored.stride() == skeleton.stride():
+            if stored.device == device and self._source.claim([stored]):
+                return stored
             return self._transfer_to(device).send([stored], device)[0]
         template = torch.empty_strided(skeleton.shape, skeleton.stride(), device="meta")
         return torch.empty_like(template, dtype=stored.dtype, device=device).copy_(stored)

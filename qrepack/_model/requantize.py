@@ -24,6 +24,7 @@ from .plans import Placement, fill_in_abandoned_ties, plan_group
 from .qmodules import Quantization
 from .quantization_map import apply_map, parse_map
 from .source import Source
+from .uses import uses_of
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_forward_hooks", "_forward_pre_hooks")
 
@@ -115,9 +116,7 @@ def fill_model(
         placement.plan(model, plans, source)
 
         with ExitStack() as stack:
-            stored = (item for plan in plans for item in plan.stored.items())
-            needed = (key for slot, keys in stored if placement.device_of(slot.key).type != "meta" for key in keys)
-            stack.enter_context(source.reading(needed))
+            stack.enter_context(source.reading(uses_of(plans, placement, source)))
             filler = Filler(source, placement, stack)
             for plan in plans:
                 filler.fill(plan)

@@ -1,15 +1,19 @@
 """The caller's state dict, as a load sees it."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
 from .names import Names, renamed, renamed_metadata
+
+# What becomes of a stored tensor: the model keeps it as it is, something else is made from it, or it stays on disk.
+Use = Literal["keep", "convert", "leave"]
 
 
 class FileBacked(Mapping[str, Any]):
@@ -18,7 +22,13 @@ class FileBacked(Mapping[str, Any]):
     def size_of(self, key: str) -> int:
         raise NotImplementedError
 
-    def reading(self, keys: Sequence[str]) -> AbstractContextManager[None]:
+    def dtype_of(self, key: str) -> torch.dtype | None:
+        raise NotImplementedError
+
+    def reading(self, uses: Mapping[str, Use]) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def claim(self, tensor: Tensor) -> bool:
         raise NotImplementedError
 
 
@@ -64,11 +74,21 @@ class Source:
             self._rewritten[key] if key in self._rewritten else self._mapping[self.origins[key]], "nbytes", 0
         )
 
-    def reading(self, keys: Iterable[str]) -> AbstractContextManager[None]:
-        """Announce that the `with` block will take these keys, in this order."""
+    def dtype_in_file(self, key: str) -> torch.dtype | None:
+        """Return a tensor's dtype without reading it, or None for a value that is in memory."""
+        if key in self._rewritten or key not in self.origins or not isinstance(self._mapping, FileBacked):
+            return None
+        return self._mapping.dtype_of(self.origins[key])
+
+    def reading(self, uses: Iterable[tuple[str, Use]]) -> AbstractContextManager[None]:
+        """Announce the keys that the `with` block will take, in order. A wrong use costs time, and changes no value."""
         if not isinstance(self._mapping, FileBacked):
             return nullcontext()
-        return self._mapping.reading([self.origins[key] for key in keys if key not in self._rewritten])
+        return self._mapping.reading({self.origins[key]: use for key, use in uses if key not in self._rewritten})
+
+    def claim(self, tensors: Iterable[Tensor]) -> bool:
+        """Tell whether the model may keep these tensors, which were taken, instead of copies. Only one claim holds."""
+        return isinstance(self._mapping, FileBacked) and all(map(self._mapping.claim, tensors))
 
     def duplicate(self, key: str, as_key: str) -> None:
         self.put(dict.fromkeys((key, as_key), self.take(key)))

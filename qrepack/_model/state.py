@@ -5,10 +5,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._core.devices import CPU
+from .._core.devices import CPU, META
 from .._core.weight import on_host
 from .._errors import CheckpointError
 from .._tensor.cell import read, why_unreadable
@@ -41,6 +42,14 @@ class Entry:
 
     def keys(self, key: str) -> tuple[str, ...]:
         return part_keys(key, read(self.tensor).format.bits) if self.is_frozen else (key,)
+
+    def outlines(self, key: str) -> dict[str, Tensor]:
+        """Return tensors with the shapes and dtypes of `parts`, without converting a weight."""
+        if not self.is_frozen:  # What is fetched need not have the dtype of the tensor on `meta`.
+            return {key: self.tensor if self.fetch is None else self.fetch().to(META)}
+        weight = read(self.tensor)
+        weight = weight.with_tensors(torch.empty(t.shape, dtype=t.dtype, device=META) for t in weight.tensors())
+        return dict(zip(self.keys(key), weight.repack("plain").tensors(), strict=True))
 
     def parts(self, key: str) -> dict[str, Tensor]:
         """Return what is saved for the entry, on the CPU and in the plain layout."""

@@ -9,18 +9,46 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _default_dtype_lock = threading.RLock()
+_DRAWS = {
+    *("rand", "randn", "randint", "randperm", "random", "uniform", "normal", "log_normal", "bernoulli", "binomial"),
+    *("multinomial", "poisson", "cauchy", "exponential", "geometric", "_standard_gamma", "_sample_dirichlet"),
+}
+_DRAWS_LIKE = {f"{name}_like": name for name in ("rand", "randn", "randint")}
 
 
 class _WeightsOnMeta(TorchFunctionMode):
-    """torch's layers start their weights with `torch.empty`, while buffers are computed from other factories."""
+    """torch's layers start their weights with `torch.empty`, while buffers are computed from other factories.
+
+    Random numbers come from a copy of the global generator. Restoring that one instead would rewind other threads.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().set_state(torch.get_rng_state())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **{**(kwargs or {}), "device": "meta"} if func is torch.empty else kwargs or {})
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func is torch.empty:
+            return func(*args, **{**kwargs, "device": "meta"})
+        if name in _DRAWS_LIKE:  # Older versions of torch take no generator here.
+            like, *args = args if args else [(kwargs := dict(kwargs)).pop("input")]
+            func, name = getattr(torch, _DRAWS_LIKE[name]), _DRAWS_LIKE[name]
+            kwargs = {"size": like.shape, "dtype": like.dtype, "device": like.device, **kwargs}
+            kwargs.pop("memory_format", None)
+        is_random = name.rstrip("_") in _DRAWS or "generator" in kwargs  # `torch.nn.init` always passes it on.
+        if is_random and kwargs.get("generator") is None and _is_on_cpu(args, kwargs):
+            kwargs = {**kwargs, "generator": self._generator}
+        return func(*args, **kwargs)
+
+
+def _is_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    return all(tensor.is_cpu for tensor in tensors) and torch.device(kwargs.get("device") or "cpu").type == "cpu"
 
 
 @contextmanager
 def weightless(dtype: torch.dtype | None) -> Iterator[None]:
-    with _default_dtype_lock, torch.random.fork_rng(devices=[]), torch.device("cpu"), _WeightsOnMeta():
+    with _default_dtype_lock, torch.device("cpu"), _WeightsOnMeta():
         previous = torch.get_default_dtype()
         torch.set_default_dtype(dtype or previous)
         try:

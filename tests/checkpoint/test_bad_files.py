@@ -62,6 +62,8 @@ DAMAGES = {
     "deep": (lambda f: (f / MAP).write_text('{"a":' * 40 + "1" + "}" * 40), "limit of 32 levels"),
     "very deep": (lambda f: (f / INDEX).write_text("[" * 10**6), "limit of 32 levels"),
     "huge": (lambda f: os.truncate(f / MAP, 100 * json_files.MAX_BYTES), "limit of 64 MB"),
+    "crowded": (lambda f: (f / MAP).write_text("{" + '"0":{},' * 10**6 + '"0":{}}'), "limit of 1,048,576 values"),
+    "bytes after the end": (lambda f: os.truncate(f / SHARD, (f / SHARD).stat().st_size + 1), "header describes"),
     "qtype": (lambda f: write_json(f / MAP, {"0": {"weights": "q3", "activations": "none"}}), f"{MAP}.*'0'.*'q3'"),
     "two checkpoints": (lambda f: write_weights(f / "model.safetensors", {}), "several checkpoints"),
     "no weights": (replace_weights(lambda f: None), "holds no safetensors"),

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from torch import nn
 
 import qrepack
 from qrepack._checkpoint import save as saving
+from qrepack._checkpoint import writing
+from qrepack._checkpoint.weight_files import open_weight_file
 from qrepack._core.weight import Weight
 from tests.support.checkpoints import assert_holds, write_folder, write_json, write_shards
 from tests.support.models import checkpoint_of, loaded, mlp, on_meta, output_of
@@ -54,10 +57,41 @@ def test_weights_are_converted_shard_by_shard(tmp_path, monkeypatch):
         return nn.Sequential(*(nn.Linear(256, 64) for _ in range(3))).bfloat16()
 
     model, events, repack, write = loaded(checkpoint_of(build()), build), [], Weight._repacked, saving.save_file
-    monkeypatch.setattr(Weight, "_repacked", lambda *args: events.append("repack") or repack(*args))
-    monkeypatch.setattr(saving, "save_file", lambda *args: events.append("write") or write(*args))
+    monkeypatch.setattr(
+        Weight, "_repacked", lambda old, to: (old.data.is_cpu and events.append("repack")) or repack(old, to)
+    )
+    monkeypatch.setattr(saving, "save_file", lambda *args: write(*args) or events.append("write"))
     qrepack.save(model, tmp_path, max_shard_size=10_000)
     assert events == ["repack", "write"] * 3
+
+
+def test_a_weight_is_let_go_once_it_is_written(tmp_path, monkeypatch):
+    def build():
+        return nn.Sequential(*(nn.Linear(256, 64) for _ in range(8))).bfloat16()
+
+    def counted(*args):
+        if (weight := repack(*args)).data.is_cpu:
+            alive.append(sum(codes() is not None for codes in converted))
+            converted.append(weakref.ref(weight.data.untyped_storage()))
+        return weight
+
+    model, repack, converted, alive = loaded(checkpoint_of(build()), build), Weight._repacked, [], []
+    monkeypatch.setattr(Weight, "_repacked", counted)
+    monkeypatch.setattr(writing, "_WAITING_BYTES", 1)
+    qrepack.save(model, tmp_path)
+    assert len(alive) == 8
+    assert max(alive) <= 1
+
+
+def test_tensors_of_every_kind_are_saved_and_aligned(tmp_path):
+    model, base = frozen(mlp()), torch.randn(6, 16)
+    extras = {"turned": base.T, "row": base[1], "none": base[:0], "flags": base[0, :3] > 0, "count": torch.tensor(7)}
+    for name, tensor in (extras | {"conjugate": torch.randn(2, dtype=torch.complex64).conj()}).items():
+        model.register_buffer(name, tensor)
+    qrepack.save(model, tmp_path)
+    assert_same_state(stored_state(tmp_path), {k: v.resolve_conj().contiguous() for k, v in model.state_dict().items()})
+    extents = open_weight_file(tmp_path / "model.safetensors").extents.values()
+    assert {extent.offset % 64 for extent in extents if extent.nbytes % 64 == 0} == {0}
 
 
 def test_wrappers_leave_no_prefix(tmp_path, checkpoint):

@@ -3,16 +3,13 @@ import io
 import json
 import os
 import sys
-import threading
 
-import huggingface_hub
 import pytest
 import torch
 from optimum import quanto
 from torch import nn
 
 import qrepack
-from qrepack._checkpoint import tensors
 from tests.support.checkpoints import assert_holds, write_folder, write_json, write_shards, write_weights
 from tests.support.models import checkpoint_of, loaded, mlp, on_meta, output_of
 
@@ -37,6 +34,15 @@ def test_shards(tmp_path, checkpoint, stem, suffix):
     for source in (write_shards(tmp_path, checkpoint, stem, suffix), tmp_path):
         qrepack.load(model := on_meta(mlp), source)
         assert_holds(model, checkpoint)
+
+
+def test_extensions_in_upper_case(tmp_path, checkpoint):
+    index = write_shards(tmp_path, checkpoint, index="model.safetensors.index.JSON")
+    for source in (index, tmp_path):
+        qrepack.load(model := on_meta(mlp), source)
+        assert_holds(model, checkpoint)
+    qrepack.save(model, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "quanto_qmap.json"]
 
 
 @pytest.mark.parametrize("index", ["model.safetensors.index.bf16.json", "model.safetensors.bf16.index.json", None])
@@ -77,16 +83,6 @@ def test_a_wrapped_model_takes_a_device_map_with_bare_names(tmp_path, checkpoint
     assert_holds(skeleton, checkpoint)
 
 
-def test_windows_are_read_by_another_thread(tmp_path, monkeypatch, checkpoint, skeleton):
-    monkeypatch.setattr(tensors, "_WINDOW_BYTES", (1, 1))
-    threads, read = [], tensors._read_ahead
-    monkeypatch.setattr(tensors, "_read_ahead", lambda *args: threads.append(threading.get_ident()) or read(*args))
-    qrepack.load(skeleton, write_folder(tmp_path, checkpoint))
-    assert_holds(skeleton, checkpoint)
-    assert len(threads) > 1
-    assert threading.get_ident() not in threads
-
-
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch, checkpoint, skeleton, is_terminal):
     monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
@@ -95,36 +91,8 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch, checkpoint, sk
     assert ("Loading" in screen.getvalue()) == is_terminal
 
 
-def test_a_hub_id_fetches_only_its_own_files(tmp_path, monkeypatch, checkpoint, skeleton):
-    remote, cache, revisions = tmp_path / "remote", tmp_path / "cache", set()
-    write_shards(remote / "transformer", checkpoint, "model.q4")
-    wanted = {path.name for path in (remote / "transformer").iterdir()}
-    write_folder(remote / "transformer", checkpoint)
-    write_folder(remote / "vae", checkpoint)
-
-    def list_repo_files(repository, revision, token):
-        return [path.relative_to(remote).as_posix() for path in remote.glob("*/*")]
-
-    def snapshot_download(repository, allow_patterns, revision, **_):
-        revisions.add(revision)
-        for path in (path for pattern in allow_patterns for path in remote.glob(pattern)):
-            (cache / path.parent.name).mkdir(parents=True, exist_ok=True)
-            (cache / path.relative_to(remote)).symlink_to(path)  # As in the real cache.
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_repo_files)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    qrepack.load(skeleton, "someone/flux", subfolder="transformer", variant="q4", revision="v2")
-    assert_holds(skeleton, checkpoint)
-    assert ({path.name for path in cache.glob("*/*")}, revisions) == (wanted, {"v2"})
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: (_ for _ in ()).throw(OSError("offline")))
-    qrepack.load(again := on_meta(mlp), "someone/flux", subfolder="transformer", variant="q4")
-    assert_holds(again, checkpoint)
-
-
 @pytest.mark.parametrize(
-    "name", ["quanto_qmap.json", "quantization_map.json", "x_quantization_map.json", "flux_map.json"]
+    "name", ["quanto_qmap.json", "quantization_map.json", "x_quantization_map.json", "flux_map.json", "flux_map.JSON"]
 )
 def test_the_map_is_found_by_name(tmp_path, skeleton, name):
     checkpoint = checkpoint_of(mlp(), "qint8", activations="qint8")  # No derived map has activations.

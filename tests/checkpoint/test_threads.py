@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import qrepack
+from qrepack._model.weightless import weightless
 from tests.support.checkpoints import assert_holds
 from tests.support.libraries import tiny_llama
 from tests.support.models import checkpoint_of, output_of
@@ -30,3 +31,16 @@ def test_loads_and_saves_from_several_threads_at_once(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(24)))
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_building_a_model_neither_draws_nor_rewinds_random_numbers():
+    torch.manual_seed(0)
+    expected = torch.rand(8)
+    torch.manual_seed(0)
+    with weightless(None):
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(torch.rand, 4).result()
+        table = torch.nn.init.trunc_normal_(torch.nn.init.kaiming_uniform_(torch.randn(4, 4)))
+        torch.nn.init.orthogonal_(torch.randn_like(table) + torch.randint_like(table, 5) + torch.randperm(4))
+        torch.nn.Embedding(4, 4), torch.bernoulli(torch.zeros(4).uniform_()), torch.rand_like(input=table)
+    assert torch.equal(torch.cat([first, torch.rand(4)]), expected)

@@ -1,0 +1,97 @@
+"""Reads the bytes of a file, and tells whether it has changed."""
+
+import ctypes
+import errno
+import os
+from io import FileIO
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import CheckpointError
+
+_WINDOWS_OUT_OF_MEMORY = (8, 14, 1450, 1455)
+_OUT_OF_MEMORY_WORDS = ("allocate memory", "not enough memory", "paging file is too small", "bad_alloc")
+
+
+class Stamp(NamedTuple):
+    """What any write or replacement changes. A copy can restore `modified`, but not `touched`."""
+
+    size: int
+    modified: int
+    touched: int
+    inode: int
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def changed(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path} changed while it was read: a save, a copy or a download is writing there. Try again once it is done."
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it as a RuntimeError, which only its words set apart."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM or getattr(error, "winerror", None) in _WINDOWS_OUT_OF_MEMORY
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)
+
+
+def unreadable(path: Path | str, error: BaseException) -> CheckpointError:
+    """For what the operating system refuses, which says nothing about the file's content."""
+    if is_out_of_memory(error):
+        return CheckpointError(
+            f"The system ran out of memory for {path}. The file is not at fault: free some memory, raise the "
+            "process's limit, or enlarge the swap space or the page file."
+        )
+    return CheckpointError(
+        f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path and its permissions."
+    )
+
+
+def memory_of(tensor: Tensor, nbytes: int) -> memoryview:
+    """The first bytes of a CPU tensor, which the caller keeps alive. `numpy()` would fix its storage's size."""
+    return memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr()))
+
+
+class FileReader:
+    """Reads at any position of any file, for one thread. It keeps the latest file open."""
+
+    def __init__(self) -> None:
+        self._file: FileIO | None = None
+        self._path: Path | None = None
+
+    def read_into(self, memory: memoryview, path: Path, offset: int) -> None:
+        try:
+            if self._file is None or path is not self._path:
+                self.close()
+                self._file, self._path = FileIO(path), path
+            self._file.seek(offset)
+            while len(memory):
+                if not (count := self._file.readinto(memory)):
+                    raise changed(path)
+                memory = memory[count:]
+        except FileNotFoundError:
+            raise changed(path) from None
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None

@@ -1,0 +1,36 @@
+"""What a file of tensors holds, and where."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Extent(NamedTuple):
+    """The bytes of a file that a tensor lies in."""
+
+    offset: int
+    nbytes: int
+    stride: tuple[int, ...] | None = None  # None if it is contiguous.
+
+
+@dataclass
+class Contents:
+    headers: dict[str, Header] = field(default_factory=dict)
+    extents: dict[str, Extent] = field(default_factory=dict)
+    # What has no extent, and was read with the file's description: values that are not tensors, and unusual tensors.
+    objects: dict[str, Any] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # Tied keys that were left out, and the key that holds each.
+    module_metadata: Mapping[str, Any] = field(default_factory=dict)
+    embedded_map: Any = None

@@ -1,0 +1,135 @@
+"""Reads the tensors of a load on several threads, ahead of their use.
+
+Note [Reading a checkpoint]
+Touching a mapped page of a file that has shrunk kills the process, so a load reads instead, and each byte once:
+- A tensor that the model keeps as it is goes straight into its final memory.
+- One that is repacked, cast, quantized or uploaded goes into staging memory, which is reused: new pages cost more than
+  the read. A place is free again when the last tensor over it is gone, so whoever holds one never sees it change.
+The staging memory also bounds how far the threads run ahead. The files are checked for changes after the last read.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+from typing import NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._core.devices import CPU
+from .file_access import FileReader
+from .weight_files import WeightFile
+
+_SMALL_BYTES = 256 << 10  # Up to here, handing a read to another thread takes longer than the read.
+_PIECE_BYTES = 8 << 20
+_MAX_THREADS = 8
+_AHEAD_BYTES = (32 << 20, 256 << 20)
+_AHEAD_SHARE = 64  # Of what is staged. A float checkpoint may be eight times as large as the model that it gives.
+_ALIGNMENT = 4096
+
+
+class Request(NamedTuple):
+    file: WeightFile
+    key: str  # As the file spells it.
+    is_kept: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.file.extents[self.key].nbytes
+
+
+class _Staging:
+    """One allocation, from which places are lent."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._memory = memoryview(torch.empty(nbytes, dtype=torch.uint8, device=CPU).numpy().data)
+        self._loans: list[tuple[int, int, ref[memoryview]]] = []  # In the order of their offsets.
+
+    def lend(self, nbytes: int, dtype: torch.dtype) -> Tensor | None:
+        """A flat tensor in the first place that is free, if there is one."""
+        self._loans = [loan for loan in self._loans if loan[2]() is not None]
+        start = position = 0
+        for begin, end, _ in self._loans:
+            if begin - start >= nbytes:
+                break
+            start, position = _aligned(end), position + 1
+        if start + nbytes > len(self._memory):
+            return None
+        place = self._memory[start : start + nbytes]
+        self._loans.insert(position, (start, start + nbytes, ref(place)))
+        return torch.frombuffer(place, dtype=dtype)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+class Stream:
+    """Gives each requested tensor once. It is fastest in the order of the requests."""
+
+    def __init__(self, requests: Mapping[str, Request]) -> None:
+        self._requests = dict(requests)
+        self._waiting = deque(name for name, request in requests.items() if request.nbytes > _SMALL_BYTES)
+        self._started: dict[str, tuple[Tensor, list[Future[None]]]] = {}
+        self._started_bytes = 0
+        staged = [_aligned(requests[name].nbytes) for name in self._waiting if not requests[name].is_kept]
+        ahead = min(max(sum(staged) // _AHEAD_SHARE, _AHEAD_BYTES[0]), _AHEAD_BYTES[1])
+        self._staging = _Staging(min(sum(staged), max(staged, default=0) + ahead))
+        # Two even on one core, so that the disk always has a request.
+        self._pool = ThreadPoolExecutor(min(max(torch.get_num_threads(), 2), _MAX_THREADS), "qrepack-read")
+        self._readers: dict[int, FileReader] = {}  # By thread.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        for reader in self._readers.values():
+            reader.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._requests
+
+    def take(self, name: str) -> Tensor:
+        self._run_ahead()
+        request = self._requests.pop(name)
+        if request.nbytes <= _SMALL_BYTES:
+            return request.file.read(request.key, self._reader())
+        if name not in self._started:  # It is asked for early, or the caller still holds the staging memory.
+            self._waiting.remove(name)
+            self._start(name, request, request.file.allocate(request.key))
+        tensor, pieces = self._started.pop(name)
+        self._started_bytes -= request.nbytes
+        for piece in pieces:
+            piece.result()
+        return tensor
+
+    def _run_ahead(self) -> None:
+        while self._waiting and self._started_bytes < _AHEAD_BYTES[1]:
+            file, key, is_kept = request = self._requests[self._waiting[0]]
+            if is_kept:
+                tensor = file.allocate(key)
+            elif (flat := self._staging.lend(request.nbytes, file.headers[key].dtype)) is not None:
+                tensor = file.shaped(key, flat)
+            else:
+                return
+            self._start(self._waiting.popleft(), request, tensor)
+
+    def _start(self, name: str, request: Request, tensor: Tensor) -> None:
+        # The pieces end at round addresses, so that none splits a huge page.
+        first = _PIECE_BYTES - tensor.data_ptr() % _PIECE_BYTES
+        cuts = [0, *range(first, request.nbytes, _PIECE_BYTES), request.nbytes]
+        self._started[name] = tensor, [self._pool.submit(self._read, request, tensor, *cut) for cut in pairwise(cuts)]
+        self._started_bytes += request.nbytes
+
+    def _read(self, request: Request, tensor: Tensor, start: int, end: int) -> None:
+        request.file.read_piece(request.key, tensor, start, end, self._reader())
+
+    def _reader(self) -> FileReader:
+        if (thread := threading.get_ident()) not in self._readers:
+            self._readers[thread] = FileReader()
+        return self._readers[thread]

@@ -1,0 +1,96 @@
+"""Writes a safetensors file tensor by tensor, where the library's writer needs them all in memory at once."""
+
+import json
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.devices import CPU
+from .._errors import CheckpointError
+from .file_access import memory_of
+from .file_contents import Header
+from .safetensors_files import DTYPES, LENGTH_BYTES, NOTES
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ALIGNMENT = 64  # As in torch's own memory, so that every kernel runs a mapped tensor as it runs a loaded one.
+_PIECE_BYTES = 16 << 20
+_WAITING_BYTES = 64 << 20
+
+
+class Batch(NamedTuple):
+    """Tensors that are made together, such as the parts of a quantized weight."""
+
+    headers: dict[str, Header]
+    make: Callable[[], Mapping[str, Tensor]]  # It is called once, in the order of the batches.
+
+    @staticmethod
+    def like(outlines: Mapping[str, Tensor], make: Callable[[], Mapping[str, Tensor]]) -> "Batch":
+        return Batch({key: Header(tuple(tensor.shape), tensor.dtype) for key, tensor in outlines.items()}, make)
+
+
+def save_file(batches: Sequence[Batch], path: Path, notes: Mapping[str, str]) -> None:
+    """Write the batches' tensors into a file. A second thread writes each batch while the next one is made."""
+    start, offsets = _lay_out({key: header for batch in batches for key, header in batch.headers.items()}, notes)
+    waiting: deque[tuple[Future[None], int]] = deque()
+    with FileIO(path, "w") as file, ThreadPoolExecutor(1, "qrepack-write") as writer:
+        _write(file, 0, memoryview(start))
+        for headers, make in batches:
+            tensors = {
+                len(start) + offsets[key]: _plain(key, t, headers[key]) for key, t in make().items() if t.numel()
+            }
+            waiting.append((writer.submit(_write_tensors, file, tensors), sum(t.nbytes for t in tensors.values())))
+            while len(waiting) > 1 and (waiting[0][0].done() or sum(size for _, size in waiting) > _WAITING_BYTES):
+                waiting.popleft()[0].result()
+        for writing, _ in waiting:
+            writing.result()
+
+
+def _plain(key: str, tensor: Tensor, header: Header) -> Tensor:
+    """Return a tensor whose memory holds exactly what the header promises."""
+    tensor = tensor.detach()
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or (tensor.shape, tensor.dtype) != header:
+        raise CheckpointError(f"{key} is a sparse or special tensor, which cannot be saved. Make it a dense one first.")
+    return tensor.to(CPU).resolve_conj().resolve_neg().contiguous()
+
+
+def _lay_out(headers: Mapping[str, Header], notes: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """Return the file's start, and each tensor's offset after it. No gaps are allowed, so odd sizes go last."""
+    description: dict[str, Any] = {NOTES: dict(notes)}
+    offsets, end = {}, 0
+    for key in sorted(headers, key=lambda key: -math.gcd(headers[key].nbytes, _ALIGNMENT)):
+        shape, dtype = header = headers[key]
+        if dtype not in _DTYPE_NAMES:
+            raise CheckpointError(f"{key} is {dtype}, which cannot be saved. Cast it to a common dtype first.")
+        offsets[key], end = end, end + header.nbytes
+        description[key] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offsets[key], end]}
+    text = json.dumps(description, separators=(",", ":")).encode()
+    text += b" " * (-(LENGTH_BYTES + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text, offsets
+
+
+def _write_tensors(file: FileIO, tensors: dict[int, Tensor]) -> None:
+    """Write each tensor at its offset."""
+    for offset, tensor in tensors.items():
+        memory = memory_of(tensor, tensor.nbytes)
+        for start in range(0, len(memory), _PIECE_BYTES):
+            _write(file, offset + start, piece := memory[start : start + _PIECE_BYTES])
+            if sys.platform == "linux" and len(piece) > _PIECE_BYTES // 16:
+                # This starts the disk on the pages, so the flush finds little to do. Being dirty, they stay cached.
+                with suppress(OSError):
+                    os.posix_fadvise(file.fileno(), offset + start, len(piece), os.POSIX_FADV_DONTNEED)
+
+
+def _write(file: FileIO, offset: int, memory: memoryview) -> None:
+    file.seek(offset)
+    while len(memory):
+        memory = memory[file.write(memory) :]

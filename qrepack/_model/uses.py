@@ -1,0 +1,34 @@
+"""Foresees what a load does with each stored tensor, so that it is read into the right memory."""
+
+from collections.abc import Iterator
+
+import torch
+
+from .._core.choice import WeightTraits, choose_format, optimizations_enabled
+from .._core.devices import CPU, describe
+from .._tensor.stored import SCALE, SHIFT
+from .inventory import Slot
+from .plans import GroupPlan, Placement
+from .source import Source, Use
+
+
+def uses_of(plans: list[GroupPlan], placement: Placement, source: Source) -> Iterator[tuple[str, Use]]:
+    """List the keys in the order in which they are taken. See Note [Reading a checkpoint]."""
+    for plan in plans:
+        for slot, keys in plan.stored.items():
+            use = _use_of(slot, placement.device_of(slot.key), source)
+            yield from ((key, use) for key in keys)
+
+
+def _use_of(slot: Slot, device: torch.device, source: Source) -> Use:
+    if device != CPU:
+        return "leave" if device.type == "meta" else "convert"
+    scale, shift = source.dtype_in_file(slot.key + SCALE), source.dtype_in_file(slot.key + SHIFT)
+    if slot.spec is None or scale is None or not optimizations_enabled():
+        return "keep"
+    spec, has_zero_points = slot.spec, shift is not None and not shift.is_floating_point
+    traits = WeightTraits(
+        spec.qtype, slot.tensor.shape, spec.group_size, scale, has_zero_points, spec.activation_qtype is not None
+    )
+    format = choose_format(traits, describe(device))
+    return "keep" if format is format.plain else "convert"

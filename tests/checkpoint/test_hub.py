@@ -1,0 +1,130 @@
+"""The hub's own client, against a hub on this machine."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+
+import qrepack
+from tests.support.checkpoints import assert_holds, write_folder, write_shards
+from tests.support.models import checkpoint_of, mlp, on_meta
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, parts = self.server, unquote(urlsplit(self.path).path).split("/")[1:]
+        hub.requests.append(parts)
+        if hub.is_silent:
+            hub.closing.wait()
+            return
+        files = {
+            path.relative_to(hub.folder).as_posix(): path.read_bytes()
+            for path in sorted(hub.folder.rglob("*"))
+            if path.is_file()
+        }
+        commit, digests = digest(b"".join(files.values())), {name: digest(data) for name, data in files.items()}
+        headers = {}
+        if parts[:2] == ["api", "models"] and parts[4:5] == ["tree"]:
+            listing = [{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files]
+            body = json.dumps(listing).encode()
+        elif parts[:2] == ["api", "models"]:
+            hub.revisions.update(parts[5:])
+            body = json.dumps({"id": "x", "sha": commit, "siblings": [{"rfilename": n} for n in files]}).encode()
+        elif parts[2:3] == ["resolve"]:
+            body, headers = files[name := "/".join(parts[4:])], {"X-Repo-Commit": commit, "ETag": digests[name]}
+        else:
+            return self.send_error(404)
+        self.send_response(200)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.requests, server.revisions = tmp_path / "remote", [], set()
+        server.is_silent, server.closing = False, threading.Event()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+def fetched(**options):
+    qrepack.load(model := on_meta(mlp), "someone/flux", **options)
+    return model
+
+
+def test_a_hub_id_fetches_only_its_own_files(tmp_path, hub, checkpoint):
+    write_shards(hub.folder / "transformer", checkpoint, "model.q4")
+    wanted = {path.name for path in (hub.folder / "transformer").iterdir()}
+    write_folder(hub.folder / "transformer", checkpoint)
+    write_folder(hub.folder / "vae", checkpoint)
+    assert_holds(fetched(subfolder="transformer", variant="q4", revision="v2"), checkpoint)
+    (snapshot,) = tmp_path.glob("cache/*/snapshots/*")
+    assert ({path.name for path in snapshot.glob("*/*")}, hub.revisions - {snapshot.name}) == (wanted, {"v2"})
+
+
+@pytest.mark.parametrize("state", ["up", "refusing", "silent", "not asked"])
+def test_a_cached_checkpoint_costs_one_request_at_most(monkeypatch, hub, checkpoint, state):
+    write_shards(hub.folder, checkpoint)
+    fetched()
+    hub.requests.clear()
+    if state == "silent":
+        hub.is_silent = True
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+    elif state == "refusing":
+        hub.shutdown()
+        hub.socket.close()
+        monkeypatch.setattr("time.sleep", lambda _: pytest.fail("It waits to try again."))
+    assert_holds(fetched(local_files_only=state == "not asked"), checkpoint)
+    assert len(hub.requests) == (state in ("up", "silent"))
+
+
+def test_a_new_commit_is_fetched_and_then_found_offline(hub, checkpoint):
+    write_folder(hub.folder, old := checkpoint_of(mlp(), "qint8"))
+    fetched()
+    shutil.rmtree(hub.folder)
+    write_shards(hub.folder, checkpoint)
+    assert_holds(fetched(local_files_only=True), old)
+    assert_holds(fetched(), checkpoint)
+    assert_holds(fetched(local_files_only=True), checkpoint)
+
+
+def test_what_is_not_cached_is_refused_without_a_hub(monkeypatch, hub):
+    with pytest.raises(qrepack.CheckpointError, match=r"not in the Hugging Face cache.*without local_files_only"):
+        fetched(local_files_only=True)
+    assert hub.requests == []
+    hub.is_silent = True
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    with pytest.raises(qrepack.CheckpointError, match=r"could not be fetched.*timed out"):
+        fetched()
