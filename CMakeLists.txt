@@ -19,6 +19,10 @@ else()
   set(cxx_flags -Wall -Wextra -ffp-contract=off)
   set(avx2_flags -mavx2 -mf16c)
 endif()
+# On Windows, GCC aligns the stack to 16 bytes but spills 32-byte registers with aligned moves, which then crash.
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND avx2_flags -Wa,-muse-unaligned-vector-move)
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 
 if(QREPACK_SANITIZE)

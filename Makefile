@@ -128,3 +128,5 @@ $(CUDA_VENV)/installed:
 	$(CUDA_VENV)/bin/python -m pip install --quiet --no-deps optimum-quanto==0.2.7
 	cd $(CUDA_VENV)/lib/python3*/site-packages && echo $(abspath $(VENV))/lib/$$(basename $$(dirname $$PWD))/site-packages > shared.pth
 	touch $@
+
+include scripts/wheels/wheels.mk

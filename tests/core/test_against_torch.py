@@ -1,7 +1,9 @@
 """torch's packer and matmul as the oracle. test_processes.py repeats this file under other CPU dispatches."""
 
 import os
+import sys
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +13,7 @@ from tests.support.models import checkpoint_of, loaded, mlp, output_of
 from tests.support.weights import assert_is_sample, assert_same_bits, sample
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="torch for Windows has only the default variant")
 def test_the_variant_follows_torchs_dispatch():
     variant = sample().weight.repack("tinygemm_cpu").variant
     assert variant in (os.environ.get("ATEN_CPU_CAPABILITY") or torch.backends.cpu.get_cpu_capability().lower(), "neon")

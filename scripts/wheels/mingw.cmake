@@ -1,0 +1,13 @@
+# Cross-compiles the native module for the Windows Python in the folder WINDOWS_PYTHON. WINDOWS_ABI is its version, as 311.
+set(CMAKE_SYSTEM_NAME Windows)
+set(CMAKE_SYSTEM_PROCESSOR AMD64)
+set(CMAKE_CXX_COMPILER x86_64-w64-mingw32-g++-posix)
+# Users have none of MinGW's DLLs.
+set(CMAKE_MODULE_LINKER_FLAGS_INIT "-static -s")
+
+set(Python_INCLUDE_DIR $ENV{WINDOWS_PYTHON}/include)
+set(Python_LIBRARY $ENV{WINDOWS_PYTHON}/libs/python$ENV{WINDOWS_ABI}.lib)
+set(PYBIND11_USE_CROSSCOMPILING ON CACHE BOOL "")
+set(PYTHON_IS_DEBUG OFF CACHE BOOL "")
+set(PYTHON_MODULE_DEBUG_POSTFIX "" CACHE STRING "")
+set(PYTHON_MODULE_EXTENSION $ENV{SETUPTOOLS_EXT_SUFFIX} CACHE STRING "")
