@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ._integrations.optimizations import disable_optimizations
     from ._integrations.quanto import patch, unpatch
     from ._model.move import to_device
+    from ._model.quantize import quantize
     from ._model.requantize import LoadReport, requantize
     from ._model.widen import widen
     from ._offload.offload import offload
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "offload",
     "patch",
+    "quantize",
     "requantize",
     "save",
     "to_device",
@@ -47,6 +49,7 @@ _HOMES = {
     "load": "._checkpoint.load",
     "offload": "._offload.offload",
     "patch": "._integrations.quanto",
+    "quantize": "._model.quantize",
     "requantize": "._model.requantize",
     "save": "._checkpoint.save",
     "to_device": "._model.move",

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError
-from .._tensor.stored import ACTIVATION_SCALES, SCALE
+from .._tensor.stored import ACTIVATION_SCALES, SCALE, SCALE_DTYPES
 from .file_names import CONFIG, DIFFUSERS_STEM, GENERATION_CONFIG, TRANSFORMERS_STEM
 from .json_files import read_json
 from .tensors import StoredTensors
@@ -25,6 +25,13 @@ def checkpoint_dtype(tensors: StoredTensors) -> torch.dtype:
         if floats := Counter(dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1):
             return floats.most_common(1)[0][0]
     return torch.float32
+
+
+def default_dtype(tensors: StoredTensors) -> torch.dtype:
+    """Find the dtype of a float model: the one that its config names, as in transformers, or else its tensors'."""
+    config = read_config(tensors)
+    named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
+    return named if isinstance(named, torch.dtype) and named in SCALE_DTYPES else checkpoint_dtype(tensors)
 
 
 def read_config(tensors: StoredTensors) -> dict[str, Any]:
@@ -48,8 +55,8 @@ def class_named_by(config: dict[str, Any]) -> Any:
         ) from error
 
 
-def build_empty(model_class: Any, tensors: StoredTensors) -> nn.Module:
-    """Build the model that the config describes, in the checkpoint's dtype and with its weights on `meta`."""
+def build_empty(model_class: Any, tensors: StoredTensors, dtype: torch.dtype | None = None) -> nn.Module:
+    """Build the model that the config describes, by default in the checkpoint's dtype, with its weights on `meta`."""
     # quanto's wrappers name the class that they wrap.
     model_class = getattr(model_class, "auto_class", None) or getattr(model_class, "base_class", None) or model_class
     if not isinstance(model_class, type) or not any(
@@ -58,7 +65,7 @@ def build_empty(model_class: Any, tensors: StoredTensors) -> nn.Module:
         raise TypeError(
             f"from_pretrained takes a class of transformers or diffusers, not {model_class!r:.80}. {_BUILD_IT}"
         )
-    config, dtype, folder = read_config(tensors), checkpoint_dtype(tensors), tensors.location.folder
+    config, dtype, folder = read_config(tensors), dtype or checkpoint_dtype(tensors), tensors.location.folder
     try:
         if hasattr(model_class, "load_config"):
             diffusers_class = model_class if issubclass(model_class, nn.Module) else class_named_by(config)

@@ -12,6 +12,7 @@ from .._core.devices import CPU, META, DeviceLike, resolve_device
 from .._core.weight import Weight
 from .._errors import CheckpointError, QRepackError
 from .._model.complaints import some
+from .._model.conversion import Conversion
 from .._model.inventory import Slot, modules_in
 from .._model.plans import GroupPlan, Placement
 from .._model.source import Source
@@ -69,11 +70,12 @@ class _Spread(Placement):
         self._entries: dict[str, Any] = {}
         self._devices: dict[str, torch.device] = {}
 
-    def plan(self, model: nn.Module, plans: list[GroupPlan], source: Source) -> None:
+    def plan(self, model: nn.Module, plans: list[GroupPlan], source: Source, conversion: Conversion) -> None:
+        self._conversion = conversion
         if isinstance(self._request, Mapping):
             self._entries = _in_models_names(model, self._request)
         else:
-            with _packed_sizes(plans, source):
+            with _packed_sizes(plans, source, conversion):
                 self._entries = _infer(model, str(self._request), self._max_memory)
         keys = [slot.key for plan in plans for slot in plan.slots()]
         known = {*keys, *modules_in(model), *dict(model.named_buffers())}
@@ -113,8 +115,13 @@ class _Spread(Placement):
         entry = self._entry_of(key)
         return self._device if entry is None else self._devices[entry]
 
-    def leave(self, key: str, stored: Weight | Tensor) -> None:
-        self._offloaded.leave_on_disk(key, stored)
+    def leave(self, slot: Slot, stored: Weight | Tensor) -> None:
+        if self._folder is None and self._conversion.changes(slot, stored.dtype):
+            raise CheckpointError(
+                f"{slot.key} goes to the disk, and the checkpoint's own file does not hold it quantized or cast as it "
+                "should be. Pass an offload_folder for it."
+            )
+        self._offloaded.leave_on_disk(slot.key, self._conversion.applied(slot, stored))
 
     def finish(self, model: nn.Module) -> None:
         if self._needs_hooks():
@@ -154,20 +161,27 @@ def _infer(model: nn.Module, strategy: str, max_memory: MaxMemory | None) -> dic
 
 
 @contextmanager
-def _packed_sizes(plans: list[GroupPlan], source: Source) -> Iterator[None]:
+def _packed_sizes(plans: list[GroupPlan], source: Source, conversion: Conversion) -> Iterator[None]:
     """Give the model stand-ins of the true sizes for a moment, since accelerate sizes a tensor by shape and dtype."""
     originals = [(slot, slot.table[slot.name]) for plan in plans for slot in plan.slots()]
     try:
         for plan in plans:
-            for slot, keys in plan.stored.items():
+            for slot in (*plan.stored, *plan.borrowed):
+                donor = plan.borrowed.get(slot, slot)
+                dtype = source.dtype_of(donor.key) or slot.tensor.dtype
+                if donor is not slot and conversion.is_alike(slot, donor, dtype):
+                    slot.put(donor.table[donor.name])
+                    continue
+                if donor.key in source and conversion.changes(slot, dtype):
+                    outline = conversion.outline(slot, dtype)
+                    parts = outline.tensors() if isinstance(outline, Weight) else [outline]
+                    sizes = {key: part.nbytes for key, part in zip(slot.frozen_keys() or [""], parts, strict=False)}
+                else:
+                    sizes = {key: source.size_of(key) for key in plan.stored[donor]}
                 # Some layouts keep the shifts twice.
-                size = sum(source.size_of(key) * (2 if key.endswith(SHIFT) else 1) for key in keys)
+                size = sum(size * (2 if key.endswith(SHIFT) else 1) for key, size in sizes.items())
                 stand_in = torch.empty(size, dtype=torch.uint8, device="meta")
-                slot.table[slot.name] = (
-                    nn.Parameter(stand_in, False) if isinstance(slot.tensor, nn.Parameter) else stand_in
-                )
-            for slot, donor in plan.borrowed.items():
-                slot.table[slot.name] = donor.table[donor.name]
+                slot.put(nn.Parameter(stand_in, False) if isinstance(slot.tensor, nn.Parameter) else stand_in)
         yield
     finally:
         for slot, original in originals:

@@ -2,26 +2,32 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._core.devices import DeviceLike
-from .._model.inventory import modules_in
 from .._model.names import Names
 from .._model.plans import Placement
 from .._model.qmodules import is_qmodule
 from .._model.requantize import LoadReport, fill_model
+from .._model.selection import Patterns, Weights
 from .._model.source import Source
 from .._model.wrappers import module_inside
 from .device_map import DeviceMap, MaxMemory, choose_placement
 from .location import PathLike, locate
-from .maps import derive_map, find_map, require_quanto
+from .maps import is_quantos, require_quanto
 from .tensors import StoredTensors
+from .wanted import Wanted
 
 
 def load(
     model: nn.Module,
     source: PathLike,
     *,
+    weights: Weights | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    dtype: torch.dtype | str | None = None,
     device: DeviceLike | None = None,
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
@@ -36,18 +42,23 @@ def load(
     cache_dir: PathLike | None = None,
     local_files_only: bool = False,
 ) -> LoadReport:
-    """Load a quanto checkpoint from a file, a folder, an index or the Hugging Face hub into `model`.
+    """Load a quanto checkpoint, or quantize a float one, from a file, a folder, an index or the hub into `model`.
 
     It is `requantize`, tensor by tensor. Any error leaves the model as it was.
 
     Args:
         model: It may be on the meta device, and is changed in place.
         source: A file, a folder, an index or the id of a Hugging Face repository.
+        weights: The qtype, such as "qint8", to which a float checkpoint is quantized as it is read.
+        include: With `weights`, shell patterns, of which a layer's name must match one.
+        exclude: With `weights`, shell patterns for the names of layers that stay float.
+        dtype: What the floats are cast to, before they are quantized. By default each keeps the checkpoint's.
         device: Where the tensors go. By default the model's device, or the CPU for a model on `meta`.
         device_map: In place of `device`, a device, "cpu" or "disk" for each module, or a strategy such as "auto".
         max_memory: With a strategy, the size that each device may hold.
         offload_folder: Where "disk" keeps its copies. By default it reads the checkpoint's own files.
         quantization_map: The map or its file. By default it is found beside the weights, or derived from them.
+            With a float checkpoint, it says what to quantize.
         strict: Whether a missing key, or a map entry without a module, raises. Otherwise it warns.
         mmap: Whether tensors that need no repack stay in the mapped file, and are read only when they are used. The
             file must then not be edited while the model lives.
@@ -60,26 +71,27 @@ def load(
     """
     started = time.perf_counter()
     model = module_inside(model, "load takes a torch.nn.Module")
+    wanted = Wanted.of(quantization_map, weights, include, exclude, dtype)
     placement = choose_placement(model, device, device_map, max_memory, offload_folder)
     tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir, local_files_only), mmap)
     with tensors.location.blaming_changes():
-        return load_tensors(model, tensors, quantization_map, placement, strict, started)
+        return load_tensors(model, tensors, wanted, placement, strict, started)
 
 
 def load_tensors(
     model: nn.Module,
     tensors: StoredTensors,
-    quantization_map: Mapping[str, Any] | PathLike | None,
+    wanted: Wanted,
     placement: Placement,
     strict: bool,
     started: float,
 ) -> LoadReport:
-    if strict or not any(map(is_qmodule, model.modules())):
-        require_quanto(tensors)
+    # Adapters are floats too, and load into a quantized model as they are.
+    may_be_adapters = not strict and wanted.qtype is None and any(map(is_qmodule, model.modules()))
+    if not may_be_adapters:
+        require_quanto(tensors, or_floats=wanted.takes_floats)
     names = Names(model)
     source = Source(tensors, names)
-    if found := find_map(tensors, quantization_map):
-        quantizations = names.of_map(found.quantizations)
-    else:
-        quantizations = derive_map(tensors, source.origins, modules_in(model))
-    return fill_model(model, source, quantizations, placement, strict, started)
+    quantizations = wanted.quantizations(model, tensors, names, source)
+    is_float = wanted.takes_floats and not is_quantos(tensors) and not may_be_adapters
+    return fill_model(model, source, quantizations, placement, strict, started, wanted.dtype, is_float)

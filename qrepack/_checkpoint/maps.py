@@ -24,6 +24,7 @@ _FOREIGN_KEYS = {
     "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
     "bitsandbytes": re.compile(r"\.(absmax|SCB|quant_state\.bitsandbytes__\w+)$"),
     "compressed-tensors": re.compile(r"\.weight_packed$"),
+    "scaled float8 or int8": re.compile(r"\.(weight_scale(_inv)?|scale_weight)$"),
 }
 
 
@@ -32,8 +33,13 @@ class FoundMap(NamedTuple):
     origin: str
 
 
-def require_quanto(tensors: StoredTensors) -> None:
-    if any(tensor_key(key) != key or key.endswith("output_scale") for key in tensors):
+def is_quantos(tensors: StoredTensors) -> bool:
+    return any(tensor_key(key) != key or key.endswith("output_scale") for key in tensors)
+
+
+def require_quanto(tensors: StoredTensors, or_floats: bool = False) -> None:
+    """Refuse a checkpoint that another library quantized, and unless `or_floats`, a float one."""
+    if is_quantos(tensors):
         return
     path = tensors.location.path
     for library, pattern in _FOREIGN_KEYS.items():
@@ -41,10 +47,11 @@ def require_quanto(tensors: StoredTensors) -> None:
             raise CheckpointError(
                 f"{path} is a {library} checkpoint (it has {key}), not quanto's. Load it with that library."
             )
-    raise CheckpointError(
-        f"{path} holds no quantized weights. Load it with the model's own library, and apply quanto's `quantize` and "
-        "`freeze`. To load adapters into a model that is quantized already, pass strict=False."
-    )
+    if not or_floats:
+        raise CheckpointError(
+            f"{path} holds no quantized weights. Pass `weights`, such as weights='qint8', to quantize and freeze it "
+            "while it loads, or run `qrepack quantize`. To load adapters into a quantized model, pass strict=False."
+        )
 
 
 def parse_from(content: Any, origin: object) -> FoundMap:

@@ -8,7 +8,7 @@ from torch import nn
 from .. import _libraries
 from .._errors import CheckpointError, warn
 from .._model.qmodules import is_qmodule, quantization_of
-from .._model.state import Entry, state_of
+from .._model.state import Entry, Fetchers, state_of
 from .._model.wrappers import bare_name, module_inside, unwrapped
 from .._sizes import parse_size
 from .._tensor.stored import tensor_key
@@ -32,16 +32,19 @@ def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB
         folder: It is created if need be. A checkpoint of the same name in it is replaced.
         max_shard_size: The bytes in one file, or a size such as "2GB".
     """
-    model, path = module_inside(model, "save takes a torch.nn.Module"), Path(os.path.expanduser(folder))
-    shard_bytes = parse_size(max_shard_size, "max_shard_size")
+    save_model(module_inside(model, "save takes a torch.nn.Module"), folder, max_shard_size)
+
+
+def save_model(model: nn.Module, folder: PathLike, max_shard_size: int | str, fetchers: Fetchers | None = None) -> None:
+    path, shard_bytes = Path(os.path.expanduser(folder)), parse_size(max_shard_size, "max_shard_size")
     entries = {
         bare_name(name, model): {field: qtype or "none" for field, qtype in quantization_of(module)._asdict().items()}
         for name, module in model.named_modules()
         if is_qmodule(module)
     }
     if not entries:
-        raise CheckpointError("The model has no quantized module. Apply quanto's `quantize` and `freeze` first.")
-    contents = _Contents(model)
+        raise CheckpointError("The model has no quantized module. Call `qrepack.quantize` on it first.")
+    contents = _Contents(model, fetchers)
     if _libraries.peft.has_adapters(model):
         warn(
             "The model has adapters. Their tensors are saved, but load only into a model that has the same adapters "
@@ -66,8 +69,8 @@ def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB
 class _Contents:
     """A model's state under its bare names, with no weight converted before it is written."""
 
-    def __init__(self, model: nn.Module) -> None:
-        state, metadata = state_of(model)
+    def __init__(self, model: nn.Module, fetchers: Fetchers | None) -> None:
+        state, metadata = state_of(model, fetchers)
         entries = {bare_name(key, model): value for key, value in state.items() if isinstance(value, Entry)}
         objects = {bare_name(key, model): value for key, value in state.items() if not isinstance(value, Entry)}
         self._notes = notes_for(

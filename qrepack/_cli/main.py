@@ -8,6 +8,7 @@ import qrepack
 
 _SUMMARIES = {
     "bench": "time loads, moves, saves and offloading with quanto and with qrepack, beside plain copies",
+    "quantize": "write a quantized copy of a float checkpoint, without ever holding the model in memory",
     "inspect": "show a checkpoint's qtypes and sizes, and the layout that each device would give its layers",
     "verify": "check a checkpoint's index, map, shapes and scales, and exit with 1 on a fault",
     "doctor": "show the versions, and whether the CPU and CUDA kernels work here",
@@ -24,9 +25,10 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return positive
 
 
-def _add_source_options(command: argparse.ArgumentParser) -> None:
+def _add_source_options(command: argparse.ArgumentParser, has_map: bool = True) -> None:
     group = command.add_argument_group("finding SOURCE's files")
-    group.add_argument("--quantization-map", metavar="FILE", help="by default it is found beside the weights")
+    if has_map:
+        group.add_argument("--quantization-map", metavar="FILE", help="by default it is found beside the weights")
     group.add_argument("--subfolder", help="a folder inside SOURCE, such as 'transformer'")
     group.add_argument("--variant", help="such as 'fp16', for model.fp16.safetensors")
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
@@ -56,12 +58,25 @@ def _add_bench_options(command: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw a chart, as .png, .svg or .pdf; needs matplotlib")
 
 
+def _add_quantize_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("source", metavar="SOURCE", help=_SOURCE)
+    add("folder", metavar="FOLDER", help="where the quantized checkpoint goes")
+    add("--weights", required=True, metavar="QTYPE", help="qint2, qint4, qint8, qfloat8, or another float8 of quanto's")
+    add("--include", action="extend", nargs="+", metavar="PATTERN", help="the layers to quantize (default: all)")
+    add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="layers to leave float, such as lm_head")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="of the floats (default: the checkpoint's)")
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
+    _add_source_options(command, has_map=False)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="qrepack", description=qrepack.__doc__)
     parser.add_argument("--version", action="version", version=f"qrepack {qrepack.__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _SUMMARIES.items()}
     _add_bench_options(commands["bench"])
+    _add_quantize_options(commands["quantize"])
     for name in ("inspect", "verify"):
         commands[name].add_argument("source", metavar="SOURCE", help=_SOURCE)
         commands[name].add_argument("--json", action="store_true", help="print JSON, with every layer and fault")
@@ -80,6 +95,10 @@ def _run(options: argparse.Namespace) -> int:
         from .bench import bench
 
         return bench(options)
+    if options.command == "quantize":
+        from .quantize import quantize
+
+        return quantize(options)
     from .checkpoints import inspect, verify
 
     return inspect(options) if options.command == "inspect" else verify(options)

@@ -9,6 +9,7 @@ from torch import nn
 
 from .._errors import QRepackError, warn
 from .._libraries import is_instance_of, library_version, wrap_method
+from .._model.inventory import modules_in, slots_in
 from .._model.weightless import weightless
 from .._tensor.cell import cell_of
 from .._tensor.tensor import whole_weights
@@ -24,6 +25,13 @@ def constructor_of(module: Any) -> Callable[[], nn.Module] | None:
     """Return a function that builds the module anew from its config, if it has one."""
     is_configured = is_instance_of(module, "diffusers", "ConfigMixin")
     return (lambda: type(module).from_config(module.config)) if is_configured else None
+
+
+def float32_keys(model: Any, dtype: torch.dtype) -> list[str]:
+    """List the tensors that the library's own loader keeps in float32, whatever dtype it is asked for."""
+    names = getattr(model, "_keep_in_fp32_modules", None) or []
+    kept = {names} if isinstance(names, str) else set(names)
+    return [slot.key for slot in slots_in(modules_in(model)) if not kept.isdisjoint(slot.key.split("."))]
 
 
 def build_empty(model_class: Any, config: dict[str, Any], dtype: torch.dtype) -> nn.Module:

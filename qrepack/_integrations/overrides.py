@@ -68,6 +68,7 @@ _installed: dict[tuple[Any, str], tuple[Override, Any]] = {}
 
 def _parameters(override: Override) -> str | None:
     function = override.owner if override.name == "__code__" else getattr(override.owner, override.name, None)
+    function = function.fget if isinstance(function, property) else function
     return " ".join(inspect.signature(function).parameters) if callable(function) else None
 
 

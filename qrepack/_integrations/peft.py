@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,17 @@ def _adapter_modules(modules: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Mod
         if adapted_part(layer) == "base_layer":
             for kind, adapter in layer.named_children():
                 yield from ((kind, module) for module in adapter.modules() if kind != "base_layer")
+
+
+def bases_of_adapters(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Map the name of each module inside an adapter to the name of the layer that it adapts, or is a copy of."""
+    bases: dict[str, str] = {}
+    for path, layer in modules.items():
+        if base := adapted_part(layer):
+            prefix = path and f"{path}."
+            inside = (name for name, _ in layer.named_modules(remove_duplicate=False) if name.partition(".")[0] != base)
+            bases |= {prefix + name: prefix + base for name in inside if name}
+    return bases
 
 
 def warn_of_quantized_adapters(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ import optimum.quanto
 import torch
 from optimum.quanto import ActivationQBytesTensor, QTensor, WeightQBitsTensor, WeightQBytesTensor
 from optimum.quanto.nn import QModuleMixin
+from optimum.quanto.quantize import _quantize_submodule, set_module_by_name
 from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
 from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
@@ -25,6 +26,7 @@ from .._libraries import adapt_libraries
 from .._model.module_code import overrides_load_state_dict
 from .._model.module_methods import freeze, load_from_state_dict
 from .._model.requantize import requantize
+from .._model.selection import Patterns, matching_modules
 from .._tensor.attributes import QUANTIZED_WEIGHTS
 from .._tensor.cell import cell_of, why_unreadable
 from .._tensor.linear import traced_linear
@@ -46,6 +48,7 @@ _TO_PLAIN = {
     MarlinInt4WeightQBitsTensor: "weight_qbits_tensor",
     MarlinF8QBytesTensor: "weight_qbytes_tensor",
 }
+_QUANTIZE_PARAMETERS = "model weights activations optimizer include exclude"
 _REQUANTIZE_PARAMETERS = "model state_dict quantization_map device"
 _LOAD_PARAMETERS = "self state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs"
 
@@ -157,6 +160,21 @@ def _from_module(original: _Function) -> Any:
     return classmethod(from_module)
 
 
+def _qweight(original: property) -> property:
+    """Give a layer that quantizes only its activations its float weight, where quanto's forward gets None."""
+    return property(lambda self: self.weight if self.weight_qtype is None else original.__get__(self))
+
+
+def _save_to_state_dict(original: _Function) -> _Function:
+    @wraps(original)
+    def method(self: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        original(self, destination, prefix, keep_vars)
+        if self.weight is None:  # quanto saves None for a LayerNorm without weights, which safetensors refuses.
+            del destination[prefix + "weight"]
+
+    return method
+
+
 def _pose_as_module(original: _Function) -> _Function:
     def __getattribute__(self: Any, name: str) -> Any:
         wrapped = original(self, "__dict__").get("_wrapped") if name in ("__class__", "forward") else None
@@ -188,6 +206,15 @@ def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, devic
         requantize(model, state_dict, quantization_map, device, strict=False)
 
 
+def patched_quantize(model: Any, include: Patterns, exclude: Patterns, **quantization: object) -> None:
+    """Quantize as quanto does, but leave adapters float, and replace a layer under every name that it has."""
+    for module, (name, *other_names) in matching_modules(model, include, exclude).items():
+        _quantize_submodule(model, name, module, **quantization)
+        if other_names and (replacement := model.get_submodule(name)) is not module:
+            for other_name in other_names:
+                set_module_by_name(model, other_name, replacement)
+
+
 def patched_freeze(model: Any) -> None:
     refuse_sharded(model, "Freeze")
     warn_of_quantized_adapters(model)
@@ -199,6 +226,19 @@ def _requantize_trampoline(model: Any, state_dict: Any, quantization_map: Any, d
     from qrepack._integrations.quanto import patched_requantize
 
     patched_requantize(model, state_dict, quantization_map, device)
+
+
+def _quantize_trampoline(
+    model: Any,
+    weights: Any = None,
+    activations: Any = None,
+    optimizer: Any = None,
+    include: Any = None,
+    exclude: Any = None,
+) -> None:
+    from qrepack._integrations.quanto import patched_quantize
+
+    patched_quantize(model, include, exclude, weights=weights, activations=activations, optimizer=optimizer)
 
 
 def _freeze_trampoline(model: Any) -> None:
@@ -234,9 +274,12 @@ _OVERRIDES = [
     Override(QModuleMixin, "from_module", "module weights activations optimizer", _from_module),
     Override(QModuleMixin, "freeze", "self", lambda original: freeze),
     Override(QModuleMixin, "_load_from_state_dict", _LOAD_PARAMETERS, lambda original: load_from_state_dict),
+    Override(QModuleMixin, "_save_to_state_dict", "self destination prefix keep_vars", _save_to_state_dict),
+    Override(QModuleMixin, "qweight", "self", _qweight),
     Override(ActivationQBytesTensor, "__torch_dispatch__", "op types args kwargs", _dispatch_activation),
     # Replacing the code, not the name, also reaches everyone who has already imported the function.
     Override(optimum.quanto.requantize, "__code__", _REQUANTIZE_PARAMETERS, lambda _: _requantize_trampoline.__code__),
+    Override(optimum.quanto.quantize, "__code__", _QUANTIZE_PARAMETERS, lambda _: _quantize_trampoline.__code__),
     Override(optimum.quanto.freeze, "__code__", "model", lambda _: _freeze_trampoline.__code__),
 ]
 _PATCH = Layer("patch()", height=1, overrides=_OVERRIDES)

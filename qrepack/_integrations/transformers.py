@@ -1,5 +1,6 @@
 """transformers: its configs, the ties that its models declare, and the tensors that version 5 renames or fuses."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
@@ -12,6 +13,7 @@ from torch import nn
 from .._checkpoint.file_names import CONFIG, GENERATION_CONFIG
 from .._errors import CheckpointError
 from .._libraries import is_instance_of, library_version
+from .._model.inventory import modules_in, slots_in
 from .._model.source import Source
 from .._model.weightless import weightless
 from .._model.wrappers import unwrapped
@@ -29,6 +31,21 @@ def _is_version_5() -> bool:
 def constructor_of(module: Any) -> Callable[[], nn.Module] | None:
     """Return a function that builds the module anew from its config, if it has one."""
     return (lambda: type(module)(deepcopy(module.config))) if is_model(module) else None
+
+
+def float32_keys(model: Any, dtype: torch.dtype) -> list[str]:
+    """List the tensors that the library's own loader keeps in float32 when it is asked for `dtype`."""
+    names = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())] if dtype.itemsize == 2 else []
+    names += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    tensors = {slot.key: slot.tensor for slot in slots_in(modules_in(model))}
+    # A model that was built in `dtype` has chosen float32 for whatever it holds in that.
+    is_built_in_dtype = any(tensor.dtype == dtype for tensor in tensors.values())
+    return [
+        key
+        for key, tensor in tensors.items()
+        if (is_built_in_dtype and tensor.dtype == torch.float32)
+        or any(re.search(name.replace("*", ".*"), key) for name in names)
+    ]
 
 
 def declared_ties(modules: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -11,6 +11,7 @@ from .._core.weight import Weight, same_bytes
 from .._tensor.attributes import QUANTIZED_WEIGHTS
 from .._tensor.cell import read, why_unreadable
 from .._tensor.tensor import as_parameter, wrap
+from .conversion import Conversion, quantize_onto
 from .inventory import Slot
 from .move import move_tensor
 from .plans import GroupPlan, Placement
@@ -21,9 +22,10 @@ from .stored import check_frozen, take_stored
 class Filler:
     """Collects the new tensors. The model gets none of them before `commit`."""
 
-    def __init__(self, source: Source, placement: Placement, stack: ExitStack) -> None:
+    def __init__(self, source: Source, placement: Placement, conversion: Conversion, stack: ExitStack) -> None:
         """All tensors have arrived on their devices when `stack` closes."""
         self._source, self._placement, self._stack = source, placement, stack
+        self._conversion = conversion
         self._transfers: dict[torch.device, Transfer] = {}
         self._values: dict[Slot, Tensor] = {}
         self.layouts: dict[str, str] = {}
@@ -31,20 +33,19 @@ class Filler:
 
     def fill(self, plan: GroupPlan) -> None:
         found: dict[Slot, Weight | Tensor] = {}
-        for slot in plan.stored:
-            stored = take_stored(slot, self._source, self._device_of(slot))
-            # Tied tensors that were saved with different values had been untied, and stay so.
-            if twin := next((other for other, value in found.items() if _same(value, stored)), None):
+        for slot in (*plan.stored, *plan.borrowed):
+            donor = plan.borrowed.get(slot)
+            stored = found[donor] if donor else take_stored(slot, self._source, self._device_of(slot))
+            # Tied tensors that were saved with different values, or that are converted differently, come apart.
+            twins = (other for other, value in found.items() if value is stored or (not donor and _same(value, stored)))
+            if twin := next((other for other in twins if self._conversion.is_alike(slot, other, stored.dtype)), None):
                 self._share(slot, twin)
             else:
+                self.bytes += 0 if donor else stored.nbytes
                 self._build(slot, stored)
             found[slot] = stored
-        for slot, donor in plan.borrowed.items():
-            self._share(slot, donor)
-            found[slot] = found[donor]
-        for slot, stored in found.items():
             if self._device_of(slot).type == "meta":
-                self._placement.leave(slot.key, stored)
+                self._placement.leave(slot, stored)
         kept: dict[int, Slot] = {}
         for slot in plan.missing:
             self._source.skip(slot.frozen_keys())  # The rest of an incomplete weight is not unexpected.
@@ -95,9 +96,15 @@ class Filler:
         return self._transfers[device]
 
     def _build(self, slot: Slot, stored: Weight | Tensor) -> None:
-        self.bytes += stored.nbytes
-        device = self._device_of(slot)
-        if isinstance(stored, Weight):
+        device, spec = self._device_of(slot), self._conversion.spec_for(slot)
+        if device.type == "meta" and isinstance(stored, Tensor) and self._conversion.changes(slot, stored.dtype):
+            stored = stored.to(device)  # Only its shape is needed, so it is not read.
+        stored = self._conversion.cast(slot, stored)
+        if spec is not None and isinstance(stored, Tensor):
+            weight = quantize_onto(_module_name(slot), stored, spec, device, self._transfer_to(device))
+            self.layouts[_module_name(slot)] = weight.layout
+            self._assign(slot, wrap(weight))
+        elif isinstance(stored, Weight):
             copy = not self._source.claim(stored.tensors())
             weight = stored.converted(stored.format_for(device), device, copy, self._transfer_to(device))
             self.layouts[_module_name(slot)] = weight.layout

@@ -45,6 +45,16 @@ def modules_in(model: nn.Module) -> dict[str, nn.Module]:
     return dict(model.named_modules(remove_duplicate=False))
 
 
+def places_of(model: nn.Module) -> dict[nn.Module, list[tuple[nn.Module, str]]]:
+    """Return each module's parents, with the name that it has in each."""
+    places: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
+    for parent in model.modules():
+        for name, child in parent._modules.items():
+            if child is not None:
+                places.setdefault(child, []).append((parent, name))
+    return places
+
+
 def slots_of(module: nn.Module, path: str = "") -> Iterator[Slot]:
     """List one module's own parameters and buffers, except those that are None."""
     for table in (module._parameters, module._buffers):

@@ -11,19 +11,29 @@ from torch import Tensor, nn
 
 from .. import _libraries
 from .._core.torch_private import inference
+from .._core.transfer import Transfer
 from .._core.weight import Weight
 from .._errors import CheckpointError, warn
 from .._tensor.cell import cell_of, is_offloaded, read, why_unreadable
-from .._tensor.stored import ACTIVATION_SCALES, WeightSpec
-from .._tensor.tensor import adopt, build, copy_weight
-from .qmodules import OWN_METHODS, is_qmodule, weight_spec
+from .._tensor.stored import ACTIVATION_SCALES, SCALE_DTYPES, WeightSpec
+from .._tensor.tensor import adopt, as_parameter, build, copy_weight
+from .conversion import quantize_onto
+from .qmodules import OWN_METHODS, has_default_quantizer, is_qmodule, weight_spec
 
 
 def freeze(module: Any) -> None:
     """Freeze as quanto does, but keep `requires_grad`, and leave a frozen weight and its ties alone."""
     _libraries.fsdp.refuse_sharded(module, "Freeze")
-    if not module.frozen and (weight := module.qweight) is not None:
-        module.weight = nn.Parameter(weight, module.weight.requires_grad)
+    if module.frozen or (spec := weight_spec(module)) is None:
+        return
+    values = module.weight
+    with inference(False), torch.no_grad():
+        if has_default_quantizer(module) and type(values) is nn.Parameter and values.dtype in SCALE_DTYPES:
+            name = vars(module).get("name") or f"a {type(module).__name__}"
+            weight = build(quantize_onto(name, values.detach(), spec, values.device, Transfer()))
+        else:
+            weight = module.qweight
+        module.weight = as_parameter(weight, values.requires_grad)
 
 
 def load_from_state_dict(

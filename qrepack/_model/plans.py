@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from .. import _libraries
 from .._core.devices import CPU, DeviceLike, resolve_device
 from .._core.weight import Weight
-from .._tensor.stored import SCALE
+from .._tensor.stored import ACTIVATION_SCALES, SCALE
+from .conversion import Conversion
 from .inventory import Slot
 from .source import Source
 from .stored import absent_keys
@@ -45,6 +46,17 @@ def plan_group(group: list[Slot], source: Source, excused: Container[Slot]) -> G
     return plan
 
 
+def add_activation_scales(groups: list[list[Slot]], source: Source, conversion: Conversion) -> None:
+    """Give the layers that a load quantizes the scales of 1 that quanto starts with, in the dtype of their weight."""
+    weights = {slot.module: [slot, *group] for group in groups for slot in group if slot.name == "weight"}
+    for group in groups:
+        for slot in group:
+            if slot.module in conversion.frozen_layers and slot.name in ACTIVATION_SCALES:
+                stored = [source.dtype_of(weight.key) for weight in weights.get(slot.module, ())]
+                dtype = next(filter(None, stored), slot.tensor.dtype)
+                source.put({slot.key: torch.ones((), dtype=dtype, device=CPU)})
+
+
 def fill_in_abandoned_ties(modules: dict[str, nn.Module], groups: list[list[Slot]], source: Source) -> None:
     """Copy a tensor that was saved once to the key that is no longer tied to it. An untied head is never copied."""
     alone = {group[0].key: group[0] for group in groups if len(group) == 1 and group[0].spec is None}
@@ -74,13 +86,13 @@ class Placement:
         default = CPU if first is None or first.is_meta else first.device
         self._device = default if device is None else resolve_device(device)
 
-    def plan(self, model: nn.Module, plans: list[GroupPlan], source: Source) -> None:
+    def plan(self, model: nn.Module, plans: list[GroupPlan], source: Source, conversion: Conversion) -> None:
         """Choose the devices, once the model has its quantized modules and before any tensor is built."""
 
     def device_of(self, key: str) -> torch.device:
         return self._device
 
-    def leave(self, key: str, stored: Weight | Tensor) -> None:
+    def leave(self, slot: Slot, stored: Weight | Tensor) -> None:
         """Take the checkpoint's own memory for a tensor that goes to `meta`."""
 
     def finish(self, model: nn.Module) -> None:

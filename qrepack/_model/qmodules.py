@@ -20,6 +20,7 @@ QTYPE_NAMES = {alias: qtype.name for alias, qtype in qtypes.items()}
 ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
 
 _QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks"
+REMOVED_HOOKS = "unquantized_activations"  # Checkpoints list them under this name, in the module's metadata.
 OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
 _QUANTOS_OWN = {nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm, nn.Linear: QLinear}
 _COUNTERPARTS = _QUANTOS_OWN | {counterpart: counterpart for counterpart in _QUANTOS_OWN.values()}
@@ -34,6 +35,28 @@ class Quantization(NamedTuple):
 
 def is_qmodule(module: nn.Module) -> bool:
     return isinstance(module, QModuleMixin)
+
+
+def has_quantizable_weight(module: nn.Module) -> bool:
+    return counterpart_of(module) not in (None, QLayerNorm)
+
+
+def has_default_quantizer(module: Any) -> bool:
+    """Tell whether a module finds its scales and codes as quanto does by default, which qrepack's kernels repeat."""
+    default = AbsmaxOptimizer if module.weight_qtype.bits == 8 else MaxOptimizer
+    return type(module.optimizer) is default and type(module).qweight is QModuleMixin.qweight
+
+
+def removed_hooks(module: Any) -> list[str]:
+    """Name the activations, "input" or "output", that a module no longer quantizes, as after `Calibration`."""
+    hooks = vars(module).get("_quantize_hooks", {})
+    return [name for name, hook in hooks.items() if hook.id not in {*module._forward_hooks, *module._forward_pre_hooks}]
+
+
+def remove_hooks(module: nn.Module, names: object) -> None:
+    for name, hook in vars(module).get("_quantize_hooks", {}).items():
+        if isinstance(names, list) and name in names:
+            hook.remove()
 
 
 def saves_like_quanto(module: nn.Module) -> bool:

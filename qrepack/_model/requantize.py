@@ -16,12 +16,13 @@ from .._core.torch_private import inference
 from .._errors import CheckpointError, warn
 from .buffers import place_unsaved_tensors
 from .complaints import complain_of_missing, complain_of_unmatched, refuse_offloaded, some, warn_of_quantized_donors
+from .conversion import Conversion
 from .filling import Filler
 from .inventory import empty_keys, modules_in, slots_in, tied_groups
 from .module_code import extra_state_owners, overrides_load_state_dict, rewrite_entries, run_post_hooks, set_extra_state
 from .names import Names
-from .plans import Placement, fill_in_abandoned_ties, plan_group
-from .qmodules import Quantization
+from .plans import Placement, add_activation_scales, fill_in_abandoned_ties, plan_group
+from .qmodules import REMOVED_HOOKS, Quantization, is_qmodule, remove_hooks
 from .quantization_map import apply_map, parse_map
 from .source import Source
 from .uses import uses_of
@@ -88,7 +89,10 @@ def fill_model(
     placement: Placement,
     strict: bool,
     started: float,
+    dtype: torch.dtype | None = None,
+    is_float: bool = False,
 ) -> LoadReport:
+    """Apply the map to the model and fill it from the source. If that `is_float`, the map's layers are quantized."""
     _libraries.fsdp.refuse_sharded(model, "Load", CheckpointError)
     if overrides_load_state_dict(model):
         warn(
@@ -102,8 +106,13 @@ def fill_model(
         _libraries.transformers.fuse_entries(model, source)
         rewrite_entries(model, source)
         modules = modules_in(model)
+        for name, module in modules.items():
+            remove_hooks(module, source.metadata.get(name, {}).get(REMOVED_HOOKS))
+        layers = {modules[name] for name in quantizations if name not in unmatched and is_qmodule(modules[name])}
+        conversion = Conversion.of(modules, dtype, layers if is_float else frozenset())
         slots = [slot for slot in slots_in(modules) if slot.is_persistent]
         groups = tied_groups(slots, _libraries.transformers.declared_ties(modules))
+        add_activation_scales(groups, source, conversion)
         fill_in_abandoned_ties(modules, groups, source)
         excused = _libraries.peft.unsaved_adapters(modules, groups, source)
         plans = [plan_group(group, source, excused) for group in groups]
@@ -113,11 +122,11 @@ def fill_model(
         missing_keys += [key for key in state_owners if key not in source]
         complain_of_missing(missing_keys, plans, source, strict)
         warn_of_quantized_donors(plans, source)
-        placement.plan(model, plans, source)
+        placement.plan(model, plans, source, conversion)
 
         with ExitStack() as stack:
-            stack.enter_context(source.reading(uses_of(plans, placement, source)))
-            filler = Filler(source, placement, stack)
+            stack.enter_context(source.reading(uses_of(plans, placement, source, conversion)))
+            filler = Filler(source, placement, conversion, stack)
             for plan in plans:
                 filler.fill(plan)
         place_unsaved_tensors(modules, placement.device_of, filler.replacements(), filler.new_dtype())

@@ -1,7 +1,7 @@
 """The caller's state dict, as a load sees it."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Literal
@@ -79,6 +79,15 @@ class Source:
         if key in self._rewritten or key not in self.origins or not isinstance(self._mapping, FileBacked):
             return None
         return self._mapping.dtype_of(self.origins[key])
+
+    def dtype_of(self, key: str) -> torch.dtype | None:
+        """Return the dtype of a tensor that is in a file, or that the load has made."""
+        return self.dtype_in_file(key) or getattr(self._rewritten.get(key), "dtype", None)
+
+    def reader(self, key: str) -> Callable[[], Any]:
+        """Return a function that gives a key's value at any later time, whether or not it has been taken."""
+        value = self._rewritten.get(key)
+        return lambda: self._mapping[self.origins[key]] if value is None else value
 
     def reading(self, uses: Iterable[tuple[str, Use]]) -> AbstractContextManager[None]:
         """Announce the keys that the `with` block will take, in order. A wrong use costs time, and changes no value."""

@@ -16,7 +16,10 @@ from .._tensor.cell import read, why_unreadable
 from .._tensor.stored import part_keys
 from .._tensor.views import values_of
 from .inventory import identity, slots_of
-from .qmodules import saves_like_quanto
+from .qmodules import REMOVED_HOOKS, removed_hooks, saves_like_quanto
+
+# Each of these gets the values of a tensor that is on `meta`, by its key.
+Fetchers = dict[str, Callable[[], Tensor]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Entry:
 
     tensor: Tensor
     is_frozen: bool = False
-    fetch: Callable[[], Tensor] | None = None  # This gets the values, if accelerate has left `tensor` on `meta`.
+    fetch: Callable[[], Tensor] | None = None  # This gets the values, if `tensor` is on `meta`.
 
     @property
     def identity(self) -> Hashable:
@@ -59,7 +62,7 @@ class Entry:
         return dict(zip(self.keys(key), read(tensor).to(CPU, "plain").tensors(), strict=True))
 
 
-def state_of(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+def state_of(model: nn.Module, fetchers: Fetchers | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the model's own state, with an `Entry` for each tensor, and the metadata of its modules.
 
     The modules' saving code and hooks run. A replacement of `state_dict` itself does not, since trainers put floats
@@ -68,13 +71,11 @@ def state_of(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     _libraries.fsdp.refuse_sharded(model, "Save", CheckpointError)
     state: Any = OrderedDict()
     state._metadata = metadata = OrderedDict[str, Any]()
-    state = _collect(model, "", state, {}, is_hooked=False)
+    state = _collect(model, "", state, dict(fetchers or {}), is_hooked=False)
     return {key: Entry(value) if isinstance(value, Tensor) else value for key, value in state.items()}, metadata
 
 
-def _collect(
-    module: nn.Module, path: str, state: Any, fetchers: dict[str, Callable[[], Tensor]], is_hooked: bool
-) -> Any:
+def _collect(module: nn.Module, path: str, state: Any, fetchers: Fetchers, is_hooked: bool) -> Any:
     """Add a module's subtree to `state`. A hook expects real tensors, so below one every weight is converted now."""
     prefix = path and f"{path}."
     # The hook of `offload` would only copy what is on the host already.
@@ -85,7 +86,10 @@ def _collect(
     ]
     is_hooked = is_hooked or bool(hooks)
     fetchers |= {prefix + name: fetch for name, fetch in _libraries.accelerate.offloaded_tensors(module).items()}
-    metadata = state._metadata[path] = {"version": module._version}
+    metadata: dict[str, object] = {"version": module._version}
+    state._metadata[path] = metadata
+    if removed := removed_hooks(module):
+        metadata[REMOVED_HOOKS] = removed
     for hook in module._state_dict_pre_hooks.values():
         hook(module, prefix, False)
     own: dict[str, Any] = {}

@@ -7,16 +7,22 @@ import torch
 from .._core.choice import WeightTraits, choose_format, optimizations_enabled
 from .._core.devices import CPU, describe
 from .._tensor.stored import SCALE, SHIFT
+from .conversion import Conversion
 from .inventory import Slot
 from .plans import GroupPlan, Placement
 from .source import Source, Use
 
 
-def uses_of(plans: list[GroupPlan], placement: Placement, source: Source) -> Iterator[tuple[str, Use]]:
+def uses_of(
+    plans: list[GroupPlan], placement: Placement, source: Source, conversion: Conversion
+) -> Iterator[tuple[str, Use]]:
     """List the keys in the order in which they are taken. See Note [Reading a checkpoint]."""
     for plan in plans:
         for slot, keys in plan.stored.items():
             use = _use_of(slot, placement.device_of(slot.key), source)
+            dtype = source.dtype_in_file(slot.key) or source.dtype_in_file(slot.key + SCALE)
+            if use == "keep" and dtype is not None and conversion.changes(slot, dtype):
+                use = "convert"
             yield from ((key, use) for key in keys)
 
 

@@ -26,6 +26,14 @@ class Checkpoint(NamedTuple):
     map: dict
 
 
+def quantized_by_quanto(model, weights, **options):
+    """The weights stay plain, and so keep their exact shifts."""
+    quanto.quantize(model, weights=weights, **options)
+    with qrepack.disable_optimizations():
+        quanto.freeze(model)
+    return model
+
+
 def checkpoint_of(model, weights="qint4", *, freeze=True, **options):
     """Quantizes `model`. Its weights are made lopsided first, so that TinyGemm's mid cannot give their shifts back."""
     for module in model.modules():

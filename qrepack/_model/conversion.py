@@ -1,0 +1,93 @@
+"""Casts and quantizes float tensors on their way into a model."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from .. import _libraries
+from .._core.choice import only_plain
+from .._core.devices import CPU, META, describe
+from .._core.quantize import quantized
+from .._core.transfer import Transfer
+from .._core.weight import Weight
+from .._errors import LayoutError, QRepackError
+from .._tensor.stored import SCALE_DTYPES, WeightSpec
+from .inventory import Slot
+
+
+def quantize_onto(name: str, values: Tensor, spec: WeightSpec, device: torch.device, transfer: Transfer) -> Weight:
+    """Quantize the values of the layer `name`, and bring them to a device, in the layout that it wants.
+
+    A device with qrepack's kernels gets the floats and quantizes them itself, so the bits are those of `freeze` there.
+    """
+    if values.device != device and (device == META or describe(device).has_qrepack_kernels):
+        (values,) = transfer.send([values], device, to_repack=True)
+    try:
+        weight = quantized(values, spec.qtype, spec.group_size, activations=spec.activation_qtype)
+    except LayoutError as error:
+        raise LayoutError(f"Cannot quantize {name}. {error}") from None
+    return weight.converted(weight.format_for(device), device, transfer=transfer)
+
+
+def checked_dtype(dtype: object) -> torch.dtype | None:
+    """Return the dtype that the user gave as torch's object or by name. "auto" leaves it to the checkpoint."""
+    found = getattr(torch, dtype.removeprefix("torch."), dtype) if isinstance(dtype, str) else dtype
+    if found is not None and found != "auto" and found not in SCALE_DTYPES:
+        raise QRepackError(f"dtype is {dtype!r}. Pass one of {list(SCALE_DTYPES)}, and a float8 type as `weights`.")
+    return found if isinstance(found, torch.dtype) else None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a load does to the checkpoint's floats. By default they stay as they are."""
+
+    dtype: torch.dtype | None = None
+    frozen_layers: Set[nn.Module] = frozenset()  # Their float weights are quantized.
+    kept_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # A library casts these keys otherwise.
+
+    @classmethod
+    def of(cls, modules: Mapping[str, nn.Module], dtype: torch.dtype | None, frozen: Set[nn.Module]) -> "Conversion":
+        kept: dict[str, torch.dtype] = {}
+        for path, module in modules.items():
+            for library in (_libraries.transformers, _libraries.diffusers) if dtype else ():
+                keys = library.float32_keys(module, dtype) if library.is_model(module) else ()
+                kept |= {f"{path}.{key}" if path else key: torch.float32 for key in keys}
+        return cls(dtype, frozen, kept)
+
+    def dtype_for(self, slot: Slot, stored: torch.dtype) -> torch.dtype:
+        """Return the dtype that the slot gets from a tensor which is stored in `stored`."""
+        if self.dtype is None or not (stored.is_floating_point and slot.tensor.is_floating_point()):
+            return stored
+        return self.kept_dtypes.get(slot.key, self.dtype)
+
+    def spec_for(self, slot: Slot) -> WeightSpec | None:
+        """Return how the slot's values are quantized, or None if they are not."""
+        return slot.spec if slot.module in self.frozen_layers else None
+
+    def outline(self, slot: Slot, stored: torch.dtype) -> Weight | Tensor:
+        """Return the slot's converted value on `meta`, for its size."""
+        values = torch.empty(slot.tensor.shape, dtype=self.dtype_for(slot, stored), device=META)
+        spec = self.spec_for(slot)
+        return values if spec is None else quantize_onto(slot.key, values, spec, META, Transfer())
+
+    def changes(self, slot: Slot, stored: torch.dtype) -> bool:
+        return self.spec_for(slot) is not None or self.dtype_for(slot, stored) != stored
+
+    def is_alike(self, first: Slot, second: Slot, stored: torch.dtype) -> bool:
+        """Tell whether two tied slots get the same result, and so stay tied."""
+        forms = [(self.spec_for(slot), self.dtype_for(slot, stored)) for slot in (first, second)]
+        return forms[0] == forms[1]
+
+    def cast(self, slot: Slot, stored: Weight | Tensor) -> Weight | Tensor:
+        dtype = self.dtype_for(slot, stored.dtype)
+        return stored.cast(dtype) if isinstance(stored, Weight) else stored.to(dtype)
+
+    def applied(self, slot: Slot, stored: Weight | Tensor) -> Weight | Tensor:
+        """Convert on the CPU, for a tensor that is written to disk next."""
+        value, spec = self.cast(slot, stored), self.spec_for(slot)
+        if spec is None or isinstance(value, Weight):
+            return value
+        with only_plain():
+            return quantize_onto(slot.key, value, spec, CPU, Transfer())

@@ -1,0 +1,109 @@
+"""`quantize`, for a model that is in memory."""
+
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import torch
+from optimum.quanto import QTensor
+from torch import Tensor, nn
+
+from .. import _libraries
+from .._core.devices import DeviceLike, resolve_device
+from .._core.torch_private import inference
+from .._core.transfer import Transfer
+from .._errors import QRepackError
+from .._tensor.cell import is_offloaded
+from .._tensor.stored import SCALE_DTYPES, WeightSpec
+from .._tensor.tensor import as_parameter, build
+from .conversion import quantize_onto
+from .inventory import identity, places_of
+from .module_methods import give_methods
+from .move import to_device
+from .qmodules import Quantization, is_qmodule, quantization_of, to_qmodule, weight_spec
+from .requantize import restored_on_error
+from .selection import Patterns, Weights, chosen_layers, qtype_named
+from .wrappers import module_inside
+
+_Model = TypeVar("_Model")
+
+
+def quantize(
+    model: _Model,
+    weights: Weights,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    device: DeviceLike | None = None,
+) -> _Model:
+    """Quantize, freeze and move a model in place, layer by layer, and return it. It gives quanto's bits.
+
+    Each float weight is freed as soon as its layer is done. After an error, the layers before it stay quantized, and a
+    second call goes on from there.
+
+    Args:
+        model: Its Linear and Conv2d layers are quantized.
+        weights: The qtype, such as "qint8", "qfloat8" or "qint4".
+        include: Shell patterns, of which a layer's name must match one. PEFT's adapters stay float unless named.
+        exclude: Shell patterns for the names of layers that stay float.
+        device: Where the whole model goes. By default each layer stays where it is.
+    """
+    root, qtype = module_inside(model, "quantize takes a torch.nn.Module"), qtype_named(weights)
+    target = None if device is None else resolve_device(device)
+    _libraries.fsdp.refuse_sharded(root, "Quantize")
+    layers: dict[str, Any] = chosen_layers(root, include, exclude)
+    _check(layers, qtype)
+    places = places_of(root)
+    done: dict[tuple[Hashable, WeightSpec], Tensor] = {}  # Layers that share a float weight share the quantized one.
+    identities = {name: identity(layer.weight) for name, layer in layers.items()}
+    with inference(False), torch.no_grad():
+        for name in list(layers):
+            layer = layers.pop(name)  # Once it is replaced, nothing here holds its float weight.
+            if _is_frozen(layer):
+                continue
+            values, activations = layer.weight, quantization_of(layer).activations if is_qmodule(layer) else None
+            with restored_on_error(layer):
+                qlayer: Any = (
+                    to_qmodule(layer, name, Quantization(qtype, activations)) if _differs(layer, qtype) else layer
+                )
+                spec = weight_spec(qlayer)
+                assert spec is not None
+                if (key := (identities[name], spec)) not in done:
+                    weight = quantize_onto(name, values.detach(), spec, target or values.device, Transfer())
+                    done[key] = as_parameter(build(weight), values.requires_grad)
+                qlayer.weight = done[key]
+            give_methods([qlayer])
+            for parent, child_name in places.pop(layer):
+                parent._modules[child_name] = qlayer
+    if target is not None:
+        to_device(root, target)
+    return model
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    return isinstance(layer.weight, QTensor)
+
+
+def _differs(layer: nn.Module, qtype: str) -> bool:
+    """Tell whether a layer has to be set up for the qtype. One that quanto has set up may be calibrated."""
+    return not is_qmodule(layer) or quantization_of(layer).weights != qtype
+
+
+def _check(layers: dict[str, Any], qtype: str) -> None:
+    """Refuse, before anything changes, the layers that cannot be quantized."""
+    if "" in layers:
+        raise QRepackError("A layer cannot replace itself. Put it inside a torch.nn.Sequential, and pass that.")
+    for name, layer in layers.items():
+        weight = layer.weight
+        if _is_frozen(layer):
+            if weight.qtype.name != qtype:
+                raise QRepackError(f"{name} is {weight.qtype.name} already. Exclude it, or start from the float model.")
+        elif weight.is_meta or is_offloaded(weight):
+            raise QRepackError(
+                f"{name} is offloaded or has no values. Quantize before offloading, or while loading, with "
+                f"`qrepack.load(model, source, weights={qtype!r})`."
+            )
+        elif type(weight) is not nn.Parameter or weight.dtype not in SCALE_DTYPES:
+            raise QRepackError(
+                f"The weight of {name} is a {type(weight).__name__} of {weight.dtype}, not a float Parameter. Quantize "
+                "the model before it is parametrized or quantized by another library, or exclude that layer."
+            )

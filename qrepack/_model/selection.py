@@ -1,0 +1,69 @@
+"""Chooses the layers to quantize, from quanto's `include` and `exclude` patterns."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
+from typing import Literal
+
+from torch import nn
+
+from .. import _libraries
+from .._errors import QRepackError
+from .inventory import modules_in
+from .qmodules import QTYPE_NAMES, has_quantizable_weight
+
+Weights = Literal["qint2", "qint4", "qint8", "qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"]
+Patterns = str | Sequence[str] | None
+
+
+def qtype_named(weights: object) -> str:
+    """Return the full name of a qtype that the user gave by name or as quanto's object."""
+    name = getattr(weights, "name", weights)
+    if not isinstance(name, str) or name not in QTYPE_NAMES:
+        raise QRepackError(f"weights is {weights!r:.80}. Pass one of {list(QTYPE_NAMES)}.")
+    return str(QTYPE_NAMES[name])
+
+
+def _listed(patterns: Patterns) -> list[str]:
+    listed = (
+        [patterns] if isinstance(patterns, str) else list(patterns) if isinstance(patterns, Iterable) else [patterns]
+    )
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise TypeError(f"include and exclude take a pattern such as '*.attn.*', or a list, not {patterns!r:.80}.")
+    return list(map(str, listed))
+
+
+def matching_modules(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[nn.Module, list[str]]:
+    """Return the modules that the patterns choose, each with all its names.
+
+    A module that is registered twice is chosen if one of its names is included and none is excluded. An adapter's
+    layers must train, so only a pattern that does not also match the layer under the adapter includes them.
+    """
+    included, excluded = ["*"] if include is None else _listed(include), [] if exclude is None else _listed(exclude)
+    modules, names_of = modules_in(model), dict[nn.Module, list[str]]()
+    for name, module in modules.items():
+        names_of.setdefault(module, []).append(name)
+    bases = _libraries.peft.bases_of_adapters(modules)
+
+    def is_included(name: str) -> bool:
+        patterns = [pattern for pattern in included if name not in bases or not fnmatch(bases[name], pattern)]
+        return any(fnmatch(name, pattern) for pattern in patterns)
+
+    return {
+        module: names
+        for module, names in names_of.items()
+        if any(map(is_included, names)) and not any(fnmatch(name, pattern) for name in names for pattern in excluded)
+    }
+
+
+def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[str, nn.Module]:
+    """Return the matching layers whose weights quanto can quantize, each by its first name."""
+    matching = matching_modules(model, include, exclude)
+    if chosen := {names[0]: module for module, names in matching.items() if has_quantizable_weight(module)}:
+        return chosen
+    example = next((name for name, module in model.named_modules() if has_quantizable_weight(module)), None)
+    if example is None:
+        raise QRepackError(f"A {type(model).__name__} has no Linear or Conv2d layer, and quanto quantizes no others.")
+    raise QRepackError(
+        f"include={include!r} and exclude={exclude!r} leave no layer to quantize. They are shell patterns, such as "
+        f"'*.attn.*', that must match a layer's whole name, such as {example!r}."
+    )
