@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-check"
 SITE = WORK / "site"
+IMPORT_FOLDERS = [SITE, *sys.path]
 IS_REHEARSAL = os.environ.get("QREPACK_REHEARSAL") == "1"
 
 PYTHON = sys.executable
@@ -77,7 +78,7 @@ LAST_STAGES = [
 
 def clear_locks(device: str) -> None:
     """Removes the lock that a killed build of quanto's leaves, on which torch before 2.14 would wait for ever."""
-    for folder in (SITE, *sys.path):
+    for folder in IMPORT_FOLDERS:
         extension = "cpp" if device == "cpu" else device
         Path(folder, "optimum/quanto/library/extensions", extension, "build/lock").unlink(missing_ok=True)
 

@@ -1,0 +1,61 @@
+"""How scripts/gpu_check.py treats its steps, which are small scripts here. The rehearsal runs the real ones."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scripts import gpu_check
+from scripts.gpu_check import Check, Step
+
+from .support.processes import assert_succeeds
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gpu-check runs on Linux")
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    for name in ("ROOT", "WORK"):
+        monkeypatch.setattr(gpu_check, name, tmp_path)
+    monkeypatch.setattr(gpu_check, "IMPORT_FOLDERS", [tmp_path])  # The lock of a real build must be left alone.
+
+
+def shell(name, script):
+    return Step(name, ["sh", "-c", script])
+
+
+def results_in(folder):
+    rows = [[cell.strip() for cell in line.split("|")] for line in (folder / "table.md").read_text().splitlines()]
+    return {row[1]: " ".join(row[2:4]).strip() for row in rows}
+
+
+def test_a_step_that_is_out_of_time_keeps_its_rows_and_leaves_no_process_or_lock(tmp_path):
+    (lock := tmp_path / "optimum/quanto/library/extensions/cuda/build/lock").parent.mkdir(parents=True)
+    # Each sleeper keeps the output open, so a step ends only if its whole group is killed.
+    timed = shell("time-x", "echo '| what | qrepack |'; echo '| a figure | 1 ms | | |'; sleep 600 & wait")
+    check = Check([], 2, "9.0")
+    with ThreadPoolExecutor() as pool:
+        build = pool.submit(check.build_quanto, shell("quanto-cuda", f"touch {lock} began; sleep 600 & wait"))
+        assert (check.run(timed), build.result(), check.run(shell("later", "true"))) == (False, False, False)
+    late = dict.fromkeys(["time-x", "quanto-cuda", "later"], "FAILED out of time")
+    assert results_in(tmp_path) == {"a figure": "1 ms", **late}
+    assert ((tmp_path / "began").exists(), lock.exists()) == (True, False)
+
+
+@pytest.mark.parametrize("wanted", [[], ["first"]])
+def test_the_other_steps_go_on_after_a_failure_or_run_alone(tmp_path, monkeypatch, wanted):
+    monkeypatch.setattr(gpu_check, "BUILD", "")
+    monkeypatch.setattr(gpu_check, "FIRST_STAGES", [[Step("sanitizer", ["no-such-tool"])], [shell("first", "true")]])
+    monkeypatch.setattr(gpu_check, "QUANTO_BUILDS", [shell("quanto-cuda", "exit 3"), shell("quanto-cpu", "true")])
+    monkeypatch.setattr(gpu_check, "LAST_STAGES", [[shell("last", "test -n $CUDA_HOME -a ! -e $CUDA_HOME")]])
+    check = Check(wanted, 60, "9.0")
+    with ThreadPoolExecutor() as pool:
+        check.run_all(pool)
+    others = {"sanitizer": "FAILED there is no no-such-tool", "quanto-cuda": "FAILED exit status 3"}
+    others |= {"quanto-cpu": "ok", "last": "ok"}
+    assert results_in(tmp_path) == {"build": "ok", "first": "ok"} | ({} if wanted else others)
+    assert check.failed == (not wanted)
+
+
+def test_the_script_needs_only_the_standard_library_to_start():
+    assert "memcheck" in assert_succeeds("-S", "scripts/gpu_check.py", "--help")
