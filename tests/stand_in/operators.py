@@ -12,6 +12,7 @@ from .controls import library
 _KEPT = ("empty", "resize", "set_", "record_stream", "is_set_to", "is_pinned", "_pin_memory", "_local_scalar_dense")
 # A GPU multiplies 16-bit floats in float32, and a CPU is much faster so.
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _CPU, _CPU_KEY = torch.device("cpu"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _aten = torch.library.Library("aten", "IMPL")
 _replays = []
@@ -140,8 +141,23 @@ def _in_float32(packet):
     return product
 
 
+def _by_reciprocal(values, number, out=None):
+    """Divides by a number as torch does on a GPU, where the last bit can differ from a CPU's."""
+    result = (values.float() * torch.tensor(float(number), device=_CPU).reciprocal()).to(values.dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _is_division_by_a_number(name, args, kwargs):
+    if name not in ("div", "div_") or kwargs.get("rounding_mode"):
+        return False
+    values, divisor = args
+    return getattr(values, "dtype", None) in _FLOATS and not getattr(divisor, "is_cuda", False)
+
+
 def _kernel(name, overload):
     def kernel(*args, **kwargs):
+        if _is_division_by_a_number(name, args, kwargs):
+            return run_on_host(_by_reciprocal, args, {"out": args[0] if name == "div_" else kwargs.get("out")}, ["out"])
         packet = getattr(torch.ops.aten, name)
         function = getattr(packet, overload or "default")
         formals = function._schema.arguments
