@@ -1,16 +1,17 @@
 """`offload`, and the handle that undoes it."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
 from .. import _libraries
+from .._checkpoint.mapped_files import is_mapped
 from .._core.devices import CPU, DeviceLike, resolve_device
 from .._core.torch_private import inference, release_pinned_memory, tree_leaves, tree_map_only
 from .._errors import QRepackError
@@ -19,34 +20,42 @@ from .._model.module_methods import give_methods
 from .._model.wrappers import module_inside
 from .._sizes import parse_size
 from .._tensor.cell import is_offloaded
-from .host_memory import HostMemory, aligned
-from .placing import Division, Tied, divide_tensors, move, parts_on, put_into_block
-from .planning import Demand, plan_memory
-from .scheduler import Block, Scheduler
-from .tensor import Backing, OffloadedTensor
+from .blocks import Block
+from .budgets import Needs, free_memory
+from .host_memory import HostMemory
+from .placing import Tied, hand_over, move, take_back
+from .scheduler import Scheduler
+from .staging import Staging
+from .tensor import OffloadedTensor
 
+Place = Literal["device", "pinned", "mapped", "pageable"]
 _DENOISING_STEPS = 20
-_LEAST_MARGIN = 2 * 10**9
 
 
-def offload(model: Any, device: DeviceLike, *, max_memory: int | str | None = None) -> "Offload":
+def offload(
+    model: Any, device: DeviceLike, *, max_memory: int | str | None = None, max_pinned: int | str | None = None
+) -> "Offload":
     """Run a module or a diffusers pipeline on a device whose memory holds only `max_memory` of its weights.
 
-    The weights stay on the host, in the device's layout. Those that do not fit are uploaded block by block, ahead of
+    The weights stay on the host. Those that do not fit are uploaded block by block, ahead of
     their use. Trainable parameters and buffers stay on the device. `remove()` on the returned handle undoes it.
 
     Args:
         model: A module, or a diffusers pipeline, whose models then share the budget.
         device: The device that runs the model.
         max_memory: The bytes that its tensors may take there, or a size such as "6GB". By default most of what is free.
+        max_pinned: The bytes that may be copied into pinned host memory, or such a size, or 0. Blocks beyond it stay
+            where they are, as in a mapped file, and pass through two more pinned buffers. By default half of the
+            available RAM, or 40% on Windows.
     """
     device = resolve_device(device)
     if device.type == "meta":
         raise QRepackError("Nothing can run on the meta device. Pass the device that should run the model.")
-    budget = _free_memory(device) if max_memory is None else parse_size(max_memory, "max_memory")
+    budget = free_memory(device) if max_memory is None else parse_size(max_memory, "max_memory")
+    pinned = None if max_pinned is None else parse_size(max_pinned, "max_pinned", may_be_zero=True)
     handle = Offload()
     with inference(False), torch.no_grad():
-        handle._set_up(_models_in(model), device, budget)
+        handle._set_up(_models_in(model), device, budget, pinned)
     return handle
 
 
@@ -57,6 +66,8 @@ class Offload:
         self._undo = ExitStack()
         self._scheduler = Scheduler(CPU, [])
         self._placed_bytes = self._buffer_bytes = 0
+        self._blocks: list[Block] = []
+        self._host_memory = HostMemory(pin=False)
 
     @property
     def bytes_moved(self) -> int:
@@ -68,10 +79,23 @@ class Offload:
         """The most device memory that the model's own tensors have taken. Activations and gradients are not counted."""
         return self._placed_bytes + self._buffer_bytes + self._scheduler.peak_extra_bytes
 
+    @property
+    def bytes_held(self) -> dict[Place, int]:
+        """Where the model's own bytes are now. The host has every block, the resident ones included."""
+        held: dict[Place, int] = {"device": 0, "pinned": self._host_memory.pinned_bytes, "mapped": 0, "pageable": 0}
+        if self._blocks:
+            held["device"] = self._placed_bytes + self._buffer_bytes
+        for _, part in (found for block in self._blocks for found in block.stored_parts()):
+            if not any(part.data_ptr() in addresses for addresses in self._host_memory.pinned):
+                held["mapped" if is_mapped(part) else "pageable"] += part.nbytes
+        return held
+
     def remove(self) -> None:
         """Make it an ordinary model on the CPU again. A second call does nothing."""
         with inference(False), torch.no_grad():
+            self._blocks, self._host_memory = [], HostMemory(pin=False)
             self._undo.close()
+        self._scheduler.wait_for_uploads()  # torch keeps freed pinned memory until its stream has passed that point.
         release_pinned_memory()
 
     def __enter__(self) -> Self:
@@ -80,56 +104,50 @@ class Offload:
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
-    def _set_up(self, uses: dict[nn.Module, int], device: torch.device, budget: int) -> None:
-        blocks, fixed = division = divide_tensors(list(uses))
-        sizes, fixed_bytes = _sizes(division, device)
-        if budget < (needed := fixed_bytes + max(sizes, default=0)):
-            raise QRepackError(
-                f"A budget of {budget:,} bytes is too small: max_memory must be at least {needed:,}, of which "
-                f"{fixed_bytes:,} are trainable parameters and buffers, and the rest the largest block. To offload "
-                "parameters that you do not train, call `requires_grad_(False)` on them."
-            )
-        # A block with a tied tensor runs twice.
-        demands = [
-            Demand(size, uses[model] * max(map(len, ties))) for size, (model, ties) in zip(sizes, blocks, strict=True)
-        ]
-        plan = plan_memory(demands, budget - fixed_bytes)
-        self._buffer_bytes = sum(plan.buffers)
-        self._placed_bytes = fixed_bytes + sum(sizes[index] for index in plan.resident)
-        streams = _streams_of(device)
-        buffers = [torch.empty(size, dtype=torch.uint8, device=device) for size in plan.buffers]
-        scheduler = self._scheduler = Scheduler(device, buffers, streams)
+    def _set_up(self, uses: dict[nn.Module, int], device: torch.device, budget: int, max_pinned: int | None) -> None:
+        needs, streams = Needs(list(uses), device, max_pinned), _streams_of(device)
+        shares, blocks, division = needs.share_out(budget, uses), needs.blocks, needs.division
+        host_memory = HostMemory(pin=streams is not None)
+        staging = Staging(shares.staged_bytes, streams and host_memory) if shares.staged_bytes else None
+        scheduler = Scheduler(device, [_bytes_on(device, size) for size in shares.buffers], streams, staging)
+        loose = ((index, None) for index in range(len(blocks)) if index not in shares.pinned)
+        carved = host_memory.carve([blocks[index].nbytes for index in shares.pinned])
         with ExitStack() as undo:
             undo.callback(_move_the_rest_to_cpu, list(uses))
-            for index, host in HostMemory(pin=streams is not None).carve(sizes):
-                block, offset = Block(host), 0
-                undo.callback(_restore, block, ties := blocks[index][1])
-                for tied in ties:
-                    offset = put_into_block(tied, device, host, offset, partial(Backing, scheduler, block))
-                block.resident = host.to(device, copy=True) if index in plan.resident else None
+            for index, host in chain(loose, ((shares.pinned[number], host) for number, host in carved)):
+                block, ties = blocks[index], division.blocks[index][1]
+                undo.callback(_restore, block, ties)
+                block.host = host
+                if host is not None or index in shares.resident:
+                    block.read_ahead()
+                for tied, piece in zip(ties, block.pieces, strict=True):
+                    piece.leave_loose() if host is None else piece.pin(host)
+                    hand_over(tied, piece, device, block, scheduler)
+                if index in shares.resident:
+                    block.upload(resident := _bytes_on(device, block.nbytes))
+                    block.resident = resident
             undo.callback(scheduler.close)
-            for tied in fixed:
+            for tied in division.fixed:
                 move(tied, device)
             for model in uses:
                 _attach(model, device, scheduler, undo)
             self._undo = undo.pop_all()
+        self._scheduler, self._blocks, self._host_memory = scheduler, blocks, host_memory
+        self._placed_bytes, self._buffer_bytes = shares.placed_bytes, shares.working_bytes
 
 
-def _sizes(division: Division, device: torch.device) -> tuple[list[int], int]:
-    """Return the bytes that each block takes on the device, and those of the fixed tensors."""
-    sizes = [sum(aligned(t.nbytes) for tied in ties for t in parts_on(tied, device)) for _, ties in division.blocks]
-    return sizes, sum(part.nbytes for tied in division.fixed for part in parts_on(tied, device))
+def _bytes_on(device: torch.device, size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def smallest_budget(model: nn.Module, device: torch.device) -> int:
-    sizes, fixed_bytes = _sizes(divide_tensors([model]), device)
-    return fixed_bytes + max(sizes, default=0)
+def smallest_budget(model: nn.Module, device: torch.device, max_pinned: int | None = None) -> int:
+    return Needs([model], device, max_pinned).smallest_budget
 
 
 def _restore(block: Block, ties: list[Tied]) -> None:
-    block.resident = None
-    for tied in ties:
-        move(tied, CPU)
+    block.resident = block.host = None
+    for tied, piece in zip(ties, block.pieces, strict=True):
+        take_back(tied, piece)
 
 
 def _move_the_rest_to_cpu(models: list[nn.Module]) -> None:
@@ -161,18 +179,6 @@ def _streams_of(device: torch.device) -> Any:
     module = torch.get_device_module(device)
     has_streams = device.type != "cpu" and all(hasattr(module, name) for name in ("Stream", "stream", "current_stream"))
     return module if has_streams else None
-
-
-def _free_memory(device: torch.device) -> int:
-    """Return the free memory, less a margin for activations: a quarter, or 2 GB if that is more and under half."""
-    module: Any = torch.get_device_module(device)
-    if hasattr(module, "mem_get_info"):
-        free = module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
-    elif hasattr(module, "recommended_max_memory"):
-        free = module.recommended_max_memory() - module.current_allocated_memory()
-    else:
-        return sys.maxsize
-    return int(free - max(free // 4, min(_LEAST_MARGIN, free // 2)))
 
 
 def _attach(model: nn.Module, device: torch.device, scheduler: Scheduler, undo: ExitStack) -> None:

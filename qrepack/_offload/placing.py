@@ -1,20 +1,20 @@
 """Puts a model's tensors into blocks on the host, or fixes them on the device, and takes them out again."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._core.devices import CPU, META
+from .._core.devices import CPU
 from .._core.torch_private import rebind, rebind_with_class
 from .._core.weight import Weight
 from .._model.inventory import Slot, slots_of, tied_groups
 from .._model.move import move_tensor
 from .._tensor.cell import cell_of, is_offloaded, read, why_unreadable
 from .._tensor.tensor import adopt, build, rebind_weight
-from .host_memory import aligned, place
+from .blocks import Block, Piece, Stored, parts_of, with_parts
 from .planning import blocks_of
+from .scheduler import Scheduler
 from .tensor import Backing, OffloadedTensor
 
 Tied = list[Slot]  # These are all the slots that hold one tensor.
@@ -47,15 +47,10 @@ def divide_tensors(models: list[nn.Module]) -> Division:
     return Division([(model, block) for model, block in blocks if block], fixed)
 
 
-def _weight_for(tensor: Tensor, device: torch.device, where: torch.device) -> Weight:
-    """Bring a weight to `where`, in the layout of `device`, with room for all that a later write may put into it."""
-    return read(tensor).converted(read(tensor).format_for(device), where).with_plain_shift()
-
-
-def parts_on(tied: Tied, device: torch.device) -> list[Tensor]:
-    """Return tensors of the sizes that the slots' tensor has on the device."""
+def piece_of(tied: Tied, device: torch.device) -> Piece:
+    """Describe the slots' tensor as the device will have it. Nothing is copied or changed."""
     tensor = tied[0].tensor
-    return [tensor] if why_unreadable(tensor) else _weight_for(tensor, device, META).tensors()
+    return Piece(tensor.detach() if why_unreadable(tensor) else read(tensor), device)
 
 
 def _replace(tied: Tied, value: Tensor) -> None:
@@ -80,16 +75,30 @@ def move(tied: Tied, device: torch.device) -> None:
     _replace(tied, move_tensor(tensor.detach(), device, copy=is_offloaded(tensor)))
 
 
-def put_into_block(tied: Tied, device: torch.device, block: Tensor, offset: int, backing: Callable[[], Backing]) -> int:
-    """Move the bytes of the slots' tensor into the block, in the device's layout. Return the offset after them."""
+def hand_over(tied: Tied, piece: Piece, device: torch.device, block: Block, scheduler: Scheduler) -> None:
+    """Make the slots' tensor an offloaded one, with the piece's bytes."""
+    parts = [
+        OffloadedTensor.over(outline, device, Backing(scheduler, block, piece, index))
+        for index, outline in enumerate(parts_of(piece.outline))
+    ]
+    _replace(tied, _as_tensor(with_parts(piece.outline, parts)))
+
+
+def take_back(tied: Tied, piece: Piece) -> None:
+    """Make the slots' tensor an ordinary one on the CPU. Someone may have put another in the piece's place."""
     tensor = tied[0].tensor
-    weight = None if why_unreadable(tensor) else _weight_for(tensor, device, CPU)
-    parts: list[Tensor] = []
-    for part in [tensor.detach()] if weight is None else weight.tensors():
-        parts.append(OffloadedTensor.over(place(block, offset, part).copy_(part), device, backing()))
-        offset += aligned(part.nbytes)
-    _replace(tied, parts[0] if weight is None else build(weight.with_tensors(parts)))
-    return offset
+    parts = [tensor] if why_unreadable(tensor) else read(tensor).tensors()
+    backings = [part.backing for part in parts if isinstance(part, OffloadedTensor)]
+    is_unchanged = [(b.piece, b.index) for b in backings] == [(piece, index) for index in range(len(parts))]
+    if is_unchanged:
+        _replace(tied, _as_tensor(piece.release()))
+    else:
+        move(tied, CPU)
+        piece.release()
+
+
+def _as_tensor(stored: Stored) -> Tensor:
+    return build(stored) if isinstance(stored, Weight) else stored
 
 
 def _can_be_offloaded(tensor: Tensor, is_untouched: bool) -> bool:

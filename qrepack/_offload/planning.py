@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .host_memory import pinned_size
+
 _LISTS = (nn.ModuleList, nn.Sequential)
 _GOLDEN_RATIO = 0.6180339887
 
@@ -51,8 +53,25 @@ def plan_memory(demands: Sequence[Demand], room: int) -> Plan:
     resident = {index for index, other in enumerate(sizes) if other > size}
     room -= count * size + sum(sizes[index] for index in resident)
     # Spread evenly, the resident blocks give each upload the most work to hide behind.
-    for index in sorted(range(len(sizes)), key=lambda index: (-demands[index].uses, index * _GOLDEN_RATIO % 1)):
+    for index in _by_priority(demands):
         if index not in resident and sizes[index] <= room:
             resident.add(index)
             room -= sizes[index]
     return Plan(resident, [size] * count)
+
+
+def plan_pinning(demands: Sequence[Demand], resident: set[int], budget: int) -> list[int]:
+    """Choose the blocks to pin. A resident block is uploaded only once, so it is never among them."""
+    chosen, room = [], budget
+    for index in _by_priority(demands):  # Spread evenly, the pinned blocks give the disk time for the others.
+        if index not in resident and demands[index].nbytes <= room:
+            chosen.append(index)
+            room -= demands[index].nbytes
+    while pinned_size([demands[index].nbytes for index in chosen]) > budget:
+        chosen.pop()
+    return chosen
+
+
+def _by_priority(demands: Sequence[Demand]) -> list[int]:
+    """Order the blocks by their uses, and equal ones so that any first few of them are spread evenly."""
+    return sorted(range(len(demands)), key=lambda index: (-demands[index].uses, index * _GOLDEN_RATIO % 1))

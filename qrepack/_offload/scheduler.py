@@ -8,28 +8,22 @@ A wrong prediction only wastes an upload: a block that is needed and absent is u
 """
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .._errors import QRepackError
+from .blocks import Block, parts_of
+from .staging import Staging
 
 if TYPE_CHECKING:
     from .tensor import OffloadedTensor
 
 # This is held from a loan until its operator is queued, so that no other thread hands out the same buffer.
 lending_lock = threading.RLock()
-
-
-@dataclass(eq=False)
-class Block:
-    """The bytes of some layers' weights, which are uploaded together."""
-
-    host: Tensor
-    resident: Tensor | None = None
 
 
 @dataclass(eq=False)
@@ -43,8 +37,10 @@ class _Buffer:
 class Scheduler:
     """`streams` is a device's module, such as `torch.cuda`. Without it, every copy is synchronous."""
 
-    def __init__(self, device: torch.device, buffers: Sequence[Tensor], streams: Any = None) -> None:
-        self._device, self._streams = device, streams
+    def __init__(
+        self, device: torch.device, buffers: Sequence[Tensor], streams: Any = None, staging: Staging | None = None
+    ) -> None:
+        self._device, self._streams, self._staging = device, streams, staging
         self._buffers = [_Buffer(memory) for memory in buffers]  # The least recently used first.
         self._side = None
         # The two latest blocks predict the next. One would not tell the backward pass from the forward pass.
@@ -95,15 +91,24 @@ class Scheduler:
         """Overwrite the block's device copy with the host's bytes."""
         for memory in (block.resident, *(buffer.memory for buffer in self._buffers if buffer.block is block)):
             if memory is not None:
-                memory[: len(block.host)].copy_(block.host)
+                block.upload(memory)
+
+    def forget_staged(self, block: Block) -> None:
+        if self._staging is not None:
+            self._staging.forget(block)
+
+    def wait_for_uploads(self) -> None:
+        if self._side is not None:
+            self._side.synchronize()
 
     def close(self) -> None:
         with lending_lock:
-            if self._side is not None:
-                self._side.synchronize()
+            self.wait_for_uploads()
             for stream in (user for buffer in self._buffers for user in buffer.users):
                 stream.synchronize()
-            self._buffers, self._next, self._latest = [], {}, (None, None)
+            if self._staging is not None:
+                self._staging.close()
+            self._buffers, self._next, self._latest, self._staging = [], {}, (None, None), None
 
     def _use(self, block: Block, kept: list[Block]) -> Tensor:
         buffer = self._buffer_with(block, kept)
@@ -115,17 +120,24 @@ class Scheduler:
         return buffer.memory
 
     def _prefetch(self, in_use: list[Block]) -> None:
-        if self._side is None:
-            return
-        kept, state = list(in_use), self._latest
+        if self._side is not None:
+            kept = [*in_use, *islice(self._expected(in_use), len(self._buffers) - len(in_use))]
+            for block in kept:
+                self._buffer_with(block, kept)
+        if self._staging is not None:
+            uploaded = [buffer.block for buffer in self._buffers if buffer.block is not None]
+            self._staging.expect(block for block in self._expected(uploaded) if block.host is None)
+
+    def _expected(self, known: Sequence[Block]) -> Iterator[Block]:
+        """Predict the blocks that have to be uploaded, in order and once each, apart from the `known` ones."""
+        seen, state = set(known), self._latest
         for _ in self._next:  # The predictions may run in a circle.
-            if len(kept) == len(self._buffers) or (block := self._next.get(state)) is None:
-                break
+            if (block := self._next.get(state)) is None:
+                return
             state = (state[1], block)
-            if block.resident is None and block not in kept:
-                kept.append(block)
-        for block in kept:
-            self._buffer_with(block, kept)
+            if block.resident is None and block not in seen:
+                seen.add(block)
+                yield block
 
     def _buffer_with(self, block: Block, kept: list[Block]) -> _Buffer:
         """Find the buffer that has the block, or upload it into one that has none of the `kept` blocks."""
@@ -133,29 +145,27 @@ class Scheduler:
             if buffer.block is block:
                 return buffer
         buffer = next(buffer for buffer in self._buffers if buffer.block not in kept)
-        buffer.block, target = None, buffer.memory[: len(block.host)]  # If the copy raises, it holds nothing.
+        buffer.block = None  # If the copy raises, it holds nothing.
         if self._side is None:
-            target.copy_(block.host)
+            block.upload(buffer.memory)
         else:
             for stream in buffer.users:
                 self._side.wait_stream(stream)
             with self._streams.stream(self._side):
-                target.copy_(block.host, non_blocking=True)
+                if block.host is None and self._staging is not None:
+                    self._staging.upload(block, buffer.memory, self._side)
+                else:
+                    block.upload(buffer.memory, non_blocking=True)
             buffer.arrived, buffer.users = self._side.record_event(), []
         buffer.block = block
-        self.bytes_moved += len(block.host)
+        self.bytes_moved += block.nbytes
         return buffer
 
 
 def _new_loan(tensor: "OffloadedTensor", buffer: Tensor) -> Tensor:
     """Take the view of a device buffer that matches the tensor's place in its block."""
-    host, block = tensor.host, tensor.backing.block
-    assert block is not None
-    start = host.data_ptr() - block.host.data_ptr() if host.numel() else 0
-    last = sum((size - 1) * stride for size, stride in zip(host.shape, host.stride(), strict=True))
-    if host.numel() and not 0 <= start <= len(block.host) - (last + 1) * host.itemsize:
-        raise QRepackError("An offloaded tensor lies outside its block. Call `remove()`, and please report this.")
+    piece, index = tensor.backing.piece, tensor.backing.index
     with torch.inference_mode(False):
-        loan = buffer.view(host.dtype).as_strided(host.shape, host.stride(), start // host.itemsize)
-    tensor.loans[id(buffer)] = loan
+        memory = buffer[piece.start + piece.offsets[index] :][: parts_of(piece.outline)[index].nbytes]
+    loan = tensor.loans[id(buffer)] = tensor.within(memory)
     return loan

@@ -6,7 +6,7 @@ first. Its views are offloaded tensors too, so autograd saves no device memory, 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,8 @@ from .._core.devices import CPU
 from .._core.torch_private import Operator, map_arguments, storage_id
 from .._core.weight import RemoteTensor
 from .._errors import QRepackError
-from .scheduler import Block, Scheduler, lending_lock
+from .blocks import Block, Piece, bytes_of
+from .scheduler import Scheduler, lending_lock
 
 aten = torch.ops.aten
 _REMEDY = "Call `remove()` on the handle first."
@@ -30,31 +31,51 @@ class Backing:
 
     scheduler: Scheduler
     block: Block | None
+    piece: Piece
+    index: int  # This says which of the piece's tensors it is.
     copy: Tensor | None = None
+
+    def host_bytes(self) -> Tensor:
+        return bytes_of(self.piece.host_part(self.index)) if self.copy is None else self.copy
+
+    def prepare_write(self) -> None:
+        """Make the host's bytes this tensor's own, so that a write to `host` lasts and changes nothing else."""
+        if self.block is not None:
+            self.piece.prepare_write()
+            self.scheduler.forget_staged(self.block)
 
 
 class OffloadedTensor(RemoteTensor):
-    ATTRIBUTES = ("backing", "loans", "_host")
+    ATTRIBUTES = ("backing", "loans", "_outline")
     backing: Backing
     loans: dict[int, Tensor]  # These are the scheduler's views of it, by the id of their buffer.
-    _host: Tensor
+    _outline: Tensor  # This is a tensor on `meta` with its shape, its strides and its offset in the backing.
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @staticmethod
-    def over(host: Tensor, device: torch.device, backing: Backing) -> "OffloadedTensor":
+    def over(outline: Tensor, device: torch.device, backing: Backing) -> "OffloadedTensor":
         tensor: OffloadedTensor = torch_private.wrapper_tensor(
-            OffloadedTensor, host.shape, host.stride(), host.dtype, device, int(host.storage_offset())
+            OffloadedTensor, outline.shape, outline.stride(), outline.dtype, device, int(outline.storage_offset())
         )
-        tensor._host, tensor.backing, tensor.loans = host, backing, {}
+        tensor._outline, tensor.backing, tensor.loans = outline, backing, {}
         return tensor
 
     @property
     def host(self) -> Tensor:
-        host, copy = self._host, self.backing.copy
-        if copy is None:
-            return host
-        return copy.view(host.dtype).as_strided(host.shape, host.stride(), host.storage_offset())
+        return self.within(self.backing.host_bytes())
+
+    def within(self, memory: Tensor) -> Tensor:
+        """View this tensor in the bytes of its backing, wherever they are."""
+        outline = self._outline
+        last = sum((size - 1) * stride for size, stride in zip(outline.shape, outline.stride(), strict=True))
+        if outline.numel() and (outline.storage_offset() + last + 1) * outline.itemsize > len(memory):
+            raise QRepackError(f"An offloaded tensor lies outside its block, or its place in it. {_REMEDY}")
+        with torch.inference_mode(False):
+            values = memory[: len(memory) - len(memory) % outline.itemsize].view(outline.dtype)
+            return values.as_strided(
+                outline.shape, outline.stride(), values.storage_offset() + outline.storage_offset()
+            )
 
     def borrow(self, tensors: Sequence[Any], use: Callable[[list[Any]], _Result]) -> _Result:
         scheduler = self.backing.scheduler
@@ -68,10 +89,10 @@ class OffloadedTensor(RemoteTensor):
 
     def replaced_by(self, values: Tensor) -> "OffloadedTensor":
         with lending_lock:
-            host, backing = self.host, self.backing
-            successor = OffloadedTensor.over(host, self.device, Backing(backing.scheduler, backing.block))
-            backing.copy = torch.empty(0, dtype=torch.uint8, device=CPU).set_(host.untyped_storage()).clone()
-            backing.block = None
+            backing = self.backing
+            backing.prepare_write()
+            successor = OffloadedTensor.over(self._outline, self.device, replace(backing))
+            backing.copy, backing.block = backing.host_bytes().clone(), None
             successor.copy_(values.detach())
         return successor
 
@@ -98,7 +119,7 @@ class OffloadedTensor(RemoteTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, OffloadedTensor) and value.backing is self.backing and value._host.is_set_to(self._host):
+        if isinstance(value, OffloadedTensor) and value.backing is self.backing and _form(value) == _form(self):
             return
         is_alike = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
         if not (is_alike and isinstance(self, nn.Parameter)):
@@ -106,7 +127,9 @@ class OffloadedTensor(RemoteTensor):
         vars(self).update(vars(self.replaced_by(value)))
 
     def data_ptr(self) -> int:
-        return self.host.data_ptr()
+        backing, outline = self.backing, self._outline
+        start = backing.piece.address_of(backing.index) if backing.copy is None else backing.copy.data_ptr()
+        return start + int(outline.storage_offset()) * outline.itemsize
 
     def tolist(self) -> Any:
         return self.host.tolist()
@@ -127,18 +150,22 @@ class OffloadedTensor(RemoteTensor):
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
 
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Take the view of the host's bytes."""
+    """Take the view of the tensor's outline."""
     tensor = args[0]
-    host = tensor.host
+    outline = tensor._outline
 
     def offloaded(view: Tensor) -> Tensor:
-        if storage_id(view) != storage_id(host) or view.is_neg() or view.is_conj():
+        if storage_id(view) != storage_id(outline) or view.is_neg() or view.is_conj():
             raise QRepackError(f"{op} gives no plain view of an offloaded tensor. `clone()` the tensor first.")
         return OffloadedTensor.over(view, tensor.device, tensor.backing)
 
     with torch.inference_mode(tensor.is_inference()):
-        return map_arguments(offloaded, Tensor, op(host, *args[1:], **kwargs))
+        return map_arguments(offloaded, Tensor, op(outline, *args[1:], **kwargs))
 
 
 def _run(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -164,6 +191,7 @@ def _run(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
                     tensor.backing.scheduler.restore(tensor.backing.block)
             raise
         for tensor in written:
+            tensor.backing.prepare_write()
             tensor.host.copy_(loans[id(tensor)])
         originals = {id(loans[id(tensor)]): tensor for tensor in written}
         buffers = set(map(storage_id, loans.values()))

@@ -5,26 +5,31 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from qrepack._offload.scheduler import Block, Scheduler
+from qrepack._offload.blocks import Block, Piece
+from qrepack._offload.host_memory import HostMemory
+from qrepack._offload.scheduler import Scheduler
+from qrepack._offload.staging import Staging
 from qrepack._offload.tensor import Backing, OffloadedTensor
 
-SIZE = 16
+SIZE = 512
 
 
 class Rig:
-    def __init__(self, gpu, buffers=2, resident=()):
+    def __init__(self, gpu, buffers=2, resident=(), loose=()):
         self.gpu, self.readings = gpu, []
         memories = [torch.zeros(SIZE, dtype=torch.uint8, device=gpu) for _ in range(buffers)]
-        self.blocks = [Block(torch.full((SIZE,), number + 1, dtype=torch.uint8).pin_memory()) for number in range(6)]
-        self.scheduler = Scheduler(gpu, memories, torch.cuda)
+        self.blocks = [Block([Piece(torch.full((SIZE,), n + 1, dtype=torch.uint8), gpu)]) for n in range(6)]
+        for block in (block for number, block in enumerate(self.blocks) if number not in loose):
+            block.host = torch.empty(SIZE, dtype=torch.uint8, pin_memory=True)
+            block.pieces[0].pin(block.host)
+        staging = Staging(SIZE, HostMemory(pin=True)) if loose else None
+        self.scheduler = Scheduler(gpu, memories, torch.cuda, staging)
         for number in resident:
-            self.blocks[number].resident = self.blocks[number].host.to(gpu)
+            self.blocks[number].resident = self.blocks[number].pieces[0].host_part(0).to(gpu)
 
     def read(self, *numbers):
-        tensors = [
-            OffloadedTensor.over(self.blocks[n].host, self.gpu, Backing(self.scheduler, self.blocks[n]))
-            for n in numbers
-        ]
+        backings = [Backing(self.scheduler, self.blocks[n], self.blocks[n].pieces[0], 0) for n in numbers]
+        tensors = [OffloadedTensor.over(backing.piece.outline, self.gpu, backing) for backing in backings]
         self.readings += zip(numbers, map(torch.clone, self.scheduler.lend(tensors)), strict=True)
 
     def step(self, order):
@@ -54,10 +59,12 @@ def test_every_operator_reads_its_own_block(gpu, uploads):
         steps=st.lists(st.lists(OPERATOR, max_size=8), max_size=4),
         buffers=st.integers(1, 3),
         resident=st.sets(st.integers(0, 5), max_size=2),
+        loose=st.sets(st.integers(0, 5)),
     )
-    @example(steps=[IN_ORDER, IN_ORDER[::-1]], buffers=2, resident=set())
-    def check(steps, buffers, resident):
-        rig, default, other = Rig(gpu, buffers, resident), torch.cuda.default_stream(), torch.cuda.Stream()
+    @example(steps=[IN_ORDER, IN_ORDER[::-1]], buffers=2, resident=set(), loose=set())
+    @example(steps=[IN_ORDER, IN_ORDER[::-1]], buffers=2, resident=set(), loose=set(range(6)))
+    def check(steps, buffers, resident, loose):
+        rig, default, other = Rig(gpu, buffers, resident, loose), torch.cuda.default_stream(), torch.cuda.Stream()
         for operators in steps * 2:
             rig.scheduler.begin_step("model")
             for numbers, is_on_other in operators:
@@ -80,6 +87,17 @@ def test_the_next_block_is_on_its_way_and_the_host_never_waits(gpu, stand_in):
     held = [rig.held()] + [rig.read(number) or rig.held() for number in order[:3]]
     assert held == [{4, 0}, {4, 0}, {0, 5}, {5, 1}]
     assert not any(start.query() for start in starts)
+
+
+def test_loose_blocks_are_staged_ahead_while_the_latest_upload_is_still_queued(gpu, stand_in):
+    rig = Rig(gpu, loose=range(6))
+    rig.step(order := [4, 0, 2, 5, 1])
+    rig.step(order[:2])
+    slots = {rig.blocks.index(slot.block): slot for slot in rig.scheduler._staging._slots}
+    assert (rig.held(), slots.keys()) == ({0, 2}, {2, 5})
+    assert list(rig.scheduler._staging._announced) == [rig.blocks[1]]
+    assert not slots[2].left.query()
+    rig.assert_readings_are_right()
 
 
 def test_a_step_uploads_each_block_once_per_pass(gpu):

@@ -5,17 +5,17 @@ import torch
 
 from qrepack import QRepackError
 from qrepack._core.devices import CPU
-from qrepack._offload.scheduler import Block, Scheduler
+from qrepack._offload.blocks import Block, Piece
+from qrepack._offload.scheduler import Scheduler
 from qrepack._offload.tensor import Backing, OffloadedTensor
 
-SIZE = 16
+SIZE = 256
 
 
-@pytest.mark.parametrize("host", [lambda memory: memory.clone(), lambda memory: memory[SIZE // 2 :]])
-def test_a_tensor_outside_its_block_is_refused(host):
-    memory, scheduler = (
-        torch.zeros(2 * SIZE, dtype=torch.uint8),
-        Scheduler(CPU, [torch.zeros(2 * SIZE, dtype=torch.uint8)]),
-    )
+@pytest.mark.parametrize("view", [slice(2 * SIZE), slice(SIZE // 2, 3 * SIZE // 2)])
+def test_a_tensor_outside_its_block_is_refused(view):
+    block = Block([Piece(torch.zeros(SIZE, dtype=torch.uint8), CPU)])
+    scheduler = Scheduler(CPU, [torch.zeros(2 * SIZE, dtype=torch.uint8)])
+    outline = torch.empty(2 * SIZE, dtype=torch.uint8, device="meta")[view]
     with pytest.raises(QRepackError, match="outside its block"):
-        OffloadedTensor.over(host(memory), CPU, Backing(scheduler, Block(memory[:SIZE]))).sum()
+        OffloadedTensor.over(outline, CPU, Backing(scheduler, block, block.pieces[0], 0)).sum()
