@@ -129,6 +129,8 @@ class Offload:
             undo.callback(scheduler.close)
             for tied in division.fixed:
                 move(tied, device)
+            if streams is not None:  # Any stream may then read what is resident, whose repacks were only queued.
+                streams.current_stream(device).synchronize()
             for model in uses:
                 _attach(model, device, scheduler, undo)
             self._undo = undo.pop_all()

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._errors import QRepackError
 from .blocks import Block, parts_of
 from .staging import Staging
 
@@ -56,6 +57,8 @@ class Scheduler:
     def begin_step(self, model: Hashable) -> None:
         """Start a model's forward. Nothing is fetched across the end of a step, so a step uploads only what it uses."""
         with lending_lock:
+            if self._buffers:
+                self._refuse_capture()
             self._next.pop(self._latest, None)
             self._latest = (None, model)
             self._prefetch([])
@@ -69,6 +72,8 @@ class Scheduler:
                 memory[block] = block.resident
                 if block.resident is None and len(needed) < len(self._buffers):
                     needed.append(block)
+        if needed:
+            self._refuse_capture()
         for block in needed:
             memory[block] = self._use(block, needed)
         if self._latest[1] not in memory and (first := next(iter(memory), None)):
@@ -78,6 +83,7 @@ class Scheduler:
         lent, extra = [], 0
         for tensor in tensors:
             if (buffer := memory.get(tensor.backing.block)) is None:  # The operator spans more blocks than fit.
+                self._refuse_capture()
                 lent.append(tensor.host.to(self._device, copy=True))
                 extra += lent[-1].nbytes
             else:
@@ -109,6 +115,14 @@ class Scheduler:
             if self._staging is not None:
                 self._staging.close()
             self._buffers, self._next, self._latest, self._staging = [], {}, (None, None), None
+
+    def _refuse_capture(self) -> None:
+        """A graph would replay its reads of a buffer, whichever block that holds by then."""
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise QRepackError(
+                "A CUDA graph cannot capture a model whose blocks are uploaded as it runs. Run it without the graph, "
+                "or with a max_memory that holds the whole model."
+            )
 
     def _use(self, block: Block, kept: list[Block]) -> Tensor:
         buffer = self._buffer_with(block, kept)

@@ -5,11 +5,14 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import qrepack
 from qrepack._offload.blocks import Block, Piece
 from qrepack._offload.host_memory import HostMemory
 from qrepack._offload.scheduler import Scheduler
 from qrepack._offload.staging import Staging
 from qrepack._offload.tensor import Backing, OffloadedTensor
+from tests.support.models import checkpoint_of, loaded
+from tests.support.offload_modes import Stack, run
 
 SIZE = 512
 
@@ -138,3 +141,24 @@ def test_the_buffers_of_a_dropped_scheduler_are_not_reused_before_its_uploads_en
     newcomers = [torch.zeros(SIZE, dtype=torch.uint8, device=gpu) for _ in range(64)]
     rig.assert_readings_are_right()
     assert not torch.cat(newcomers).any()
+
+
+def test_any_stream_may_read_the_resident_blocks(gpu):
+    checkpoint = checkpoint_of(Stack())
+    expected, model = run(loaded(checkpoint, Stack, gpu), gpu), loaded(checkpoint, Stack).requires_grad_(False)
+    for module in model.modules():  # Moving a buffer would wait for the stream too.
+        module._buffers.update({name: buffer.to(gpu) for name, buffer in module._buffers.items()})
+    with qrepack.offload(model, gpu, max_memory="1GB"), torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(run(model, gpu), expected)
+
+
+def test_a_graph_cannot_capture_a_block_that_is_not_resident(gpu, monkeypatch):
+    rig = Rig(gpu, resident=[2])
+    rig.read(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        rig.read(2)
+        for attempt in (lambda: rig.read(0), lambda: rig.read(1), lambda: rig.step([])):
+            with pytest.raises(qrepack.QRepackError, match="CUDA graph"):
+                attempt()
+    rig.assert_readings_are_right()
