@@ -28,6 +28,11 @@ def wrapper_tensor(
     return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
 
 
+def subclass_over(cls: type, values: Tensor) -> Any:
+    """Make an instance of a tensor subclass that has the memory of `values`."""
+    return Tensor._make_subclass(cls, values)  # type: ignore[arg-type]
+
+
 def storage_id(tensor: Tensor) -> int | None:
     """Return a number that all views of the same memory share, or None for a tensor without a storage."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None

@@ -9,7 +9,7 @@ from .._core.devices import DeviceLike, resolve_device
 from .._core.torch_private import inference
 from .._errors import QRepackError
 from .._tensor.attributes import QUANTIZED_WEIGHTS, plain_through_quanto
-from .._tensor.cell import why_unreadable
+from .._tensor.cell import cell_of, read, why_unreadable
 from .._tensor.packed_weight import PackedWeight
 from .._tensor.tensor import moved
 from .inventory import modules_in, slots_in, tied_groups
@@ -58,6 +58,12 @@ def _move_single(tensor: Tensor, device: torch.device, non_blocking: bool) -> Te
     return result.requires_grad_(tensor.requires_grad) if result.is_leaf else result
 
 
+def _moved_or_kept(tensor: Tensor, device: torch.device, non_blocking: bool) -> Tensor:
+    """Move a module's tensor. A weight that needs no change keeps its cell, so its aliases stay aliases."""
+    result = move_tensor(tensor, device, non_blocking)
+    return tensor if cell_of(tensor) and read(result) is read(tensor) else result
+
+
 def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) -> None:
     if device.type == "cuda" and not non_blocking:
         # Waiting once lets the Python of each weight overlap the copy of the one before.
@@ -72,9 +78,9 @@ def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) ->
 
     def move(tensor: Tensor) -> Tensor:
         if (tie := tie_of.get(id(tensor))) is None:
-            return move_tensor(tensor, device, non_blocking)
+            return _moved_or_kept(tensor, device, non_blocking)
         if tie not in moved_ties:
-            moved_ties[tie] = move_tensor(tensor, device, non_blocking)
+            moved_ties[tie] = _moved_or_kept(tensor, device, non_blocking)
         return moved_ties[tie]
 
     try:

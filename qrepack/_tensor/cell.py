@@ -33,6 +33,7 @@ class Cell:
         self._attributes: dict[str, Any] | None = None  # quanto's attributes are derived when someone first asks.
         self.mirror: Callable[[], Any] = lambda: None  # This becomes a weak reference to what the views share.
         self.is_compiled = False
+        self.has_lent_tensors = False  # Whoever has got `_scale` or `_data` can write into it unnoticed.
 
     @property
     def weight(self) -> Weight:
@@ -59,10 +60,14 @@ class Cell:
         self._attributes = self._attributes or attributes_of(weight)
         if name not in self._attributes:
             raise AttributeError(name)
+        self.has_lent_tensors |= isinstance(self._attributes[name], Tensor)
         return self._attributes[name]
 
     def set_attribute(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and isinstance(self.weight.data, RemoteTensor):
+            raise LayoutError(f"An offloaded weight cannot take another {name}. Call `remove()` on the handle first.")
         self.weight = with_attribute(self.weight, name, value)
+        self.has_lent_tensors |= isinstance(value, Tensor)
 
     def forget_graphs_unless_like(self, new: Weight) -> None:
         """Drop the compiled graphs if they hold this weight, and torch would not notice that its layout changes."""

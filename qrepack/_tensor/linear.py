@@ -22,6 +22,7 @@ from .._core.torch_private import is_traced, without_torch_function
 from .._core.weight import RemoteTensor, Weight
 from .cell import cell_of, read
 from .matmuls import matmul
+from .views import values_of
 
 _QUANTO_FUNCTIONS = {
     "tinygemm_cpu": (tinygemm.qbits, "TinyGemmQBitsLinearFunction"),
@@ -61,7 +62,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             passed, bias = (None, bias) if format.layout == "marlin8" else (bias, None)
             output: Tensor = function.apply(input, weight, passed)
         elif torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
-            output = (_ForeignBackward if is_foreign(function.backward) else _Matmul).apply(input, weight, None)
+            if is_foreign(function.backward):
+                output = _ForeignBackward.apply(input, weight, None)
+            else:
+                output = _Matmul.apply(input, _Link.apply(weight) if weight.requires_grad else None, packed)
         elif bias is not None and torch.is_grad_enabled() and bias.requires_grad:
             output = unrecorded_linear(input, packed)
         else:
@@ -81,6 +85,8 @@ def unrecorded_linear(input: Tensor, weight: Weight, bias: Tensor | None = None)
     if type(input) is not Tensor and (cell_of(input) or not isinstance(input, QTensor)):
         input = input.dequantize() if cell_of(input) else input.clone()  # The kernels need plain memory.
 
+    bias = bias if bias is None else values_of(bias)
+
     def compute(weight: Weight, bias: Tensor | None) -> Tensor:
         return matmul(input, weight) if bias is None else matmul(input, weight) + bias
 
@@ -89,21 +95,33 @@ def unrecorded_linear(input: Tensor, weight: Weight, bias: Tensor | None = None)
     return weight.data.borrow([*weight.tensors(), bias], lambda lent: compute(weight.with_tensors(lent[:-1]), lent[-1]))
 
 
+class _Link(torch.autograd.Function):
+    """Zeros without memory, whose gradient goes to a weight. Saving the Parameter itself would keep it from moving."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
+
+
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, tensor: Tensor, bias: None) -> Tensor:
-        # The tensors inside are saved, not the Parameter, so that it stays free to be moved or written to.
-        weight = read(tensor)
+    def forward(ctx: Any, input: Tensor, link: Tensor | None, weight: Weight) -> Tensor:
         ctx.rebuild = weight.rebuilder()
-        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, *weight.tensors())
+        ctx.save_for_backward(None if link is None else input, link, *weight.tensors())
         return unrecorded_linear(input, weight)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (gradient,), (input, *inner) = gradients, ctx.saved_tensors
+        (gradient,), (input, link, *inner) = gradients, ctx.saved_tensors
         for_input = input_gradient(gradient, ctx.rebuild(inner)) if ctx.needs_input_grad[0] else None
-        if not ctx.needs_input_grad[1]:
+        if link is None:
             return for_input, None, None
+        if for_input is not None and torch.is_grad_enabled():  # A second derivative must reach the weight too.
+            for_input = for_input + gradient @ link.to(gradient.dtype)
         return for_input, weight_gradient(gradient, input.dequantize() if isinstance(input, QTensor) else input), None
 
 

@@ -104,7 +104,7 @@ class Repackable(QTensor):
         return all(tensor.is_shared() for tensor in read(self).tensors())
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if self.requires_grad and torch.is_grad_enabled():
+        if self.requires_grad and self.is_leaf and torch.is_grad_enabled():
             raise RuntimeError("A weight that requires grad is written to in place. Do it under torch.no_grad().")
         Tensor.__setitem__(self, index, value)
 
@@ -112,6 +112,11 @@ class Repackable(QTensor):
 
     def __repr__(self, **_: object) -> str:
         return read(self).describe(stock_class(read(self).format).__name__)
+
+    def __copy__(self) -> Tensor:
+        copy = _get_data(self).requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with inference(False):

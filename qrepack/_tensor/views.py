@@ -1,13 +1,15 @@
 """Runs the operators that have no quantized form on the dequantized weight, views and writes included.
 
 Note [Views]
-All views of a weight look into one dequantized copy, its mirror, so they overlap as a dense tensor's views do. A
-view has no memory of its own, so every operator on it comes here. The mirror is refreshed before the operator if the
-cell has changed, and quantized back into the cell after an operator that wrote to it.
+All views of a weight look into one dequantized copy, its mirror, so they overlap as a dense tensor's views do. Every
+operator on a view comes here. The mirror is refreshed before the operator if the weight may have changed, and quantized
+back into the cell after an operator that wrote to it.
 """
 
+import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +24,9 @@ from .attributes import QUANTIZED_WEIGHTS
 from .cell import Cell, cell_of, check_shape
 
 aten = torch.ops.aten
+_UNDECLARED_VIEWS = (aten.unsafe_split, aten.unsafe_split_with_sizes, aten._unsafe_view)
+# A write reads and replaces the whole weight, so two threads that wrote to different rows would lose one of them.
+_write_lock = threading.RLock()
 
 
 class _Mirror:
@@ -41,9 +46,10 @@ class _Mirror:
         return mirror  # type: ignore[no-any-return]
 
     def refresh(self) -> None:
-        if self.cell is not None and (weight := self.cell.weight) is not self.shown:
-            self.values.copy_(weight.dequantize())
-            self.shown = weight
+        with _write_lock:
+            if self.cell is not None and (self.cell.weight is not self.shown or self.cell.has_lent_tensors):
+                self.values.copy_((weight := self.cell.weight).dequantize())
+                self.shown = weight
 
 
 class WeightView(Tensor):
@@ -56,9 +62,8 @@ class WeightView(Tensor):
 
     @staticmethod
     def over(values: Tensor, mirror: _Mirror, is_writable: bool) -> "WeightView":
-        view: WeightView = wrapper_tensor(
-            WeightView, values.shape, values.stride(), values.dtype, values.device, int(values.storage_offset())
-        )
+        # It has the mirror's memory, because `dense.data = view` takes that without asking.
+        view: WeightView = torch_private.subclass_over(WeightView, values)
         view._dense, view._mirror, view._is_writable = values, mirror, is_writable
         return view
 
@@ -67,7 +72,7 @@ class WeightView(Tensor):
         """Return a view of the whole of a quantized tensor."""
         if isinstance(tensor, WeightView):
             return tensor
-        with inference(False), torch.no_grad():
+        with _write_lock, inference(False), torch.no_grad():
             if isinstance(tensor, Transposed):
                 mirror = _Mirror.of(tensor._base_cell)
                 return WeightView.over(mirror.values.t(), mirror, False)
@@ -110,6 +115,9 @@ class WeightView(Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(self.current())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.current(), specification)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
@@ -156,6 +164,9 @@ class Transposed(WeightQBytesTensor):
             return Transposed.of(args[0]._base_cell, args[0].is_inference())
         return run_on_values(op, args, kwargs or {})
 
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
     def weight_qbytes_tensor(self) -> Any:
         parts = self._data, self._scale, self.activation_qtype
         return WeightQBytesTensor(self._qtype, self._axis, self.shape, self.stride(), *parts)
@@ -186,9 +197,15 @@ def run_on_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch_private.is_composite(op):
         return torch_private.decomposed(op, args, kwargs)
     written = [t for t in torch_private.written_by(op, args, kwargs) if isinstance(t, (*QUANTIZED_WEIGHTS, WeightView))]
-    if written and op.overloadpacket in (aten.add_, aten.sub_) and (cell := cell_of(args[0])):
-        return _add(op, cell, args, kwargs)
-    viewed = [args[0]] if op.is_view and isinstance(args[0], QUANTIZED_WEIGHTS) and not is_traced(args[0]) else []
+    with _write_lock if written else nullcontext():
+        if written and op.overloadpacket in (aten.add_, aten.sub_) and (cell := cell_of(args[0])):
+            return _add(op, cell, args, kwargs)
+        return _run_on_mirrors(op, args, kwargs, written)
+
+
+def _run_on_mirrors(op: Operator, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+    is_view = op.is_view or op.overloadpacket in _UNDECLARED_VIEWS
+    viewed = [args[0]] if is_view and isinstance(args[0], QUANTIZED_WEIGHTS) and not is_traced(args[0]) else []
     views = {id(tensor): WeightView.of(tensor) for tensor in (*written, *viewed)}
     if written and (torch.Tag.inplace_view in op.tags or not all(view._is_writable for view in views.values())):
         raise LayoutError(
@@ -205,7 +222,7 @@ def run_on_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             return original[0]
         for view in views.values():
             if type(output) is Tensor and storage_id(output) == storage_id(view._dense):
-                with inference(isinstance(args[0], Tensor) and args[0].is_inference()):
+                with inference(False):  # torch refuses an inference tensor as a view of a normal one.
                     return WeightView.over(output, view._mirror, view._is_writable)
         return output
 

@@ -73,6 +73,8 @@ WRITES = {
     "view": (lambda w, x: w.view(-1).copy_(x.flatten()), lambda old, x: x),
     "by keyword": (lambda w, x: torch.narrow(input=w, dim=0, start=0, length=256).copy_(x), lambda old, x: x),
     "atleast_3d": (lambda w, x: torch.atleast_3d(w).copy_(x[..., None]), lambda old, x: x),
+    "unsafe_chunk": (lambda w, x: w.unsafe_chunk(1)[0].copy_(x), lambda old, x: x),
+    "shallow copy": (lambda w, x: (w.device and copy.copy(w)).copy_(x), lambda old, x: x),
     "view of a view": (lambda w, x: w.data.T[:].data.t().copy_(x), lambda old, x: x),
 }
 

@@ -5,6 +5,7 @@ import gc
 import multiprocessing.reduction
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -152,3 +153,50 @@ def test_contiguous_gives_a_contiguous_weight():
     weight = qrepack.to_device(stock, "cpu")
     assert (weight.is_contiguous(), weight.contiguous().is_contiguous()) == (False, True)
     assert torch.equal(weight.contiguous().dequantize(), stock.dequantize())
+
+
+@pytest.mark.parametrize("qtype", ["qint4", "qint8"])
+def test_a_dense_layer_can_take_a_view_as_its_data(made, qtype):
+    weight, part = made(stock_layer(qtype))[0].weight, nn.Linear(SHAPE[1], SHAPE[0] // 2)
+    part.weight.data = weight.data.chunk(2)[1]
+    assert_same_bits(part.weight * 1, values_of(weight)[SHAPE[0] // 2 :])
+    assert f"{weight[0, 0]:.2f}" == f"{values_of(weight)[0, 0]:.2f}"
+    assert weight.t().tolist() == values_of(weight).t().tolist()
+
+
+def test_a_view_sees_a_write_into_the_scales(made):
+    weight = made(stock_layer("qint8"))[0].weight
+    before, view = values_of(weight), weight[0]
+    weight._scale.data.mul_(2)
+    assert_same_bits(view.mul_(1).clone(), before[0] * 2)
+    assert_same_bits(values_of(weight), before * 2)
+
+
+def test_threads_that_write_to_different_rows_lose_nothing():
+    weight = qrepack.to_device(stock_layer("qint8", shape=(32, 512)), "cpu")[0].weight
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda row: weight[row].fill_(127.0), range(32)))
+    assert (values_of(weight) == 127).all()
+
+
+def test_a_move_that_changes_nothing_keeps_aliases():
+    model = qrepack.to_device(stock_layer("qint4"), "cpu")
+    alias = model[0].weight.data
+    qrepack.to_device(model, "cpu")
+    alias.zero_()
+    assert not values_of(model[0].weight).any()
+
+
+@pytest.mark.parametrize("qtype", ["qint4", "qint8"])
+def test_second_derivatives_reach_the_weight(made, qtype):
+    weight = made(stock_layer(qtype, torch.float32, (8, 256)))[0].weight.requires_grad_()
+    dense, inputs = values_of(weight).requires_grad_(), torch.randn(3, 256, requires_grad=True)
+    for each in (weight, dense):
+        (gradient,) = torch.autograd.grad(functional.linear(inputs, each).square().sum(), inputs, create_graph=True)
+        gradient.square().sum().backward()
+    assert_near(weight.grad, dense.grad, 1e-4)
+
+
+def test_an_offloaded_weight_refuses_other_attributes():
+    with qrepack.offload(model := stock_layer("qint8"), "cpu"), pytest.raises(qrepack.LayoutError, match="remove"):
+        model[0].weight._scale = model[0].weight._scale.clone()
