@@ -48,6 +48,8 @@ void check_format(const Format& format) {
   } else {
     require(bits == (format.layout == Layout::kMarlin8 ? 8 : 4), "marlin8 holds 8 bits and the other layouts 4", bits);
   }
+  require((bits < 8) == (format.type == CodeType::kUnsigned),
+          "codes are unsigned if they have under 8 bits, and only then", bits);
   if (format.layout == Layout::kTinyGemmCpu) {
     require(rows == 16 || rows == 32 || rows == 64, "tinygemm_cpu blocks must have 16, 32 or 64 rows", rows);
   }
@@ -107,7 +109,7 @@ Buffer shift_buffer(const Scales& scales) { return scales.shift ? scales.shift->
 void repack(Stored source, Stored target, Shape shape, const Launch& launch) {
   check_shape(shape);
   const Format &from = source.format, &to = target.format;
-  require(from.bits == to.bits && from.is_int8 == to.is_int8, "both formats must hold the same kind of codes");
+  require(from.bits == to.bits && from.type == to.type, "both formats must hold the same kind of codes");
   require(from.layout != Layout::kPlain || to.layout != Layout::kPlain, "plain to plain is a copy, not a repack");
   check_codes("source", source, shape);
   check_codes("target", target, shape);
@@ -157,6 +159,26 @@ void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape,
   launch.kernels->dequantize({source.buffer.data, source.format, scale.data, shift.data, scales.type, zero_points,
                               target.data, shape, groups, shape.k / groups},
                              launch);
+}
+
+void quantize(Buffer source, FloatType type, Stored target, Buffer scale, Buffer shift, Shape shape,
+              const Launch& launch) {
+  check_shape(shape);
+  require(shape.k > 0, "a group must have a value");
+  require(target.format.layout == Layout::kPlain, "quantizing writes the plain layout");
+  check_buffer("source", source, shape.n * shape.k * size_of(type));
+  check_codes("target", target, shape);
+  check_buffer("scale", scale, shape.n * size_of(type));
+  check_buffer("shift", shift, target.format.bits < 8 ? scale.bytes : 0);
+  check_apart(target.buffer, {source, scale, shift});
+  check_apart(scale, {source, shift});
+  check_apart(shift, {source});
+  check_launch(launch, {source, target.buffer, scale, shift});
+  if (shape.n == 0) return;
+  Byte* const shifts = shift.bytes > 0 ? shift.data : nullptr;
+  launch.kernels->quantize(
+      {source.data, type, target.buffer.data, target.format.type, target.format.bits, scale.data, shifts, shape},
+      launch);
 }
 
 }  // namespace qrepack

@@ -35,4 +35,9 @@ void convert_scales(const Scales& source, Stored target_scale, Buffer target_shi
 // Codes and their plain scales to a row-major [n, k] matrix of the scales' type.
 void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape, Index groups, const Launch& launch);
 
+// A row-major matrix with one group in each row to plain codes, and to scales and shifts of its own type. 8-bit codes
+// have no shifts. See Note [Quantizing].
+void quantize(Buffer source, FloatType type, Stored target, Buffer scale, Buffer shift, Shape shape,
+              const Launch& launch);
+
 }  // namespace qrepack

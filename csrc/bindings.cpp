@@ -18,6 +18,12 @@ PYBIND11_MODULE(_native, module) {
       .value("awq", Layout::kAwq)
       .value("marlin", Layout::kMarlin)
       .value("marlin8", Layout::kMarlin8);
+  py::enum_<CodeType>(module, "CodeType")
+      .value("uint8", CodeType::kUnsigned)
+      .value("int8", CodeType::kInt8)
+      .value("float8_e4m3fn", CodeType::kE4M3)
+      .value("float8_e4m3fnuz", CodeType::kE4M3Fnuz)
+      .value("float8_e5m2", CodeType::kE5M2);
   py::enum_<FloatType>(module, "FloatType")
       .value("bfloat16", FloatType::kBFloat16)
       .value("float16", FloatType::kFloat16)
@@ -26,7 +32,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Buffer>(module, "Buffer").def(py::init([](std::uintptr_t address, Index bytes) {
     return Buffer{reinterpret_cast<Byte*>(address), bytes};
   }));
-  py::class_<Format>(module, "Format").def(py::init<Layout, int, bool, int, bool, int>());
+  py::class_<Format>(module, "Format").def(py::init<Layout, int, CodeType, int, bool, int>());
   py::class_<Launch>(module, "Launch")
       .def_static("cpu",
                   [](const std::string& isa, int threads) { return Launch{&cpu::kernels_for(isa), threads, 0, 0}; })
@@ -40,6 +46,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("repack", &repack, without_gil);
   module.def("convert_scales", &convert_scales, without_gil);
   module.def("dequantize", &dequantize, without_gil);
+  module.def("quantize", &quantize, without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
   module.def("read_ahead", &cpu::read_ahead, without_gil);
   module.def("supported_isas", &cpu::supported_isas);

@@ -67,11 +67,9 @@ QREPACK_INLINE void visit_float_type(FloatType type, Visitor&& visitor) {
   return visitor(Float32{});
 }
 
-// The fp16 whose value is that of a float8_e4m3fn, divided by kFloat8Factor. Subnormals line up, so it is exact.
-constexpr float kFloat8Factor = 256;
-QREPACK_INLINE Float16::Bits float8_as_half(Byte bits) {
-  const int magnitude = bits & 0x7F, nan = magnitude == 0x7F ? 0x4000 : 0;
-  return Float16::Bits((bits & 0x80) << 8 | magnitude << 7 | nan);
+// The integer nearest to a value under 2^22, with ties to even. Floats near 1.5 * 2^23 are 1 apart, so the sum rounds.
+QREPACK_INLINE std::int32_t nearest_integer(float value) {
+  return bit_cast<std::int32_t>(value + 0x1.8p23f) - bit_cast<std::int32_t>(0x1.8p23f);
 }
 
 // Tensors from a mapped file need not be aligned, so elements are copied, never dereferenced.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codes.h"
 #include "layouts/awq.h"
 #include "layouts/marlin.h"
 #include "layouts/plain.h"
@@ -14,7 +15,7 @@ enum class Layout { kPlain, kTinyGemmCpu, kTinyGemmCuda, kAwq, kMarlin, kMarlin8
 struct Format {
   Layout layout;
   int bits;
-  bool is_int8;       // 8-bit codes are int8, or else float8_e4m3fn.
+  CodeType type;
   int block_rows;     // tinygemm_cpu only
   bool pairs_halves;  // tinygemm_cpu only
   int inner_k_tiles;  // tinygemm_cuda only
@@ -35,7 +36,7 @@ QREPACK_INLINE auto visit_layout(const Format& format, Shape shape, Visitor&& vi
     case Layout::kMarlin:
       return visitor(Marlin{{}, shape, 0});
     case Layout::kMarlin8:  // vLLM's kernel takes int8 as q + 128.
-      return visitor(Marlin8{{}, shape, Byte(format.is_int8 ? 0x80 : 0)});
+      return visitor(Marlin8{{}, shape, Byte(format.type == CodeType::kInt8 ? 0x80 : 0)});
     default:
       return visitor(Plain{shape, format.bits});
   }

@@ -37,4 +37,15 @@ struct DequantizeJob {
   Index groups, group_size;
 };
 
+// Each row is one group, and everything is in the plain layout.
+struct QuantizeJob {
+  const Byte* source;
+  FloatType type;
+  Byte* target;
+  CodeType codes;
+  int bits;
+  Byte *scale, *shift;  // 8-bit codes have no shifts.
+  Shape shape;
+};
+
 }  // namespace qrepack

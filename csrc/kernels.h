@@ -11,6 +11,7 @@ struct Kernels {
   void (*repack)(const RepackJob&, const Launch&);
   void (*convert_scales)(const ScaleJob&, const Launch&);
   void (*dequantize)(const DequantizeJob&, const Launch&);
+  void (*quantize)(const QuantizeJob&, const Launch&);
   Index alignment;  // Of every buffer, in bytes.
 };
 

@@ -5,6 +5,9 @@ has_cuda: bool
 class Layout:
     __members__: ClassVar[dict[str, Layout]]
 
+class CodeType:
+    __members__: ClassVar[dict[str, CodeType]]
+
 class FloatType:
     bfloat16: ClassVar[FloatType]
     float16: ClassVar[FloatType]
@@ -15,7 +18,7 @@ class Buffer:
 
 class Format:
     def __init__(
-        self, layout: Layout, bits: int, is_int8: bool, block_rows: int, pairs_halves: bool, inner_k_tiles: int, /
+        self, layout: Layout, bits: int, type: CodeType, block_rows: int, pairs_halves: bool, inner_k_tiles: int, /
     ) -> None: ...
 
 class Launch:
@@ -39,6 +42,9 @@ def convert_scales(
 ) -> None: ...
 def dequantize(
     source: Stored, scales: Scales, target: Buffer, shape: Shape, groups: int, launch: Launch, /
+) -> None: ...
+def quantize(
+    source: Buffer, type: FloatType, target: Stored, scale: Buffer, shift: Buffer, shape: Shape, launch: Launch, /
 ) -> None: ...
 def prefault(buffer: Buffer, threads: int, /) -> None: ...
 def read_ahead(buffers: list[Buffer], /) -> None: ...

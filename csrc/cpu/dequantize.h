@@ -2,6 +2,7 @@
 // up.
 #pragma once
 
+#include "cpu/byte_products.h"
 #include "cpu/tiles/all.h"
 #include "kernels.h"
 
@@ -10,7 +11,8 @@ namespace qrepack::cpu::QREPACK_ISA {
 template <class T>
 class Dequantizer {
  public:
-  explicit Dequantizer(const DequantizeJob& job) : job_(job) {}
+  explicit Dequantizer(const DequantizeJob& job)
+      : job_(job), products_(byte_products_for<T, Cached>(job.format.type)) {}
 
   void write(const Tile& tile) const {
     const Index end = tile.first_column + tile.columns;
@@ -58,27 +60,8 @@ class Dequantizer {
     }
   }
 
-  template <class Widen>
-  QREPACK_INLINE void write_products(Index group, const Byte* codes, Index count, Byte* to, Widen widen) const {
-    const Floats scale = scale_of(group);
-    Index i = 0;
-    for (; i + Floats::kSize <= count; i += Floats::kSize)
-      (scale * widen(codes + i)).template store<T>(to + i * kBytes);
-    const size_t rest = size_t(count) % Floats::kSize;
-    if (rest == 0) return;
-    Byte last_codes[Floats::kSize] = {}, last_values[Floats::kSize * kBytes];
-    std::memcpy(last_codes, codes + i, rest);
-    (scale * widen(last_codes)).template store<T>(last_values);
-    std::memcpy(to + i * kBytes, last_values, rest * kBytes);
-  }
-
   QREPACK_INLINE void write_run(Index group, const Byte* codes, Index count, Byte* to) const {
-    if (job_.format.bits == 8 && job_.format.is_int8) {
-      return write_products(group, codes, count, to, [](const Byte* from) { return Floats::from_int8(from); });
-    }
-    if (job_.format.bits == 8) {
-      return write_products(group, codes, count, to, [](const Byte* from) { return Floats::from_float8(from); });
-    }
+    if (products_) return products_(T::widen(load_element<Bits>(job_.scale, group)), codes, count, 0, to);
     Byte table[kTableSize * kBytes];
     fill_table(group, table);
     const Lookup<T> lookup(table);
@@ -88,6 +71,7 @@ class Dequantizer {
   }
 
   const DequantizeJob job_;
+  const ByteProductsKernel products_;
 };
 
 template <class T, class From>
@@ -100,7 +84,34 @@ void dequantize_tiles(From from, const DequantizeJob& job, int threads) {
   });
 }
 
+// Plain 8-bit codes are in the order of their values, so they need no tile.
+template <class T, class Output>
+void dequantize_bytes(const DequantizeJob& job, int threads) {
+  constexpr Index kAhead = 1024, kBytes = sizeof(typename T::Bits);
+  const ByteProductsKernel products = byte_products_for<T, Output>(job.format.type);
+  const Index size = job.group_size;
+  parallel_for(job.shape.n * job.groups, job.shape.n * job.shape.k, threads, [&](Index begin, Index end) {
+    for (Index group = begin; group < end; ++group) {
+      const float scale = T::widen(load_element<typename T::Bits>(job.scale, group));
+      products(scale, job.source + group * size, size, kAhead, job.target + group * size * kBytes);
+    }
+    Output::finish();
+  });
+}
+
+// Fewer values are likely to stay in the cache until a matmul reads them.
+constexpr Index kStreamedValues = 8 << 20;
+
 inline void dequantize_codes(const DequantizeJob& job, const Launch& launch) {
+  if (job.format.layout == Layout::kPlain && job.format.bits == 8) {
+    return visit_float_type(job.type, [&](auto type) {
+      using T = decltype(type);
+      const bool fills_lines = address_of(job.target) % kCacheLine == 0 && job.group_size % kCacheLine == 0;
+      if (fills_lines && job.shape.n * job.shape.k >= kStreamedValues)
+        return dequantize_bytes<T, PastTheCache>(job, launch.threads);
+      dequantize_bytes<T, Cached>(job, launch.threads);
+    });
+  }
   visit_layout(job.format, job.shape, [&](auto from) {
     visit_float_type(job.type, [&](auto type) { dequantize_tiles<decltype(type)>(from, job, launch.threads); });
   });

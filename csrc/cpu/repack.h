@@ -1,8 +1,6 @@
 // Any layout to any other: a reader composed with a writer. See Note [Tiles].
 #pragma once
 
-#include <type_traits>
-
 #include "cpu/tiles/all.h"
 #include "kernels.h"
 
@@ -20,12 +18,11 @@ void repack_tiles(From from, const Byte* source, To to, Byte* target, int thread
 }
 
 inline void repack_codes(const RepackJob& job, const Launch& launch) {
-  using Large = std::conditional_t<Bytes::kCanStream, Streamed<Bytes>, Cached>;
   const bool fills_lines = address_of(job.target) % kCacheLine == 0 && job.shape.k % kCacheLine == 0;
   visit_layout(job.source_format, job.shape, [&](auto from) {
     visit_layout(job.target_format, job.shape, [&](auto to) {
       if (fills_lines && to.bytes() >= kStreamedBytes)
-        return repack_tiles<Large>(from, job.source, to, job.target, launch.threads);
+        return repack_tiles<PastTheCache>(from, job.source, to, job.target, launch.threads);
       repack_tiles<Cached>(from, job.source, to, job.target, launch.threads);
     });
   });

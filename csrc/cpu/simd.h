@@ -1,4 +1,4 @@
-// The vector operations that the kernels are written in. Each header under simd/ provides:
+// The vector operations that the kernels are written in. Each instruction set under simd/ provides:
 //
 //   Bytes          kSize bytes, as lanes of 16. Shuffles stay inside a lane.
 //     field        `width` bits of each byte, from bit `first` up
@@ -7,15 +7,27 @@
 //   zip_low, zip_high<Width>  the first or second halves of two vectors, interleaved by 1, 2, 4 or 8 bytes
 //   join_nibbles   of two vectors of values under 16
 //   Floats         kSize floats, loaded from and stored as any type of floats.h
+//   narrowed<T>    as many Floats as fill one Bytes with values of T
 //   Lookup<T>      a table of 16 values of a float type, applied to Bytes::kSize codes at a time
+//     find_float8  of bfloat16: see Note [Float8 products]. It fails if a code is not finite.
+//
+// and, for quantizing:
+//
+//   Words          Floats::kSize signed 32-bit integers
+//     nearest      to floats under 2^22, with ties to even
+//   saturated      Bytes::kSize words, each as the nearest int8
+//   with_signs     codes under 128, with the top bits of other bytes
+//   stacked        low | high << first_bit in each byte, where no bit leaves its byte
+//   without_nans   floats with 0 for each NaN
+//   extremes_of_vectors<Bits>  the Extremes of the floats in one or more Bytes
 #pragma once
 
 #if defined(QREPACK_ISA_AVX2)
-#include "cpu/simd/avx2.h"
+#include "cpu/simd/avx2_words.h"
 #elif defined(QREPACK_ISA_NEON)
-#include "cpu/simd/neon.h"
+#include "cpu/simd/neon_words.h"
 #else
-#include "cpu/simd/portable.h"
+#include "cpu/simd/portable_words.h"
 #endif
 
 #if defined(_MSC_VER) && defined(_M_X64)
@@ -61,6 +73,8 @@ struct Streamed {
   static constexpr bool kPrefetches = false;
   static QREPACK_INLINE void finish() { Vector::finish_streams(); }
 };
+
+using PastTheCache = std::conditional_t<Bytes::kCanStream, Streamed<Bytes>, Cached>;
 
 QREPACK_INLINE constexpr int log2_of(int power_of_two) {
   int exponent = 0;

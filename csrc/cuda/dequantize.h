@@ -20,12 +20,14 @@ struct DequantizeKernel {
   QREPACK_INLINE static void store(const Job& job, unsigned block, int thread, const Shared& shared) {
     const Tile tile = tile_at(job, block);
     // Each operation is rounded, as in quanto.
-    if (job.format.bits == 8 && job.format.is_int8) {
+    if (job.format.type == CodeType::kInt8) {
       write(job, tile, thread, shared, [](Byte code, Group group) { return group.scale * float(std::int8_t(code)); });
-    } else if (job.format.bits == 8) {
-      write(job, tile, thread, shared, [](Byte code, Group group) {
-        return group.scale * (widen<Float16>(float8_as_half(code)) * kFloat8Factor);
-      });
+    } else if (job.format.type == CodeType::kE4M3) {
+      write_float8<E4M3>(job, tile, thread, shared);
+    } else if (job.format.type == CodeType::kE4M3Fnuz) {
+      write_float8<E4M3Fnuz>(job, tile, thread, shared);
+    } else if (job.format.type == CodeType::kE5M2) {
+      write_float8<E5M2>(job, tile, thread, shared);
     } else if (job.zero_points) {
       write(job, tile, thread, shared,
             [](Byte code, Group group) { return group.scale * float(std::int8_t(code - group.zero_point)); });
@@ -83,6 +85,13 @@ struct DequantizeKernel {
         }
       }
     }
+  }
+
+  template <class Code>
+  QREPACK_INLINE static void write_float8(const Job& job, const Tile& tile, unsigned thread, const Shared& shared) {
+    write(job, tile, thread, shared, [](Byte code, Group group) {
+      return group.scale * (widen<Float16>(Code::as_half(code)) * Code::kHalfFactor);
+    });
   }
 
   template <class Value>

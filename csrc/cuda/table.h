@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/dequantize.h"
+#include "cuda/quantize.h"
 #include "cuda/repack.h"
 #include "cuda/scales.h"
 #include "kernels.h"
@@ -32,8 +33,14 @@ struct KernelTable {
     Runner::template run<DequantizeKernel<Float32>>(job, launch);
   }
 
+  static void quantize(const QuantizeJob& job, const Launch& launch) {
+    if (job.type == FloatType::kBFloat16) return Runner::template run<QuantizeKernel<BFloat16>>(job, launch);
+    if (job.type == FloatType::kFloat16) return Runner::template run<QuantizeKernel<Float16>>(job, launch);
+    Runner::template run<QuantizeKernel<Float32>>(job, launch);
+  }
+
   static const Kernels& get() {
-    static const Kernels kernels = {repack, convert_scales, dequantize, kVectorBytes};
+    static const Kernels kernels = {repack, convert_scales, dequantize, quantize, kVectorBytes};
     return kernels;
   }
 };

@@ -46,9 +46,9 @@ class Format:
         return PLAIN[self.qtype]
 
     @cached_property
-    def has_kernels(self) -> bool:
-        """The native code knows the values of only two kinds of byte."""
-        return self.bits < 8 or self.qtype in MARLIN8
+    def code_dtype(self) -> torch.dtype:
+        """The dtype of the plain layout's codes."""
+        return _CODE_DTYPES.get(self.qtype, torch.uint8)
 
     @cached_property
     def is_unpacked(self) -> bool:
@@ -62,13 +62,14 @@ class Format:
 
     @cached_property
     def native(self) -> lib.Format:
-        layout, is_int8 = lib.Layout.__members__[self.layout], self.qtype == "qint8"
-        return lib.Format(layout, self.bits, is_int8, self.block_rows, self.pairs_halves, self.inner_k_tiles or 0)
+        layout = lib.Layout.__members__[self.layout]
+        codes = lib.CodeType.__members__[str(self.code_dtype).removeprefix("torch.")]
+        return lib.Format(layout, self.bits, codes, self.block_rows, self.pairs_halves, self.inner_k_tiles or 0)
 
     def storage(self, n: int, k: int) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and dtype of the codes of an [n, k] weight."""
         if self.layout == "plain":
-            return ((n * self.bits + 7) // 8, k), _CODE_DTYPES.get(self.qtype, torch.uint8)
+            return ((n * self.bits + 7) // 8, k), self.code_dtype
         if self.layout == "tinygemm_cpu":
             return (n, k // 2), torch.uint8
         if self.inner_k_tiles:

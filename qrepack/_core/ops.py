@@ -153,3 +153,22 @@ dequantize = _define(
     _allocate_floats,
     _fill_floats,
 )
+
+
+def _allocate_quantized(values: Tensor, target: str) -> list[Tensor]:
+    format, (n, k) = FORMATS[target], values.shape
+    sides = [native.empty((n, 1), values.dtype, values.device) for _ in range(1 if format.bits == 8 else 2)]
+    return [native.empty(*format.storage(n, k), values.device), *sides]
+
+
+def _fill_quantized(launch: lib.Launch, output: list[Tensor], values: Tensor, target: str) -> None:
+    if values.dtype not in native.FLOAT_TYPES:
+        raise ValueError("values must be bfloat16, float16 or float32")
+    codes, scale, shift = _stored(output[0], target), buffer(output[1]), buffer(output[2] if output[2:] else None)
+    lib.quantize(
+        buffer(values), native.FLOAT_TYPES[values.dtype], codes, scale, shift, lib.Shape(*values.shape), launch
+    )
+
+
+# Takes a matrix with one group in each row. Gives the plain [codes, scale, shift], without the shift for 8 bits.
+quantize = _define("quantize(Tensor values, str target) -> Tensor[]", _allocate_quantized, _fill_quantized)

@@ -1,69 +1,108 @@
 """Puts new values into a weight. The arithmetic is that of quanto's `freeze`, so the bits are too."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from .formats import PLAIN
+from .._errors import LayoutError, warn
+from . import native, ops
+from .devices import describe
+from .first_use_quantize import quantize_kernel_agrees
+from .formats import PLAIN, Format
+from .torch_private import is_traced
+from .torch_quantize import dimensions_of_a_group, packed, quantize_rows, unpacked
 from .weight import Weight
+
+_SLAB_VALUES = 1 << 20
 
 
 def quantized(
     values: Tensor, qtype: str, group_size: int | None, zero_points: bool = False, activations: str | None = None
 ) -> Weight:
-    """A plain weight, in the dtype and on the device of `values`."""
-    format, values = PLAIN[qtype], values.contiguous()
-    rows = values if group_size is None else values.view(-1, group_size)
-    across = tuple(range(1, rows.ndim))
-    shift = None
-    if format.bits == 8:
-        dtype = format.storage(0, 0)[1]
-        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        scale = rows.abs().amax(across, keepdim=True) / limits.max
-        codes = _divided(rows, scale)
-        data = (codes if dtype.is_floating_point else codes.round_()).clamp_(limits.min, limits.max).to(dtype)
-    else:
-        top = 2**format.bits - 1
-        low, high = rows.amin(across, keepdim=True), rows.amax(across, keepdim=True)
-        if zero_points:  # Their range always includes zero.
-            low, high = low.clamp(max=0), high.clamp(min=0)
-        scale, shift = (high - low) / top, -low
-        if zero_points:
-            shift = _divided(shift, scale).round_().clamp_(0, top).to(torch.uint8)
-        codes = _divided(rows, scale).round_() + shift if zero_points else _divided(rows + shift, scale).round_()
-        data = packed(codes.clamp_(0, top).to(torch.uint8), format.bits)
-    return Weight(data, scale, shift, values.shape, group_size, format, values.stride(), activations)
+    """Quantize values to a plain weight of their dtype, on their device. One that is not finite raises LayoutError."""
+    format, values = PLAIN[qtype], values.detach()
+    if group_size is not None and math.prod(values.shape[1:]) % group_size:
+        raise LayoutError(f"Groups of {group_size} do not divide the rows of a weight of shape {list(values.shape)}.")
+    data, scale, *shifts = _plain_tensors(values, format, group_size, zero_points)
+    _check_scales(scale, qtype)
+    if format.bits == 8 and len(values) == 1:  # quanto quantizes a lone row as a whole tensor.
+        scale = scale.view(())
+    return Weight(data, scale, next(iter(shifts), None), values.shape, group_size, format, values.stride(), activations)
 
 
-def _divided(values: Tensor, scale: Tensor) -> Tensor:
-    """A constant group has the scale 0, and must not get NaN codes."""
-    return values / scale.masked_fill(scale == 0, 1)
+def _has_kernel(values: Tensor, format: Format) -> bool:
+    if values.dtype not in native.FLOAT_TYPES or not describe(values.device).has_qrepack_kernels:
+        return False
+    return quantize_kernel_agrees(format, values.dtype, values.device)
 
 
-def packed(codes: Tensor, bits: int) -> Tensor:
-    height = (len(codes) * bits + 7) // 8
-    data = codes[:height].clone()
-    for position, part in enumerate(codes.split(height)[1:], start=1):
-        data[: len(part)] |= part * 2 ** (bits * position)
-    return data
+def _rows(values: Tensor, group_size: int | None) -> Tensor:
+    return values if group_size is None else values.reshape(-1, group_size)
+
+
+def _plain_tensors(values: Tensor, format: Format, group_size: int | None, zero_points: bool) -> list[Tensor]:
+    """Return the codes, the scales and any shifts."""
+    rows, *row_shape = values.shape if group_size is None else (values.numel() // group_size, group_size)
+    # A lone row of under 8 bits has scales of another shape, and empty values have no groups.
+    is_odd = zero_points or (rows == 1 and format.bits < 8) or values.numel() == 0
+    if is_odd or not _has_kernel(values, format):
+        return quantize_rows(_rows(values, group_size), format, zero_points)
+    k = math.prod(row_shape)
+    data, *sides = (
+        ops.quantize(values.view(-1, k), format.key) if values.is_contiguous() else _in_slabs(values, format, k)
+    )
+    data = data.view(-1, *row_shape)
+    if format.bits == 8 and not values.is_contiguous():  # As in quanto, the codes keep the values' memory format.
+        data = torch.empty_like(values, dtype=data.dtype).copy_(data)
+    return [data, *(side.view(-1, *[1] * len(row_shape)) for side in sides)]
+
+
+def _in_slabs(values: Tensor, format: Format, k: int) -> list[Tensor]:
+    """Quantize strided values in groups of `k`, copying only a few rows of them at a time."""
+    slabs = []
+    for slab in values.split(max(1, _SLAB_VALUES // values[0].numel())):
+        data, *sides = ops.quantize(slab.reshape(-1, k), format.key)
+        slabs.append([unpacked(data.view(torch.uint8), format.bits, len(sides[0])), *sides])
+    codes, *sides = map(torch.cat, zip(*slabs, strict=True))
+    return [packed(codes, format.bits).view(format.code_dtype), *sides]
+
+
+def _check_scales(scale: Tensor, qtype: str) -> None:
+    if scale.is_meta or is_traced(scale) or scale.numel() == 0:
+        return
+    largest = float(scale.amax())
+    if math.isnan(largest):
+        raise LayoutError(
+            f"The weight has NaN or infinite values as {scale.dtype}, which {qtype} cannot hold. Check the weights "
+            "that it came from, and that this dtype is wide enough for them."
+        )
+    if math.isinf(largest):
+        warn(
+            f"Some values of a weight are too far apart for {scale.dtype} to hold their difference. As in quanto, "
+            f"their {qtype} group gets an infinite scale, and dequantizes to NaN. Use a wider dtype, or 8 bits."
+        )
 
 
 def with_values(weight: Weight, values: Tensor, before: Tensor | None) -> Weight:
-    """A plain weight like `weight`. Groups that equal those of `before`, its dequantized form, keep their bits."""
+    """Quantize values to a plain weight like `weight`.
+
+    Groups that equal those of `before`, its dequantized form, keep their bits.
+    """
+    values = values.contiguous()
     new = quantized(values, weight.qtype, weight.group_size, weight.traits().zero_points, weight.activation_qtype)
     new = replace(new, stride=weight.stride)
     if before is None or values.is_meta:
         return new
-    kept = (values == before).reshape(new.scale.numel(), -1).all(1).view_as(new.scale)
-    if not kept.any() or (old := weight.repack("plain")).scale.shape != kept.shape:
+    bits, same = weight.format.bits, _rows(values == before, weight.group_size)
+    kept = same.all(dimensions_of_a_group(same, bits), keepdim=True)
+    if not kept.any() or (old := weight.repack("plain")).scale.shape != new.scale.shape:
         return new
-    bits = weight.format.bits
     mask = packed(kept.to(torch.uint8) * (2**bits - 1), bits)
     data = (old.data.view(torch.uint8) & mask | new.data.view(torch.uint8) & ~mask).view(new.data.dtype)
-    return new.with_tensors(
-        [data, *(torch.where(kept, *pair) for pair in zip(old.tensors()[1:], new.tensors()[1:], strict=True))]
-    )
+    sides = zip(old.tensors()[1:], new.tensors()[1:], strict=True)
+    return new.with_tensors([data, *(torch.where(kept.view_as(new.scale), *pair) for pair in sides)])
 
 
 def surviving_share(before: Tensor, wanted: Tensor, stored: Tensor) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .formats import Format
-from .quantize import packed
+from .torch_quantize import packed
 from .weight import Weight
 
 

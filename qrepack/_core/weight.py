@@ -266,7 +266,7 @@ class Weight:
         if self.scale.numel() != self.shape[0] * self.groups() or self.dtype not in native.FLOAT_TYPES:
             return False
         if self.shift is None:  # Unpacked codes pass their memory format on to their values.
-            return self.format.has_kernels and self.data.ndim == 2 and self.data.is_contiguous()
+            return self.data.is_contiguous()
         return self.shift.numel() == self.scale.numel() and self.shift.dtype in (self.dtype, torch.uint8)
 
     def _find_format(self, layout: str, variant: str | None = None, inner_k_tiles: int | None = None) -> Format:

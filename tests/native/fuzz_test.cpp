@@ -19,6 +19,7 @@ using namespace qrepack;
 
 std::mt19937_64 generator;
 std::vector<Launch> launches;
+CodeType byte_type;  // Of the current call's 8-bit codes.
 
 Index below(Index bound) { return Index(generator() % bound); }
 bool one_in(Index count) { return below(count) == 0; }
@@ -34,11 +35,12 @@ Index random_size() {
 }
 
 Format random_format(int bits) {
-  if (one_in(30)) return {Layout(below(6)), int(below(10)), one_in(2), int(below(70)), one_in(2), int(below(10))};
+  if (one_in(30))
+    return {Layout(below(6)), int(below(10)), CodeType(below(5)), int(below(70)), one_in(2), int(below(10))};
   Layout layout = Layout::kPlain;
   if (bits == 4) layout = Layout(below(5));
   if (bits == 8 && one_in(2)) layout = Layout::kMarlin8;
-  return {layout, bits, false, any_of({16, 32, 64}), one_in(2), any_of({2, 4, 8})};
+  return {layout, bits, bits < 8 ? CodeType::kUnsigned : byte_type, any_of({16, 32, 64}), one_in(2), any_of({2, 4, 8})};
 }
 
 bool is_small(Index count) { return count >= 0 && count <= 1024; }
@@ -87,7 +89,7 @@ void fuzz_scales(int bits, Index n, Index groups, const Launch& launch) {
 }
 
 void fuzz_dequantize(int bits, Shape shape, Index groups, const Launch& launch) {
-  const Format plain{Layout::kPlain, bits, false, 0, false, 0};
+  const Format plain{Layout::kPlain, bits, CodeType::kUnsigned, 0, false, 0};
   const auto type = FloatType(below(3));
   const Index width = type == FloatType::kFloat32 ? 32 : 16;
   const bool zero_points = one_in(3);
@@ -98,30 +100,43 @@ void fuzz_dequantize(int bits, Shape shape, Index groups, const Launch& launch) 
   dequantize({codes.buffer, random_format(bits)}, scales, values.buffer, shape, groups, launch);
 }
 
+void fuzz_quantize(int bits, Shape shape, const Launch& launch) {
+  Format format = random_format(bits);
+  if (!one_in(10)) format.layout = Layout::kPlain;
+  const auto type = FloatType(below(3));
+  const Index width = type == FloatType::kFloat32 ? 32 : 16;
+  const Memory values(shape.n, shape.k, width), codes(shape.n, shape.k, bits);
+  const Memory scale(shape.n, 1, width), shift(shape.n, 1, bits < 8 || one_in(20) ? width : 0);
+  quantize(values.buffer, type, {codes.buffer, format}, scale.buffer, shift.buffer, shape, launch);
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
-  const long calls = count > 1 ? std::atol(arguments[1]) : 6000;
+  const long calls = count > 1 ? std::atol(arguments[1]) : 8000;
   generator.seed(count > 2 ? std::atol(arguments[2]) : 0);
   for (const std::string& isa : cpu::supported_isas()) launches.push_back({&cpu::kernels_for(isa), 2, 0, 0});
   launches.push_back({&cuda::KernelTable<HostGrid<false>>::get(), 1, 0, 0});
 
-  long accepted[3] = {};
+  long accepted[4] = {};
   for (long call = 0; call < calls; ++call) {
     const int bits = any_of({2, 4, 4, 4, 4, 8});
+    byte_type = CodeType(1 + below(4));
     const Shape shape{random_size(), random_size()};
     const Index groups = one_in(10) ? random_size() : 1 + below(8);
     const Launch& launch = launches[below(launches.size())];
     try {
-      if (call % 3 == 0) fuzz_repack(bits, shape, launch);
-      if (call % 3 == 1) fuzz_scales(bits, shape.n, groups, launch);
-      if (call % 3 == 2) fuzz_dequantize(bits, shape, groups, launch);
-      ++accepted[call % 3];
+      if (call % 4 == 0) fuzz_repack(bits, shape, launch);
+      if (call % 4 == 1) fuzz_scales(bits, shape.n, groups, launch);
+      if (call % 4 == 2) fuzz_dequantize(bits, shape, groups, launch);
+      if (call % 4 == 3) fuzz_quantize(bits, shape, launch);
+      ++accepted[call % 4];
     } catch (const std::invalid_argument&) {
     }
   }
-  std::printf("fuzz: of %ld calls, %ld repacks, %ld conversions of scales and %ld dequantizations ran\n", calls,
-              accepted[0], accepted[1], accepted[2]);
+  std::printf(
+      "fuzz: of %ld calls, %ld repacks, %ld conversions of scales, %ld dequantizations and %ld quantizations ran\n",
+      calls, accepted[0], accepted[1], accepted[2], accepted[3]);
   // A fuzzer whose calls are all refused tests nothing.
-  return *std::min_element(accepted, accepted + 3) < calls / 30;
+  return *std::min_element(accepted, accepted + 4) < calls / 40;
 }

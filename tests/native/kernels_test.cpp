@@ -9,7 +9,7 @@
 #include "api.h"
 #include "cpu/dispatch.h"
 #include "host_grid.h"
-#include "reference.h"
+#include "reference_quantize.h"
 
 namespace {
 
@@ -22,18 +22,22 @@ struct Backend {
   Byte poison;
 };
 
-constexpr Format plain(int bits, bool is_int8 = false) { return {Layout::kPlain, bits, is_int8, 0, false, 0}; }
-constexpr Format tinygemm_cpu(int rows, bool halves) { return {Layout::kTinyGemmCpu, 4, false, rows, halves, 0}; }
-constexpr Format tinygemm_cuda(int tiles) { return {Layout::kTinyGemmCuda, 4, false, 0, false, tiles}; }
-constexpr Format marlin8(bool is_int8) { return {Layout::kMarlin8, 8, is_int8, 0, false, 0}; }
-constexpr Format kAwq = {Layout::kAwq, 4, false, 0, false, 0}, kMarlin = {Layout::kMarlin, 4, false, 0, false, 0};
+constexpr CodeType kUnsigned = CodeType::kUnsigned;
+constexpr Format plain(int bits, CodeType type = kUnsigned) { return {Layout::kPlain, bits, type, 0, false, 0}; }
+constexpr Format tinygemm_cpu(int rows, bool halves) { return {Layout::kTinyGemmCpu, 4, kUnsigned, rows, halves, 0}; }
+constexpr Format tinygemm_cuda(int tiles) { return {Layout::kTinyGemmCuda, 4, kUnsigned, 0, false, tiles}; }
+constexpr Format marlin8(CodeType type) { return {Layout::kMarlin8, 8, type, 0, false, 0}; }
+constexpr Format kAwq = {Layout::kAwq, 4, kUnsigned, 0, false, 0},
+                 kMarlin = {Layout::kMarlin, 4, kUnsigned, 0, false, 0};
 
 // Each family holds one kind of code.
 const std::vector<std::vector<Format>> kFamilies = {
     {plain(4), tinygemm_cpu(64, true), tinygemm_cpu(64, false), tinygemm_cpu(32, true), tinygemm_cpu(32, false),
      tinygemm_cpu(16, false), tinygemm_cuda(2), tinygemm_cuda(4), tinygemm_cuda(8), kAwq, kMarlin},
-    {plain(8, true), marlin8(true)},
-    {plain(8, false), marlin8(false)},
+    {plain(8, CodeType::kInt8), marlin8(CodeType::kInt8)},
+    {plain(8, CodeType::kE4M3), marlin8(CodeType::kE4M3)},
+    {plain(8, CodeType::kE4M3Fnuz)},
+    {plain(8, CodeType::kE5M2)},
     {plain(2)},
 };
 
@@ -103,7 +107,11 @@ void test_repack(const std::vector<Format>& family, Shape shape) {
 
 template <class T>
 void test_dequantize(FloatType type, const Format& format, Shape shape, Index groups, bool zero_points) {
-  const Bytes codes = random_bytes(shape.n * shape.k, format.bits);
+  Bytes codes = random_bytes(shape.n * shape.k, format.bits);
+  // The first half has no NaN or infinity, each of which sends the rest of its row down a slower path.
+  for (size_t i = 0; format.bits == 8 && i < codes.size() / 2; ++i) {
+    if (!std::isfinite(reference::float8(format.type, codes[i]))) codes[i] = 0;
+  }
   Bytes source = reference::pack(format, shape, codes), scale = random_floats<T>(shape.n * groups);
   Bytes shift = zero_points ? random_bytes(shape.n * groups) : random_floats<T>(shape.n * groups);
   Scales scales = {{buffer(scale), plain(4)}, {}, type, zero_points};
@@ -113,7 +121,8 @@ void test_dequantize(FloatType type, const Format& format, Shape shape, Index gr
     const Index group = i / (shape.k / groups);
     const float factor = value_at<T>(scale, group);
     if (format.bits == 8) {
-      expected[i] = factor * (format.is_int8 ? std::int8_t(codes[i]) : reference::float8(codes[i]));
+      expected[i] =
+          factor * (format.type == CodeType::kInt8 ? std::int8_t(codes[i]) : reference::float8(format.type, codes[i]));
     } else if (zero_points) {
       expected[i] = factor * std::int8_t(codes[i] - shift[group]);
     } else {
@@ -127,6 +136,68 @@ void test_dequantize(FloatType type, const Format& format, Shape shape, Index gr
     bool all = true;
     for (size_t i = 0; i < codes.size(); ++i) all &= same(value_at<T>(target, i), expected[i]);
     expect(all, "dequantize " + name_of(format) + name_of(shape) + backend.name);
+  }
+}
+
+template <class T>
+void test_quantize(FloatType type, const Format& format, Index k, Bytes source) {
+  const Index size = sizeof(typename T::Bits), n = source.size() / size / k;
+  // The backends come in two kinds: those of the CPU divide for a scale, and the CUDA source multiplies.
+  std::vector<reference::Group> groups[2];
+  Bytes packed[2];
+  for (const bool by_reciprocal : {false, true}) {
+    Bytes codes;
+    for (Index row = 0; row < n; ++row) {
+      std::vector<float> values(k);
+      for (Index i = 0; i < k; ++i) values[i] = value_at<T>(source, row * k + i);
+      const auto& group = groups[by_reciprocal].emplace_back(reference::quantize<T>(format, values, by_reciprocal));
+      codes.insert(codes.end(), group.codes.begin(), group.codes.end());
+    }
+    packed[by_reciprocal] = reference::pack(format, {n, k}, codes);
+  }
+  for (const Backend& backend : backends) {
+    const bool is_cuda = backend.launch.kernels->alignment > 1;
+    Bytes target(packed[0].size(), backend.poison), scale(n * size, backend.poison);
+    Bytes shift(format.bits < 8 ? n * size : 0, backend.poison);
+    quantize(buffer(source), type, {buffer(target), format}, buffer(scale), buffer(shift), {n, k}, backend.launch);
+    bool all = target == packed[is_cuda];
+    for (Index row = 0; row < n; ++row) {
+      const reference::Group& group = groups[is_cuda][row];
+      all &= same(value_at<T>(scale, row), group.scale);
+      all &= shift.empty() || std::isnan(group.scale) || value_at<T>(shift, row) == group.shift;
+    }
+    expect(all, "quantize to " + name_of(format) + name_of(Shape{n, k}) + backend.name);
+  }
+}
+
+// Rows of zeros, of any bits, of halves that make ties, and of close values at any magnitude.
+template <class T>
+Bytes random_rows(Shape shape, float top) {
+  Bytes array = random_bytes(shape.n * shape.k * sizeof(typename T::Bits));
+  for (Index row = 0; row < shape.n; ++row) {
+    const int kind = generator() % 8, reach = std::is_same_v<T, Float16> ? 26 : 140;
+    const float unit = kind == 0 ? 0 : std::ldexp(1.0f, int(generator() % (2 * reach)) - reach - 12);
+    for (Index i = 0; i < shape.k && kind != 1; ++i) {
+      const float half = i == 0 ? top : i == 1 ? 0 : std::min(top, float(generator() % 64) / 2);
+      const float value = kind == 2 ? half
+                                    : unit * float(int(generator() % 8192) - (kind == 3   ? 8192
+                                                                              : kind == 4 ? 0
+                                                                                          : 4096));
+      store_element(array.data(), row * shape.k + i, T::narrow(value));
+    }
+  }
+  return array;
+}
+
+template <class T>
+void test_all_quantizing(FloatType type, const Format& format) {
+  for (const Shape shape : {Shape{1, 1}, {2, 7}, {301, 8}, {35, 33}, {67, 128}, {22, 96}, {19, 1031}, {13, 2056}}) {
+    test_quantize<T>(type, format, shape.k, random_rows<T>(shape, reference::top_code(format)));
+  }
+  if constexpr (sizeof(typename T::Bits) == 2) {  // Every value, among its neighbours of both signs.
+    Bytes all(2 << 16);
+    for (int i = 0; i < 1 << 16; ++i) store_element(all.data(), i, std::uint16_t(i / 2 | i % 2 << 15));
+    test_quantize<T>(type, format, 256, all);
   }
 }
 
@@ -216,7 +287,8 @@ void test_refusals() {
   expect_refused("a negative shape", [&] { repack({source, plain(4)}, {target, kAwq}, {-64, -128}, cpu); });
   expect_refused("an overflow",
                  [&] { repack({source, plain(4)}, {target, kAwq}, {Index{1} << 40, Index{1} << 40}, cpu); });
-  expect_refused("mixed widths", [&] { repack({source, plain(4)}, {target, marlin8(false)}, {64, 128}, cpu); });
+  expect_refused("mixed widths",
+                 [&] { repack({source, plain(4)}, {target, marlin8(CodeType::kE4M3)}, {64, 128}, cpu); });
   expect_refused("bad tiles", [&] { repack({source, plain(4)}, {target, tinygemm_cuda(0)}, {64, 128}, cpu); });
   expect_refused("misalignment", [&] { repack({{a.data() + 4, 4096}, plain(4)}, {target, kAwq}, {64, 128}, gpu); });
 }
@@ -242,6 +314,11 @@ int main() {
         test_dequantize<Float32>(FloatType::kFloat32, format, shape, groups, generator() % 2);
       }
     }
+  }
+  for (const auto& family : kFamilies) {
+    test_all_quantizing<BFloat16>(FloatType::kBFloat16, family[0]);
+    test_all_quantizing<Float16>(FloatType::kFloat16, family[0]);
+    test_all_quantizing<Float32>(FloatType::kFloat32, family[0]);
   }
   test_all_scales();
   for (const Format& format : {tinygemm_cpu(32, true), tinygemm_cuda(2), kAwq, kMarlin}) {

@@ -57,7 +57,7 @@ inline bool holds(const Format& format, Shape shape) {
 inline Bytes pack(const Format& format, Shape shape, const Bytes& codes) {
   Bytes packed((shape.n * format.bits + 7) / 8 * shape.k);
   if (format.layout != Layout::kPlain) packed.resize(shape.n * shape.k * format.bits / 8);
-  const Byte flip = format.layout == Layout::kMarlin8 && format.is_int8 ? 0x80 : 0;
+  const Byte flip = format.layout == Layout::kMarlin8 && format.type == CodeType::kInt8 ? 0x80 : 0;
   for (Index i = 0; i < shape.n * shape.k; ++i) {
     const Index bit = bit_of(format, shape, i / shape.k, i % shape.k);
     packed[bit / 8] |= Byte((codes[i] ^ flip) << bit % 8);
@@ -90,10 +90,13 @@ float recode_shift(const Format& format, float scale, float shift) {
   return is_tinygemm(format) ? rn<T>(rn<T>(8 * scale) - shift) : -shift;
 }
 
-inline float float8(Byte bits) {
-  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
-  if (exponent == 15 && mantissa == 7) return NAN;
-  const float magnitude = exponent ? std::ldexp(8.0f + mantissa, exponent - 10) : std::ldexp(float(mantissa), -9);
+inline float float8(CodeType type, Byte bits) {
+  const int width = type == CodeType::kE5M2 ? 2 : 3, bias = width == 2 ? 15 : type == CodeType::kE4M3 ? 7 : 8;
+  const int exponent = (bits & 0x7F) >> width, mantissa = bits % (1 << width);
+  if (type == CodeType::kE4M3Fnuz ? bits == 0x80 : type == CodeType::kE4M3 && (bits & 0x7F) == 0x7F) return NAN;
+  float magnitude =
+      std::ldexp(float(exponent ? mantissa + (1 << width) : mantissa), std::max(exponent, 1) - bias - width);
+  if (exponent == 31) magnitude = mantissa ? NAN : INFINITY;
   return bits & 0x80 ? -magnitude : magnitude;
 }
 

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "floats.h"
+#include "codes.h"
 
 namespace qrepack::cpu::avx2 {
 
@@ -84,19 +84,25 @@ struct Floats {
   static QREPACK_INLINE Floats from_int8(const Byte* from) {
     return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_half_lane(from)))};
   }
-  // See float8_as_half. Extending the sign puts it in the top two bits, and the lower of them stays set only for a NaN.
+  // See Float8::as_half. Extending the sign puts it in the top bit, and in one more for the types that shift less.
+  template <class Code>
   static QREPACK_INLINE Floats from_float8(const Byte* from) {
-    const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_half_lane(from)), 7);
-    const __m128i ones = _mm_set1_epi16(0x7F << 7), spare = _mm_set1_epi16(0x4000);
-    const __m128i nan = _mm_and_si128(_mm_cmpeq_epi16(_mm_and_si128(shifted, ones), ones), spare);
-    const __m128i half = _mm_or_si128(_mm_andnot_si128(spare, shifted), nan);
-    return {_mm256_mul_ps(_mm256_cvtph_ps(half), _mm256_set1_ps(kFloat8Factor))};
+    constexpr int kShift = 8 - Code::kHalfShift;
+    const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_half_lane(from)), kShift);
+    const __m128i nan = _mm_cmpeq_epi16(_mm_and_si128(shifted, _mm_set1_epi16(short(Code::kNanMask << kShift))),
+                                        _mm_set1_epi16(short(Code::kNanBits << kShift)));
+    const __m128i number = _mm_and_si128(shifted, _mm_set1_epi16(short(0x8000 | 0x7F << kShift)));
+    const __m128i half = _mm_or_si128(number, _mm_and_si128(nan, _mm_set1_epi16(0x7E00)));
+    return {_mm256_mul_ps(_mm256_cvtph_ps(half), _mm256_set1_ps(Code::kHalfFactor))};
   }
 
   template <class T>
   static QREPACK_INLINE Floats load(const Byte* from) {
     if constexpr (std::is_same_v<T, BFloat16>) {
-      return {_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_lane(from)), 16))};
+      // Loading into both lanes takes no arithmetic, so one shuffle widens. An index of -1 gives a zero.
+      const __m256i order = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1, 0x0B0A,
+                                              -1, 0x0D0C, -1, 0x0F0E);
+      return {_mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_lane(from)), order))};
     } else if constexpr (std::is_same_v<T, Float16>) {
       return {_mm256_cvtph_ps(load_lane(from))};
     } else {
@@ -104,14 +110,17 @@ struct Floats {
     }
   }
 
+  // The top halves are the nearest bfloat16s. A NaN made from bf16 inputs has no low bits, so it stays a NaN.
+  QREPACK_INLINE __m256i bumped_to_bfloat16() const {
+    const __m256i bits = _mm256_castps_si256(v);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    return _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd);
+  }
+
   template <class T>
   QREPACK_INLINE Floats rounded() const {
     if constexpr (std::is_same_v<T, BFloat16>) {
-      // A NaN made from bf16 inputs has no low bits, so the addition cannot carry it into a number.
-      const __m256i bits = _mm256_castps_si256(v);
-      const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-      const __m256i sum = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd);
-      return {_mm256_castsi256_ps(_mm256_and_si256(sum, _mm256_set1_epi32(-0x10000)))};
+      return {_mm256_castsi256_ps(_mm256_and_si256(bumped_to_bfloat16(), _mm256_set1_epi32(-0x10000)))};
     } else if constexpr (std::is_same_v<T, Float16>) {
       return {_mm256_cvtph_ps(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))};
     } else {
@@ -122,7 +131,7 @@ struct Floats {
   template <class T>
   QREPACK_INLINE void store(Byte* to) const {
     if constexpr (std::is_same_v<T, BFloat16>) {
-      const __m256i bits = _mm256_srli_epi32(_mm256_castps_si256(rounded<T>().v), 16);
+      const __m256i bits = _mm256_srli_epi32(bumped_to_bfloat16(), 16);
       store_lane(to, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
     } else if constexpr (std::is_same_v<T, Float16>) {
       store_lane(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
@@ -134,6 +143,21 @@ struct Floats {
 
 QREPACK_INLINE Floats operator*(Floats a, Floats b) { return {_mm256_mul_ps(a.v, b.v)}; }
 QREPACK_INLINE Floats operator-(Floats a, Floats b) { return {_mm256_sub_ps(a.v, b.v)}; }
+
+template <class T, int Count>
+QREPACK_INLINE Bytes narrowed(const Floats (&floats)[Count]) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const __m256i first = _mm256_srli_epi32(floats[0].bumped_to_bfloat16(), 16),
+                  second = _mm256_srli_epi32(floats[1].bumped_to_bfloat16(), 16);
+    return {_mm256_permute4x64_epi64(_mm256_packus_epi32(first, second), 0xD8)};
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    const __m128i first = _mm256_cvtps_ph(floats[0].v, _MM_FROUND_TO_NEAREST_INT);
+    return {_mm256_inserti128_si256(_mm256_castsi128_si256(first),
+                                    _mm256_cvtps_ph(floats[1].v, _MM_FROUND_TO_NEAREST_INT), 1)};
+  } else {
+    return {_mm256_castps_si256(floats[0].v)};
+  }
+}
 
 // 16-bit values: one byte shuffle finds the low bytes, and another the high bytes.
 template <class T>
@@ -152,6 +176,27 @@ class Lookup {
     const Bytes low{_mm256_shuffle_epi8(low_, index)}, high{_mm256_shuffle_epi8(high_, index)};
     zip_low<1>(low, high).store(to);
     zip_high<1>(low, high).store(to + Bytes::kSize);
+  }
+
+  template <class Code>
+  QREPACK_INLINE bool find_float8(const Byte* from, Bytes (&values)[2]) const {
+    constexpr int kBinade = 1 << Code::kMantissaBits;
+    const auto all = [](int byte) { return _mm256_set1_epi8(char(byte)); };
+    const __m256i codes = _mm256_permute4x64_epi64(Bytes::load(from).v, 0xD8);
+    const __m256i special =
+        _mm256_cmpeq_epi8(_mm256_and_si256(codes, all(Code::kSpecialMask)), all(Code::kSpecialMask & Code::kNanBits));
+    if (_mm256_movemask_epi8(special) != 0) return false;
+    const __m256i magnitude = _mm256_and_si256(codes, all(0x7F));
+    const __m256i index =
+        _mm256_min_epu8(magnitude, _mm256_or_si256(_mm256_and_si256(codes, all(kBinade - 1)), all(kBinade)));
+    const Bytes low{_mm256_shuffle_epi8(low_, index)};
+    const Bytes high{_mm256_or_si256(_mm256_shuffle_epi8(high_, index), _mm256_xor_si256(codes, magnitude))};
+    const Bytes powers{_mm256_sub_epi8(magnitude, index)}, zeros{_mm256_setzero_si256()};
+    values[0].v = _mm256_add_epi16(zip_low<1>(low, high).v,
+                                   _mm256_slli_epi16(zip_low<1>(powers, zeros).v, 7 - Code::kMantissaBits));
+    values[1].v = _mm256_add_epi16(zip_high<1>(low, high).v,
+                                   _mm256_slli_epi16(zip_high<1>(powers, zeros).v, 7 - Code::kMantissaBits));
+    return true;
   }
 
  private:

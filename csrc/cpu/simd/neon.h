@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "floats.h"
+#include "codes.h"
 
 namespace qrepack::cpu::neon {
 
@@ -61,13 +61,16 @@ struct Floats {
   static QREPACK_INLINE Floats from_int8(const Byte* from) {
     return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(four_bytes(from))))))};
   }
-  // See float8_as_half.
+  // See Float8::as_half.
+  template <class Code>
   static QREPACK_INLINE Floats from_float8(const Byte* from) {
     const uint16x4_t bits = vget_low_u16(vmovl_u8(four_bytes(from)));
     const uint16x4_t magnitude = vand_u16(bits, vdup_n_u16(0x7F));
-    const uint16x4_t half = vorr_u16(vshl_n_u16(veor_u16(bits, magnitude), 8), vshl_n_u16(magnitude, 7));
-    const uint16x4_t nan = vand_u16(vceq_u16(magnitude, vdup_n_u16(0x7F)), vdup_n_u16(0x4000));
-    return {vmulq_n_f32(vcvt_f32_f16(vreinterpret_f16_u16(vorr_u16(half, nan))), kFloat8Factor)};
+    const uint16x4_t number =
+        vorr_u16(vshl_n_u16(veor_u16(bits, magnitude), 8), vshl_n_u16(magnitude, 8 - Code::kHalfShift));
+    const uint16x4_t nan = vceq_u16(vand_u16(bits, vdup_n_u16(Code::kNanMask)), vdup_n_u16(Code::kNanBits));
+    const uint16x4_t half = vorr_u16(number, vand_u16(nan, vdup_n_u16(0x7E00)));
+    return {vmulq_n_f32(vcvt_f32_f16(vreinterpret_f16_u16(half)), Code::kHalfFactor)};
   }
 
   template <class T>
@@ -88,17 +91,22 @@ struct Floats {
     return load<T>(narrowed);
   }
 
+  // The bytes of the nearest values of a 16-bit type.
+  template <class T>
+  QREPACK_INLINE uint8x8_t halves() const {
+    if constexpr (std::is_same_v<T, Float16>) return vreinterpret_u8_f16(vcvt_f16_f32(v));
+    // A NaN made from bf16 inputs has no low bits, so the addition cannot carry it into a number.
+    const uint32x4_t bits = vreinterpretq_u32_f32(v);
+    const uint32x4_t odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
+    return vreinterpret_u8_u16(vaddhn_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7FFF))));
+  }
+
   template <class T>
   QREPACK_INLINE void store(Byte* to) const {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      // A NaN made from bf16 inputs has no low bits, so the addition cannot carry it into a number.
-      const uint32x4_t bits = vreinterpretq_u32_f32(v);
-      const uint32x4_t odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
-      vst1_u8(to, vreinterpret_u8_u16(vaddhn_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7FFF)))));
-    } else if constexpr (std::is_same_v<T, Float16>) {
-      vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(v)));
-    } else {
+    if constexpr (std::is_same_v<T, Float32>) {
       vst1q_u8(to, vreinterpretq_u8_f32(v));
+    } else {
+      vst1_u8(to, halves<T>());
     }
   }
 
@@ -110,6 +118,15 @@ struct Floats {
 
 QREPACK_INLINE Floats operator*(Floats a, Floats b) { return {vmulq_f32(a.v, b.v)}; }
 QREPACK_INLINE Floats operator-(Floats a, Floats b) { return {vsubq_f32(a.v, b.v)}; }
+
+template <class T, int Count>
+QREPACK_INLINE Bytes narrowed(const Floats (&floats)[Count]) {
+  if constexpr (std::is_same_v<T, Float32>) {
+    return {vreinterpretq_u8_f32(floats[0].v)};
+  } else {
+    return {vcombine_u8(floats[0].template halves<T>(), floats[1].template halves<T>())};
+  }
+}
 
 // One table per byte of the values. NEON's loads and stores split and merge them.
 template <class T>
@@ -131,6 +148,23 @@ class Lookup {
     } else {
       vst4q_u8(to, values);
     }
+  }
+
+  template <class Code>
+  QREPACK_INLINE bool find_float8(const Byte* from, Bytes (&values)[2]) const {
+    constexpr int kBinade = 1 << Code::kMantissaBits;
+    const uint8x16_t codes = vld1q_u8(from), magnitude = vandq_u8(codes, vdupq_n_u8(0x7F));
+    const uint8x16_t special =
+        vceqq_u8(vandq_u8(codes, vdupq_n_u8(Code::kSpecialMask)), vdupq_n_u8(Code::kSpecialMask & Code::kNanBits));
+    if (vmaxvq_u8(special) != 0) return false;
+    const uint8x16_t index = vminq_u8(magnitude, vbslq_u8(vdupq_n_u8(kBinade - 1), codes, vdupq_n_u8(kBinade)));
+    const uint8x16_t low = vqtbl1q_u8(planes_.val[0], index), powers = vsubq_u8(magnitude, index);
+    const uint8x16_t high = vbslq_u8(vdupq_n_u8(0x80), codes, vqtbl1q_u8(planes_.val[1], index));
+    const uint8x16_t step = vdupq_n_u8(1 << (7 - Code::kMantissaBits));
+    values[0].v = vreinterpretq_u8_u16(
+        vmlal_u8(vreinterpretq_u16_u8(vzip1q_u8(low, high)), vget_low_u8(powers), vget_low_u8(step)));
+    values[1].v = vreinterpretq_u8_u16(vmlal_high_u8(vreinterpretq_u16_u8(vzip2q_u8(low, high)), powers, step));
+    return true;
   }
 
  private:

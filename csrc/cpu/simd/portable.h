@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "floats.h"
+#include "codes.h"
 
 namespace qrepack::cpu::portable {
 
@@ -73,8 +73,9 @@ struct Floats {
   static QREPACK_INLINE Floats all(float value) { return {value}; }
   static QREPACK_INLINE Floats from_codes(const Byte* from) { return {float(*from)}; }
   static QREPACK_INLINE Floats from_int8(const Byte* from) { return {float(std::int8_t(*from))}; }
+  template <class Code>
   static QREPACK_INLINE Floats from_float8(const Byte* from) {
-    return {Float16::widen(float8_as_half(*from)) * kFloat8Factor};
+    return {Float16::widen(Code::as_half(*from)) * Code::kHalfFactor};
   }
 
   template <class T>
@@ -94,6 +95,13 @@ struct Floats {
 QREPACK_INLINE Floats operator*(Floats a, Floats b) { return {a.v * b.v}; }
 QREPACK_INLINE Floats operator-(Floats a, Floats b) { return {a.v - b.v}; }
 
+template <class T, int Count>
+QREPACK_INLINE Bytes narrowed(const Floats (&floats)[Count]) {
+  Byte bytes[Bytes::kSize];
+  for (int i = 0; i < Count; ++i) floats[i].template store<T>(bytes + i * Bytes::kSize / Count);
+  return Bytes::load(bytes);
+}
+
 template <class T>
 class Lookup {
  public:
@@ -101,6 +109,19 @@ class Lookup {
 
   QREPACK_INLINE void apply(const Byte* codes, Byte* to) const {
     for (int i = 0; i < Bytes::kSize; ++i) store_element(to, i, load_element<typename T::Bits>(table_, codes[i]));
+  }
+
+  template <class Code>
+  QREPACK_INLINE bool find_float8(const Byte* codes, Bytes (&values)[2]) const {
+    constexpr int kBinade = 1 << Code::kMantissaBits;
+    bool is_finite = true;
+    for (int i = 0; i < Bytes::kSize; ++i) {
+      const int magnitude = codes[i] & 0x7F, index = int(lesser(magnitude, magnitude % kBinade + kBinade));
+      const int value = load_element<std::uint16_t>(table_, index) + ((magnitude - index) << (7 - Code::kMantissaBits));
+      store_element(values[i / 8].v, i % 8, std::uint16_t(value | (codes[i] & 0x80) << 8));
+      is_finite &= (codes[i] & Code::kSpecialMask) != (Code::kNanBits & Code::kSpecialMask);
+    }
+    return is_finite;
   }
 
  private:
