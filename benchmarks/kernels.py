@@ -1,15 +1,17 @@
-"""Every pair of layouts, scales and allocation included, over enough weights to leave the cache."""
+"""Quantizing, dequantizing and every pair of layouts, with scales and allocation, on weights that leave the cache."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from optimum import quanto
 
 import qrepack
 from qrepack import PackedWeight
-from qrepack._bench.rows import Row, time_beside
+from qrepack._bench.rows import Row, faster_than, time_beside
 from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
+from qrepack._core.quantize import quantized
 
 from . import Options, flux
 
@@ -95,8 +97,36 @@ def _pairs(qtype: str, layouts: list[str], shape: tuple[int, int], device: torch
             yield from _compare({f"{source} -> floats": PackedWeight.dequantize}, _fill, weights[: len(weights) // 2])
 
 
+def _quantize_as_quanto(values: torch.Tensor, qtype: quanto.qtype, group_size: int | None) -> torch.Tensor:
+    """Does what `freeze` does, up to the plain layout."""
+    if group_size is None:
+        scale, shift = quanto.AbsmaxOptimizer()(values, qtype, 0), None
+    else:
+        scale, shift = quanto.MaxOptimizer()(values, qtype, 0, group_size)
+    return quanto.quantize_weight(values, qtype, 0, scale, shift, group_size, optimized=False)
+
+
+def _quantizing(qtype: str, device: torch.device) -> Iterator[Row]:
+    values = torch.randn(_SHAPE, device=device).mul_(0.02).bfloat16()
+    group_size = 128 if qtype == "qint4" else None
+    ours = partial(quantized, values, qtype, group_size)
+    steps: dict[str, Callable[[], object]] = {
+        "clone": values.clone,
+        "quanto": partial(_quantize_as_quanto, values, quanto.qtypes[qtype], group_size),
+        "plain": ours,
+    }
+    if (layout := ours().to(device).layout) != "plain":
+        steps[layout] = lambda: ours().to(device)
+    times = medians({name: partial(seconds_of, step, device) for name, step in steps.items()}, _ROUNDS)
+    what = {name: f"bf16 -> {qtype} {name}, {_SHAPE[0]} x {_SHAPE[1]}" for name in ("plain", layout)}
+    yield faster_than(what["plain"], times["plain"], "quanto", times["quanto"])
+    yield from (time_beside(what[name], times[name], "clone of the floats", times["clone"]) for name in what)
+
+
 def run(options: Options) -> Iterator[Row]:
     keep_freed_memory()
+    for qtype in _LAYOUTS:
+        yield from _quantizing(qtype, options.device)
     for qtype, layouts in _LAYOUTS.items():
         yield from _pairs(qtype, layouts, _SHAPE, options.device)
     for shape in _OTHER_SHAPES if options.device.type == "cpu" else ():
