@@ -77,11 +77,14 @@ class ByteProducts {
 using ByteProductsKernel = void (*)(float scale, const Byte* codes, Index count, Index ahead, Byte* to);
 
 // Null for codes of under 8 bits.
-template <class T, class Output>
-ByteProductsKernel byte_products_for(CodeType type) {
+template <class T>
+ByteProductsKernel byte_products_for(CodeType type, bool streams) {
   ByteProductsKernel kernel = nullptr;
   visit_code_type(type, [&](auto code) {
-    if constexpr (!std::is_same_v<decltype(code), Unsigned>) kernel = ByteProducts<T, decltype(code), Output>::write;
+    using Code = decltype(code);
+    if constexpr (!std::is_same_v<Code, Unsigned>) {
+      kernel = streams ? ByteProducts<T, Code, PastTheCache>::write : ByteProducts<T, Code, Cached>::write;
+    }
   });
   return kernel;
 }

@@ -11,17 +11,17 @@ namespace qrepack::cpu::QREPACK_ISA {
 template <class T>
 class Dequantizer {
  public:
-  explicit Dequantizer(const DequantizeJob& job)
-      : job_(job), products_(byte_products_for<T, Cached>(job.format.type)) {}
+  Dequantizer(const DequantizeJob& job, bool streams)
+      : job_(job), streams_(streams), products_(byte_products_for<T>(job.format.type, streams)) {}
 
-  void write(const Tile& tile) const {
+  void write(const TileOf<kMediumTile>& tile) const {
     const Index end = tile.first_column + tile.columns;
     for (Index k = tile.first_column; k < end;) {
       const Index group = k / job_.group_size;
       const Index count = lesser(end, (group + 1) * job_.group_size) - k;
-      for (const Panel& panel : tile.panels) {
+      for (const auto& panel : tile.panels) {
         for (Index n = panel.first_row; n < panel.end_row(); ++n) {
-          if (k == tile.first_column) prefetch_next_tile<kBytes>(output(n, k));
+          if (k == tile.first_column && !streams_) prefetch_next_tile<kMediumTile, kBytes>(output(n, k));
           write_run(n * job_.groups + group, panel.row(n) + (k - tile.first_column), count, output(n, k));
         }
       }
@@ -71,49 +71,48 @@ class Dequantizer {
   }
 
   const DequantizeJob job_;
+  const bool streams_;
   const ByteProductsKernel products_;
 };
 
+// Whether the values of 8-bit codes are written past the cache. Few values stay there until a matmul reads them.
+inline bool streams(const DequantizeJob& job) {
+  constexpr Index kLeastValues = 8 << 20;
+  const bool fills_lines = address_of(job.target) % kCacheLine == 0 && job.group_size % kCacheLine == 0;
+  return Bytes::kCanStream && job.format.bits == 8 && fills_lines && job.shape.n * job.shape.k >= kLeastValues;
+}
+
 template <class T, class From>
 void dequantize_tiles(From from, const DequantizeJob& job, int threads) {
-  const Dequantizer<T> dequantizer(job);
+  using Reader = Tiles<From, kMediumTile>;
+  const Dequantizer<T> dequantizer(job, streams(job));
   // Floats can be written in any order, so the reader gets the tiles that suit it.
-  for_each_tile<Cached>(job.shape, Tiles<From>::second_half(from), threads, [=](Tile& tile) {
-    Tiles<From>::read(from, job.source, tile);
+  for_each_tile<kMediumTile, PastTheCache>(job.shape, Reader::second_half(from), threads, [=](auto& tile) {
+    Reader::read(from, job.source, tile);
     dequantizer.write(tile);
   });
 }
 
 // Plain 8-bit codes are in the order of their values, so they need no tile.
-template <class T, class Output>
+template <class T>
 void dequantize_bytes(const DequantizeJob& job, int threads) {
   constexpr Index kAhead = 1024, kBytes = sizeof(typename T::Bits);
-  const ByteProductsKernel products = byte_products_for<T, Output>(job.format.type);
+  const ByteProductsKernel products = byte_products_for<T>(job.format.type, streams(job));
   const Index size = job.group_size;
   parallel_for(job.shape.n * job.groups, job.shape.n * job.shape.k, threads, [&](Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
       const float scale = T::widen(load_element<typename T::Bits>(job.scale, group));
       products(scale, job.source + group * size, size, kAhead, job.target + group * size * kBytes);
     }
-    Output::finish();
+    PastTheCache::finish();
   });
 }
 
-// Fewer values are likely to stay in the cache until a matmul reads them.
-constexpr Index kStreamedValues = 8 << 20;
-
 inline void dequantize_codes(const DequantizeJob& job, const Launch& launch) {
-  if (job.format.layout == Layout::kPlain && job.format.bits == 8) {
-    return visit_float_type(job.type, [&](auto type) {
-      using T = decltype(type);
-      const bool fills_lines = address_of(job.target) % kCacheLine == 0 && job.group_size % kCacheLine == 0;
-      if (fills_lines && job.shape.n * job.shape.k >= kStreamedValues)
-        return dequantize_bytes<T, PastTheCache>(job, launch.threads);
-      dequantize_bytes<T, Cached>(job, launch.threads);
-    });
-  }
-  visit_layout(job.format, job.shape, [&](auto from) {
-    visit_float_type(job.type, [&](auto type) { dequantize_tiles<decltype(type)>(from, job, launch.threads); });
+  visit_float_type(job.type, [&](auto type) {
+    using T = decltype(type);
+    if (job.format.layout == Layout::kPlain && job.format.bits == 8) return dequantize_bytes<T>(job, launch.threads);
+    visit_layout(job.format, job.shape, [&](auto from) { dequantize_tiles<T>(from, job, launch.threads); });
   });
 }
 

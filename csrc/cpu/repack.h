@@ -11,9 +11,11 @@ constexpr Index kStreamedBytes = 2 << 20;
 
 template <class Output, class From, class To>
 void repack_tiles(From from, const Byte* source, To to, Byte* target, int threads) {
-  for_each_tile<Output>(to.shape, Tiles<To>::second_half(to), threads, [=](Tile& tile) {
-    Tiles<From>::read(from, source, tile);
-    Tiles<To>::template write<Output>(to, target, tile);
+  constexpr bool kHasWideBlocks = From::multiple().k > kNarrowTile || To::multiple().k > kNarrowTile;
+  constexpr Index kColumns = std::is_same_v<To, Plain> ? kWideTile : kHasWideBlocks ? kMediumTile : kNarrowTile;
+  for_each_tile<kColumns, Output>(to.shape, Tiles<To, kColumns>::second_half(to), threads, [=](auto& tile) {
+    Tiles<From, kColumns>::read(from, source, tile);
+    Tiles<To, kColumns>::template write<Output>(to, target, tile);
   });
 }
 

@@ -8,8 +8,10 @@
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-template <class Spec>
-struct Tiles<Fragmented<Spec>> {
+template <class Spec, Index Columns>
+struct Tiles<Fragmented<Spec>, Columns> {
+  static_assert(Columns % Spec::block().k == 0);
+  using Tile = TileOf<Columns>;
   using Layout = Fragmented<Spec>;
 
   static Index second_half(Layout layout) { return aligned_second_half(layout.shape); }
@@ -25,7 +27,7 @@ struct Tiles<Fragmented<Spec>> {
   static constexpr int kWays = Spec::kWays;
   static constexpr int kWordBytes = 4;
 
-  static QREPACK_INLINE constexpr Index distance(Offset offset) { return offset.n * Panel::kColumns + offset.k; }
+  static QREPACK_INLINE constexpr Index distance(Offset offset) { return offset.n * Columns + offset.k; }
 
   static QREPACK_INLINE void read_unit(const Byte* unit, Byte* codes, Byte flipped_bits) {
     constexpr Index kLaneStride = distance(Spec::unit(1));
@@ -67,14 +69,14 @@ struct Tiles<Fragmented<Spec>> {
   static QREPACK_INLINE void for_each_unit(Layout layout, Data* data, AnyTile& tile, Visit visit) {
     constexpr Index kRows = Spec::block().n, kColumns = Spec::block().k;
     const Index first_column = tile.first_column, columns = tile.columns;
-    const Index next_block = layout.block_byte(0, kColumns), two_tiles = layout.block_byte(0, 2 * Panel::kColumns);
+    const Index next_block = layout.block_byte(0, kColumns), ahead = layout.block_byte(0, kWideTile);
     for (auto& panel : tile.panels) {
       if (panel.rows == 0) continue;
       for (Index n = panel.first_row - panel.first_row % kRows, end = panel.end_row(); n < end; n += kRows) {
         auto* const row = panel.row(n);
         Index byte = layout.block_byte(n, first_column);
         for (Index k = 0; k < columns; k += kColumns, byte += next_block) {
-          if (Prefetches) prefetch_range(address_of(data) + byte + two_tiles, Layout::kBlockBytes);
+          if (Prefetches) prefetch_range(address_of(data) + byte + ahead, Layout::kBlockBytes);
           for (int u = 0; u < Layout::kUnits; u += Bytes::kSize / kLaneBytes) {
             visit(data + byte + u * Layout::kUnitBytes, row + k + distance(Spec::unit(u)), layout.flipped_bits);
           }

@@ -6,8 +6,11 @@
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-template <>
-struct Tiles<Plain> {
+template <Index Columns>
+struct Tiles<Plain, Columns> {
+  using Tile = TileOf<Columns>;
+  using Panel = PanelOf<Columns>;
+
   static Index second_half(Plain layout) {
     if (layout.bits == 8) return aligned_second_half(layout.shape);
     return lesser(layout.shape.n, layout.byte_rows() * (4 / layout.bits));
@@ -33,8 +36,8 @@ struct Tiles<Plain> {
   // Calls vector(k) for each whole vector of a row, and byte(k) for the rest. A full row is unrolled.
   template <class Vector, class Single>
   static QREPACK_INLINE void for_each_column(Index columns, Vector vector, Single byte) {
-    if (columns == Panel::kColumns) {
-      for (Index k = 0; k < Panel::kColumns; k += Bytes::kSize) vector(k);
+    if (columns == Columns) {
+      for (Index k = 0; k < Columns; k += Bytes::kSize) vector(k);
       return;
     }
     Index k = 0;
@@ -49,7 +52,7 @@ struct Tiles<Plain> {
     Index byte = layout.locate(first.first_row, tile.first_column).byte;
     for (Index rows = first.rows, columns = tile.columns; rows > 0; --rows) {
       Byte* to = data + byte;
-      if (Output::kPrefetches) prefetch_next_tile<1>(to);
+      if (Output::kPrefetches) prefetch_next_tile<Columns>(to);
       for_each_column(
           columns,
           [=](Index k) {
@@ -57,7 +60,7 @@ struct Tiles<Plain> {
             Output::put(TwoNibbles ? join_nibbles(codes, Bytes::load(high + k)) : codes, to + k);
           },
           [=](Index k) { to[k] = TwoNibbles ? Byte(low[k] | high[k] << 4) : low[k]; });
-      low += Panel::kColumns, high += Panel::kColumns, byte += layout.shape.k;
+      low += Columns, high += Columns, byte += layout.shape.k;
     }
   }
 
@@ -67,7 +70,7 @@ struct Tiles<Plain> {
     Index byte = layout.locate(first.first_row, tile.first_column).byte;
     for (Index rows = first.rows, columns = tile.columns; rows > 0; --rows) {
       const Byte* from = data + byte;
-      prefetch_next_tile<1>(from);
+      prefetch_next_tile<Columns>(from);
       for_each_column(
           columns,
           [=](Index k) {
@@ -76,7 +79,7 @@ struct Tiles<Plain> {
             both.field(4, 4).store(high + k);
           },
           [=](Index k) { low[k] = from[k] & 15, high[k] = from[k] >> 4; });
-      low += Panel::kColumns, high += Panel::kColumns, byte += layout.shape.k;
+      low += Columns, high += Columns, byte += layout.shape.k;
     }
   }
 
@@ -86,11 +89,11 @@ struct Tiles<Plain> {
     Byte* to = panel.row(panel.first_row);
     for (Index rows = panel.rows, columns = tile.columns; rows > 0; --rows) {
       const Byte* from = data + at.byte;
-      prefetch_next_tile<1>(from);
+      prefetch_next_tile<Columns>(from);
       for_each_column(
           columns, [=](Index k) { Bytes::load(from + k).field(at.bit, layout.bits).store(to + k); },
           [=](Index k) { to[k] = Byte((from[k] >> at.bit) & ((1 << layout.bits) - 1)); });
-      to += Panel::kColumns, at.byte += layout.shape.k;
+      to += Columns, at.byte += layout.shape.k;
       if (at.byte >= bytes) at = {at.byte - bytes, at.bit + layout.bits};
     }
   }

@@ -5,7 +5,10 @@
 //
 // The writer decides where the second half starts, so it always gets whole blocks. A reader serves any rows.
 //
-// Each layout specialises Tiles<Layout> with:
+// A repack's tiles are as narrow as the layouts allow, so that reads and writes take short turns and overlap. But a
+// row-major output gets wide ones, because memory takes short pieces of many rows slowly.
+//
+// Each layout specialises Tiles<Layout, Columns> with:
 //
 //   static Index second_half(layout)
 //   static void read(layout, const Byte* data, Tile&)
@@ -17,58 +20,59 @@
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-template <class Layout>
+constexpr Index kNarrowTile = 64, kMediumTile = 128, kWideTile = 256, kPanelRows = 64;
+
+template <class Layout, Index Columns>
 struct Tiles;
 
-struct Panel {
-  static constexpr Index kRows = 64;
-  static constexpr Index kColumns = 128;
-
+template <Index Columns>
+struct PanelOf {
   Index first_row;
   Index rows;
-  // A reader may decode whole blocks, which can reach up to kRows beyond either end of the panel.
-  alignas(kCacheLine) Byte codes[3 * kRows][kColumns];
+  // A reader may decode whole blocks, which can reach up to kPanelRows beyond either end of the panel.
+  alignas(kCacheLine) Byte codes[3 * kPanelRows][Columns];
 
   QREPACK_INLINE Index end_row() const { return first_row + rows; }
-  QREPACK_INLINE Byte* row(Index n) { return codes[kRows + n - first_row]; }
-  QREPACK_INLINE const Byte* row(Index n) const { return codes[kRows + n - first_row]; }
+  QREPACK_INLINE Byte* row(Index n) { return codes[kPanelRows + n - first_row]; }
+  QREPACK_INLINE const Byte* row(Index n) const { return codes[kPanelRows + n - first_row]; }
 };
 
-struct Tile {
+template <Index Columns>
+struct TileOf {
   Index first_column;
   Index columns;
-  Panel panels[2];
+  PanelOf<Columns> panels[2];
 
   // The leading columns that fill whole vectors.
   QREPACK_INLINE Index vector_columns() const { return columns - columns % Bytes::kSize; }
 };
 
 // A tile of a row-major matrix touches more rows than hardware prefetchers follow, so each row fetches its next piece.
-template <Index ElementBytes>
+template <Index Columns, Index ElementBytes = 1>
 QREPACK_INLINE void prefetch_next_tile(const Byte* row) {
-  prefetch_range(address_of(row) + Panel::kColumns * ElementBytes, Panel::kColumns * ElementBytes);
+  prefetch_range(address_of(row) + Columns * ElementBytes, Columns * ElementBytes);
 }
 
 // Where the second half starts for a writer that needs whole panels.
 QREPACK_INLINE Index aligned_second_half(Shape shape) {
-  return lesser(shape.n, round_up(ceil_div(shape.n, 2), Panel::kRows));
+  return lesser(shape.n, round_up(ceil_div(shape.n, 2), kPanelRows));
 }
 
 // Calls visit(tile) for each tile of a weight, in parallel. second_half must be at least half of the rows.
-template <class Output, class Visit>
+template <Index Columns, class Output, class Visit>
 void for_each_tile(Shape shape, Index second_half, int threads, const Visit& visit) {
-  const Index bands = ceil_div(second_half, Panel::kRows);
-  const Index tiles_per_band = ceil_div(shape.k, Panel::kColumns);
+  const Index bands = ceil_div(second_half, kPanelRows);
+  const Index tiles_per_band = ceil_div(shape.k, Columns);
   parallel_for(bands * tiles_per_band, shape.n * shape.k / 2, threads, [&](Index begin, Index end) {
-    Tile tile;
+    TileOf<Columns> tile;
     for (Index index = begin; index < end; ++index) {
-      Panel &first = tile.panels[0], &second = tile.panels[1];
-      first.first_row = index / tiles_per_band * Panel::kRows;
-      first.rows = lesser(Panel::kRows, second_half - first.first_row);
+      auto &first = tile.panels[0], &second = tile.panels[1];
+      first.first_row = index / tiles_per_band * kPanelRows;
+      first.rows = lesser(kPanelRows, second_half - first.first_row);
       second.first_row = lesser(shape.n, second_half + first.first_row);
       second.rows = lesser(first.rows, shape.n - second.first_row);
-      tile.first_column = index % tiles_per_band * Panel::kColumns;
-      tile.columns = lesser(Panel::kColumns, shape.k - tile.first_column);
+      tile.first_column = index % tiles_per_band * Columns;
+      tile.columns = lesser(Columns, shape.k - tile.first_column);
       visit(tile);
     }
     Output::finish();

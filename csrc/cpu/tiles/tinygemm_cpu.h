@@ -8,8 +8,11 @@
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-template <>
-struct Tiles<TinyGemmCpu> {
+template <Index Columns>
+struct Tiles<TinyGemmCpu, Columns> {
+  using Tile = TileOf<Columns>;
+  using Panel = PanelOf<Columns>;
+
   static Index second_half(TinyGemmCpu layout) { return aligned_second_half(layout.shape); }
 
   static void read(TinyGemmCpu layout, const Byte* data, Tile& tile) {
@@ -49,7 +52,7 @@ struct Tiles<TinyGemmCpu> {
     static Index covered(const Tile& tile) { return tile.vector_columns(); }
 
     static QREPACK_INLINE void prefetch_next_tile(const Byte* block, Index k) {
-      prefetch_range(address_of(block) + kBlock.byte(k + Panel::kColumns, 0), Bytes::kSize * kBytesPerK);
+      prefetch_range(address_of(block) + kBlock.byte(k + Columns, 0), Bytes::kSize * kBytesPerK);
     }
 
     static void read(const Byte* block, Byte* rows, Index columns) {
@@ -61,8 +64,8 @@ struct Tiles<TinyGemmCpu> {
           for (int i = 0; i < kWidth; ++i) vectors[i] = Bytes::load_lanes(from + i * kVectorStride, kLaneStride);
           riffle<log2_of(kLaneBytes), 1>(vectors);
           for (int i = 0; i < kWidth; ++i) {
-            vectors[i].field(0, 4).store(rows + kBlock.low_row(strip + i) * Panel::kColumns + k);
-            vectors[i].field(4, 4).store(rows + kBlock.high_row(strip + i) * Panel::kColumns + k);
+            vectors[i].field(0, 4).store(rows + kBlock.low_row(strip + i) * Columns + k);
+            vectors[i].field(4, 4).store(rows + kBlock.high_row(strip + i) * Columns + k);
           }
         }
       }
@@ -72,7 +75,7 @@ struct Tiles<TinyGemmCpu> {
     template <class Output>
     static void write(Byte* block, const Byte* rows, Index columns) {
       constexpr bool kSideBySide = kBytesPerK > kLaneBytes && kBytesPerK == Bytes::kSize;
-      constexpr Index kCodeStride = kSideBySide ? kBlock.low_row(kWidth) * Panel::kColumns : kLaneBytes;
+      constexpr Index kCodeStride = kSideBySide ? kBlock.low_row(kWidth) * Columns : kLaneBytes;
       const auto load = [](const Byte* at) {
         return kSideBySide ? Bytes::load_lanes(at, kCodeStride) : Bytes::load(at);
       };
@@ -81,8 +84,8 @@ struct Tiles<TinyGemmCpu> {
         for (int strip = 0; strip < (kSideBySide ? kWidth : kBytesPerK); strip += kWidth) {
           Bytes vectors[kWidth];
           for (int i = 0; i < kWidth; ++i) {
-            vectors[i] = join_nibbles(load(rows + kBlock.low_row(strip + i) * Panel::kColumns + k),
-                                      load(rows + kBlock.high_row(strip + i) * Panel::kColumns + k));
+            vectors[i] = join_nibbles(load(rows + kBlock.low_row(strip + i) * Columns + k),
+                                      load(rows + kBlock.high_row(strip + i) * Columns + k));
           }
           riffle<log2_of(kWidth), 1>(vectors);
           Byte* to = block + kBlock.byte(k, strip);
@@ -126,8 +129,7 @@ struct Tiles<TinyGemmCpu> {
   static QREPACK_INLINE void for_each_edge_byte(Block block, Index begin, Index end, const Visit& visit) {
     for (Index k = begin; k < end; ++k) {
       for (Index c = 0; c < block.rows / 2; ++c) {
-        visit(block.byte(k, c) - block.first_byte, block.low_row(c) * Panel::kColumns + k,
-              block.high_row(c) * Panel::kColumns + k);
+        visit(block.byte(k, c) - block.first_byte, block.low_row(c) * Columns + k, block.high_row(c) * Columns + k);
       }
     }
   }
