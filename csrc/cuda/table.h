@@ -14,7 +14,10 @@
   X(scales_float16, ScaleKernel<Float16>)            \
   X(dequantize_bfloat16, DequantizeKernel<BFloat16>) \
   X(dequantize_float16, DequantizeKernel<Float16>)   \
-  X(dequantize_float32, DequantizeKernel<Float32>)
+  X(dequantize_float32, DequantizeKernel<Float32>)   \
+  X(quantize_bfloat16, QuantizeKernel<BFloat16>)     \
+  X(quantize_float16, QuantizeKernel<Float16>)       \
+  X(quantize_float32, QuantizeKernel<Float32>)
 
 namespace qrepack::cuda {
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._errors import warn
 from . import native, ops
+from .first_use import why_failing
 from .formats import Format
 from .torch_private import real_tensors
 from .torch_quantize import quantize_rows
@@ -22,13 +23,14 @@ def _check(format: Format, dtype: torch.dtype, device: torch.device, isa: str) -
     # Rows that fill no whole vector or byte take other paths through the kernels.
     shapes = [(67, 128), (6, 75)]
     with real_tensors():
-        if all(_agrees(_sample(n, k, dtype, device), format) for n, k in shapes):
-            return True
-    warn(
-        f"qrepack's {isa if device.type == 'cpu' else 'CUDA'} kernel that quantizes {dtype} to {format.qtype} does not "
-        f"match torch {torch.__version__} on {device}, so torch's slower operators quantize there. Please report this."
-    )
-    return False
+        reason = why_failing(lambda: all(_agrees(_sample(n, k, dtype, device), format) for n, k in shapes))
+    if reason is not None:
+        warn(
+            f"qrepack's {isa if device.type == 'cpu' else 'CUDA'} kernel that quantizes {dtype} to {format.qtype} does "
+            f"not match torch {torch.__version__} on {device} ({reason}), so torch's slower operators quantize there. "
+            "Please report this."
+        )
+    return reason is None
 
 
 def _sample(n: int, k: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -216,9 +216,12 @@ def test_the_schema_and_the_fake_kernel(qtype):
     torch.library.opcheck(ops.quantize, (torch.randn(5, 64), PLAIN[qtype].key))
 
 
-def test_a_faulty_kernel_warns_once_and_gives_way_to_torch(monkeypatch, request):
+@pytest.mark.parametrize(
+    "fault", [lambda values: values * 1.01, lambda values: values.view(-1, 11)], ids=["wrong", "raises"]
+)
+def test_a_faulty_kernel_warns_once_and_gives_way_to_torch(fault, monkeypatch, request):
     kernel = ops.quantize
-    monkeypatch.setattr(ops, "quantize", lambda values, target: kernel(values * 1.01, target))
+    monkeypatch.setattr(ops, "quantize", lambda values, target: kernel(fault(values), target))
     first_use_quantize._check.cache_clear()
     request.addfinalizer(first_use_quantize._check.cache_clear)
     with pytest.warns(QRepackWarning, match="quantizes torch.float32 to qint8 does not match"):
