@@ -1,6 +1,7 @@
 """What transformers and diffusers keep beside the weights: reading a model's config, and writing it."""
 
 from collections import Counter
+from copy import deepcopy
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,16 @@ def default_dtype(tensors: StoredTensors) -> torch.dtype:
     return named if isinstance(named, torch.dtype) and named in SCALE_DTYPES else checkpoint_dtype(tensors)
 
 
+def has_config(tensors: StoredTensors) -> bool:
+    return tensors.embedded_config is not None or CONFIG in tensors.location.folder.files
+
+
 def read_config(tensors: StoredTensors) -> dict[str, Any]:
+    """Read the model's config. One inside the file wins, since a folder may hold the files of many models."""
     folder = tensors.location.folder
-    if CONFIG not in folder.files:
+    if not has_config(tensors):
         raise CheckpointError(f"{folder.path} has no {CONFIG}. Copy the original model's there, or: {_BUILD_IT}")
-    config = read_json(folder.files[CONFIG])
+    config = deepcopy(tensors.embedded_config) or read_json(folder.files[CONFIG])
     config.pop("quantization_config", None)  # It would hand the model to the library's own quantizer.
     return config
 
@@ -76,8 +82,9 @@ def build_empty(model_class: Any, tensors: StoredTensors, dtype: torch.dtype | N
         raise
     except Exception as error:  # Any constructor may run here.
         reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        origin = f"the config inside {tensors.location.path}" if tensors.embedded_config else folder.files[CONFIG]
         raise CheckpointError(
-            f"Cannot build a {model_class.__name__} from {folder.files[CONFIG]} ({reason:.200}). "
+            f"Cannot build a {model_class.__name__} from {origin} ({reason:.200}). "
             f"Pass the class that it was saved from, or: {_BUILD_IT}"
         ) from error
 

@@ -34,3 +34,5 @@ class Contents:
     aliases: dict[str, str] = field(default_factory=dict)  # Tied keys that were left out, and the key that holds each.
     module_metadata: Mapping[str, Any] = field(default_factory=dict)
     embedded_map: Any = None
+    embedded_config: dict[str, Any] | None = None
+    ties: dict[str, str] = field(default_factory=dict)  # The aliases that are to load as one tensor, by whole weights.

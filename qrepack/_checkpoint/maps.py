@@ -13,7 +13,7 @@ from .._errors import CheckpointError
 from .._model.qmodules import Quantization, is_qmodule, quantization_of
 from .._model.quantization_map import parse_map
 from .._model.wrappers import bare_name
-from .._tensor.stored import ACTIVATION_SCALES, StoredParts, tensor_key
+from .._tensor.stored import ACTIVATION_SCALES, SCALE, StoredParts, tensor_key
 from .file_names import map_names
 from .json_files import read_json
 from .location import PathLike
@@ -62,6 +62,15 @@ def parse_from(content: Any, origin: object) -> FoundMap:
 
 
 def find_map(tensors: StoredTensors, given: Mapping[str, Any] | PathLike | None) -> FoundMap | None:
+    """Find the map, and add the modules that share a quantized weight, which mmgp leaves out of it."""
+    if found := _written_map(tensors, given):
+        for key, kept in tensors.ties.items():
+            if key + SCALE in tensors and (entry := found.quantizations.get(kept.rpartition(".")[0])):
+                found.quantizations.setdefault(key.rpartition(".")[0], entry)
+    return found
+
+
+def _written_map(tensors: StoredTensors, given: Mapping[str, Any] | PathLike | None) -> FoundMap | None:
     if isinstance(given, str | os.PathLike):
         return parse_from(read_json(Path(os.path.expanduser(given))), given)
     if given is not None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .. import _libraries
 from .._errors import CheckpointError
 from .file_contents import Contents, Extent, Header
 from .json_files import MAX_VALUES, parse_json, read_bytes, refuse_crowded
@@ -21,6 +22,7 @@ from .pickled_files import unpickle
 
 # Entries of a safetensors header. Saved checkpoints depend on these names: see docs/checkpoints.md.
 _EMBEDDED_MAP, _MODULE_METADATA, _OBJECTS = "quantization_map_base64", "qrepack.module_metadata", "qrepack.objects"
+_EMBEDDED_CONFIG, _TIES = "config_base64", "tied_weights_map_base64"  # These are mmgp's, as the map is.
 NOTES = "__metadata__"
 LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -97,6 +99,13 @@ def _read_notes(path: Path, notes: Mapping[str, str], contents: Contents) -> Non
     contents.aliases = {key: kept for key, kept in notes.items() if kept in contents.headers and key != "format"}
     if _EMBEDDED_MAP in notes:
         contents.embedded_map = parse_json(decoded(_EMBEDDED_MAP), f"{_EMBEDDED_MAP} in {path}")
+    if _EMBEDDED_CONFIG in notes:
+        contents.embedded_config = parse_json(decoded(_EMBEDDED_CONFIG), f"{_EMBEDDED_CONFIG} in {path}")
+    if _TIES in notes:
+        origin = f"{_TIES} in {path}"
+        ties = _libraries.mmgp.parse_ties(parse_json(decoded(_TIES), origin), contents.headers, origin)
+        contents.aliases |= _libraries.mmgp.aliases_for(ties, contents.headers)
+        contents.ties = _libraries.mmgp.whole_ties(ties)
     if _MODULE_METADATA in notes:
         text = notes[_MODULE_METADATA].encode(errors="replace")
         contents.module_metadata = parse_json(text, f"{_MODULE_METADATA} in {path}")

@@ -14,7 +14,7 @@ from .._errors import CheckpointError
 from .._model.names import Names
 from .._model.wrappers import bare_name
 from .._tensor.stored import BYTE_CODES, PACKED_CODES, SCALE, StoredParts, tensor_key
-from .configs import build_empty, class_named_by, read_config
+from .configs import build_empty, class_named_by, has_config, read_config
 from .file_names import CONFIG
 from .location import Location, PathLike
 from .maps import find_map, require_quanto
@@ -59,7 +59,7 @@ class Survey:
     @cached_property
     def model(self) -> nn.Module | str:
         """The empty model that the config describes, or why there is none."""
-        if CONFIG not in self.tensors.location.folder.files:
+        if not has_config(self.tensors):
             return f"there is no {CONFIG}"
         config = read_config(self.tensors)
         try:

@@ -53,6 +53,8 @@ class StoredTensors(FileBacked):
         self.nbytes = sum(header.nbytes for header in self.headers.values())
         for file in self.files.values():
             self._homes |= {alias: (file, key) for alias, key in file.aliases.items() if alias not in self}
+        self.ties = {key: kept for file in self.files.values() for key, kept in file.ties.items()}
+        self.embedded_config = next(filter(None, (file.embedded_config for file in self.files.values())), None)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._homes | self._objects)

@@ -11,14 +11,16 @@ from .._model.complaints import some
 from .._model.inventory import modules_in
 from .._model.names import Names
 from .._model.plans import Placement
+from .._model.qmodules import group_size_for
 from .._model.requantize import fill_model
 from .._model.source import Source
 from .._model.wrappers import bare_name
-from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, SCALE, SHIFT, StoredParts
+from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, SCALE, SHIFT, StoredParts, tensor_key
 from .location import Location, PathLike
 from .maps import derive_map
 from .survey import Survey
 from .tensors import StoredTensors
+from .weight_files import Header
 
 _AGAIN = "Download or save the checkpoint again."
 _CHUNK = 1 << 22
@@ -27,7 +29,7 @@ _CHUNK = 1 << 22
 def verify(location: Location, quantization_map: PathLike | None) -> dict[str, Any]:
     survey = Survey(location, quantization_map)
     tensors = survey.tensors
-    faults = [*_index_faults(tensors), *_weight_faults(survey), *_value_faults(tensors)]
+    faults = [*_index_faults(tensors), *_module_faults(survey), *_value_faults(tensors)]
     notes = [] if survey.map else ["There is no quantization map, so a load derives it."]
     try:
         if isinstance(survey.model, str):
@@ -47,24 +49,47 @@ def _index_faults(tensors: StoredTensors) -> Iterator[str]:
             yield f"{file.path} holds keys that the index does not put there: {some(strays)}. {_AGAIN}"
 
 
-def _weight_faults(survey: Survey) -> Iterator[str]:
-    tensors = survey.tensors
-    for key in survey.weight_keys:
-        stored = StoredParts(key, tensors.header_of)
-        if stored.absent:
-            yield f"{key} lacks {some(stored.absent)}. {_AGAIN}"
+def _module_faults(survey: Survey) -> Iterator[str]:
+    """Check the tensors of each quantized module, frozen or not, against each other."""
+    tensors, frozen = survey.tensors, set(survey.weight_keys)
+    for key in dict.fromkeys(
+        name.removesuffix(name.rpartition(".")[2]) + "weight" for name in map(tensor_key, tensors)
+    ):
+        prefix, weight = key.removesuffix("weight"), tensors.header_of(key)
+        entry, bias = survey.entries.get(bare_name(prefix[:-1])), tensors.header_of(prefix + "bias")
+        is_unfrozen = bool(entry and entry.weights and weight and len(weight.shape) > 1)
+        if not (key in frozen or is_unfrozen or (entry and entry.activations)):
             continue
-        if not stored.qtypes:
-            found = (f"{name[len(key) + 1 :]} {list(part.shape)} {part.dtype}" for name, part in stored.parts.items())
-            yield f"The tensors of {key} do not fit together: {', '.join(found)}. {_AGAIN}"
-            continue
-        prefix = key.removesuffix("weight")
-        if absent := [prefix + name for name in ACTIVATION_SCALES if prefix + name not in tensors]:
+        if key in frozen:
+            yield from _frozen_faults(key, StoredParts(key, tensors.header_of), bias)
+        elif weight and bias and bias.shape != (weight.shape[:1] if is_unfrozen else weight.shape):
+            yield f"{prefix}bias has the shape {list(bias.shape)}, which does not fit that of {key}. {_AGAIN}"
+        scales = [prefix + name for name in ACTIVATION_SCALES]
+        if absent := [name for name in scales if tensors.header_of(name) is None]:
             yield f"{key} lacks {some(absent)}. {_AGAIN}"
-        if bias := tensors.header_of(prefix + "bias"):
-            rows, outputs = stored.grouped_shape[0], math.prod(bias.shape)
-            if not outputs or (rows % outputs if stored.is_packed else rows != outputs):
-                yield f"{prefix}bias has {outputs} values, which does not fit the scales of {key}. {_AGAIN}"
+        for name in (key, prefix + "bias", *scales):
+            if (header := tensors.header_of(name)) and not header.dtype.is_floating_point:
+                yield f"{name} is {header.dtype}, not floating-point. {_AGAIN}"
+            elif header and name in scales and header.shape not in ((), (1,)):
+                yield f"{name} has the shape {list(header.shape)}, and should be a single number. {_AGAIN}"
+
+
+def _frozen_faults(key: str, stored: StoredParts, bias: Header | None) -> Iterator[str]:
+    if stored.absent:
+        yield f"{key} lacks {some(stored.absent)}. {_AGAIN}"
+        return
+    if not stored.qtypes:
+        found = (f"{name[len(key) + 1 :]} {list(part.shape)} {part.dtype}" for name, part in stored.parts.items())
+        yield f"The tensors of {key} do not fit together: {', '.join(found)}. {_AGAIN}"
+        return
+    (rows, *rest), name = stored.grouped_shape, key.removesuffix("weight") + "bias"
+    outputs, width = rows if bias is None else math.prod(bias.shape), math.prod(rest)
+    if bias is not None and len(bias.shape) != 1:
+        yield f"{name} has the shape {list(bias.shape)}, and should be a vector. {_AGAIN}"
+    elif not outputs or (rows % outputs if stored.is_packed else rows != outputs):
+        yield f"{name} has {outputs} values, which does not fit the scales of {key}. {_AGAIN}"
+    elif stored.is_packed and (expected := group_size_for(inputs := rows // outputs * width) or inputs) != width:
+        yield f"{key} has groups of {width} values, where quanto's layers have {expected}. {_AGAIN}"
 
 
 def _map_faults(survey: Survey) -> Iterator[str]:

@@ -30,7 +30,8 @@ class WeightFile:
         self.path, self._stamp = path, stamp
         self.headers, self.extents, self.objects = contents.headers, contents.extents, contents.objects
         self.aliases, self.module_metadata = contents.aliases, contents.module_metadata
-        self.embedded_map = contents.embedded_map
+        self.embedded_map, self.embedded_config = contents.embedded_map, contents.embedded_config
+        self.ties = contents.ties
         self._mappings: dict[bool, MappedFile] = {}
         self._given: set[str] = set()
 

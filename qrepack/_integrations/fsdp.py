@@ -29,6 +29,10 @@ from .._tensor.cell import cell_of, is_offloaded, read
 from .._tensor.tensor import build
 
 aten = torch.ops.aten
+_REMEDIES = {
+    "Save": "Save it before `fully_shard`, and from then on save its adapters, or use torch.distributed.checkpoint",
+    "Offload": "Pass an offload_policy to `fully_shard` instead",
+}
 
 
 def refuse_sharded(model: nn.Module, verb: str, error: type[QRepackError] = QRepackError) -> None:
@@ -36,10 +40,8 @@ def refuse_sharded(model: nn.Module, verb: str, error: type[QRepackError] = QRep
     for module in model.modules():
         is_distributed = any(is_instance_of(value, "torch", "DTensor") for value in module._parameters.values())
         if is_distributed or is_instance_of(module, "torch", "FSDPModule"):
-            raise error(
-                f"The model is sharded, so each process has only a part of its weights. {verb} it before "
-                "`fully_shard`. From then on, use FSDP2's offload_policy and torch.distributed.checkpoint."
-            )
+            remedy = _REMEDIES.get(verb, f"{verb} it before `fully_shard`")
+            raise error(f"The model is sharded, so each process has only a part of its weights. {remedy}.")
 
 
 class Shard(Tensor):

@@ -68,6 +68,15 @@ def fill_in_abandoned_ties(modules: dict[str, nn.Module], groups: list[list[Slot
                     source.duplicate(stored, absent)
 
 
+def skip_tied_copies(groups: list[list[Slot]], source: Source) -> None:
+    """Have slots that the file ties borrow their tensor, instead of reading it again, where no other could stand in."""
+    for group in groups if source.ties else ():
+        followers = [slot for slot in group if slot.key in source.ties]
+        stored = {slot.key for slot in group if slot not in followers and not absent_keys(slot, source)}
+        if len(stored) == 1 and stored == {source.ties[slot.key] for slot in followers}:
+            source.skip(key for slot in followers for key in (slot.key, *slot.frozen_keys()))
+
+
 def _donor(slot: Slot, stored: list[Slot], source: Source) -> Slot | None:
     floats = [other for other in stored if other.key in source]
     frozen = [other for other in stored if other.key not in source]

@@ -21,7 +21,7 @@ from .filling import Filler
 from .inventory import empty_keys, modules_in, slots_in, tied_groups
 from .module_code import extra_state_owners, overrides_load_state_dict, rewrite_entries, run_post_hooks, set_extra_state
 from .names import Names
-from .plans import Placement, add_activation_scales, fill_in_abandoned_ties, plan_group
+from .plans import Placement, add_activation_scales, fill_in_abandoned_ties, plan_group, skip_tied_copies
 from .qmodules import REMOVED_HOOKS, Quantization, is_qmodule, remove_hooks
 from .quantization_map import apply_map, parse_map
 from .source import Source
@@ -111,7 +111,8 @@ def fill_model(
         layers = {modules[name] for name in quantizations if name not in unmatched and is_qmodule(modules[name])}
         conversion = Conversion.of(modules, dtype, layers if is_float else frozenset())
         slots = [slot for slot in slots_in(modules) if slot.is_persistent]
-        groups = tied_groups(slots, _libraries.transformers.declared_ties(modules))
+        groups = tied_groups(slots, [*_libraries.transformers.declared_ties(modules), *source.ties.items()])
+        skip_tied_copies(groups, source)
         add_activation_scales(groups, source, conversion)
         fill_in_abandoned_ties(modules, groups, source)
         excused = _libraries.peft.unsaved_adapters(modules, groups, source)

@@ -19,6 +19,9 @@ Use = Literal["keep", "convert", "leave"]
 class FileBacked(Mapping[str, Any]):
     """A state dict in files, which gains from knowing what will be read."""
 
+    ties: Mapping[str, str]
+    """The weights that a file ties to another, each with the key of that one."""
+
     def size_of(self, key: str) -> int:
         raise NotImplementedError
 
@@ -49,6 +52,8 @@ class Source:
         self.origins = renamed(keys, translate)
         self._unread = dict.fromkeys(self.origins)
         self._rewritten: dict[str, Any] = {}
+        ties = state_dict.ties if isinstance(state_dict, FileBacked) else {}
+        self.ties = {translate(key): translate(kept) for key, kept in ties.items()}
         self.metadata = renamed_metadata(getattr(state_dict, "_metadata", None) or {}, translate)
 
     def __contains__(self, key: str) -> bool:

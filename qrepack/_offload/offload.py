@@ -163,6 +163,8 @@ def _models_in(subject: object) -> dict[nn.Module, int]:
     """Check the models to be offloaded, and return each with an estimate of how often it runs."""
     if (named := _libraries.diffusers.models_in(subject)) is None:
         named = {"": module_inside(subject, "offload takes a module or a diffusers pipeline")}
+    for model in named.values():
+        _libraries.fsdp.refuse_sharded(model, "Offload")
     for path, module in (item for model in named.values() for item in model.named_modules()):
         if _libraries.accelerate.has_hook(module) or _libraries.diffusers.has_group_offloading(module):
             raise QRepackError(

@@ -169,7 +169,9 @@ def refusals():
         lambda: qrepack.save(model, "sharded"),
         lambda: qrepack.load(model, folder),
         lambda: qrepack.load(floats, folder),
+        lambda: qrepack.quantize(floats, "qint8"),
         lambda: qrepack.widen(model, "float"),
+        lambda: qrepack.offload(model, "cpu"),
         lambda: model.load_state_dict(expected.state_dict()),
         lambda: quanto.quantize(floats, weights="qint8"),
         lambda: quanto.freeze(unfrozen),
@@ -177,7 +179,7 @@ def refusals():
     for call in calls:
         for layer in model:
             layer.unshard()
-        with qrepack.patch(), pytest.raises(qrepack.QRepackError, match=r"is sharded.*before `fully_shard`"):
+        with qrepack.patch(), pytest.raises(qrepack.QRepackError, match=r"is sharded.*`fully_shard`"):
             call()
     assert not Path("sharded").exists()
     runs_like(model, expected, batch())
