@@ -8,17 +8,35 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module, metadata
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import wrapt
 from packaging.version import Version
 
 from ._errors import QRepackError
 
-__all__ = ["accelerate", "diffusers", "fsdp", "mmgp", "peft", "transformers"]
+__all__ = [
+    "accelerate",
+    "diffusers",
+    "diffusers_pipelines",
+    "fsdp",
+    "mmgp",
+    "peft",
+    "transformers",
+    "transformers_configs",
+]
 
 if TYPE_CHECKING:
-    from ._integrations import accelerate, diffusers, fsdp, mmgp, peft, transformers
+    from ._integrations import (
+        accelerate,
+        diffusers,
+        diffusers_pipelines,
+        fsdp,
+        mmgp,
+        peft,
+        transformers,
+        transformers_configs,
+    )
 else:
 
     def __getattr__(name: str) -> ModuleType:
@@ -28,6 +46,7 @@ else:
         return globals()[name]
 
 
+_Object = TypeVar("_Object")
 # These modules look a quantized weight up whole, in a state dict that has only its parts, or write its raw memory.
 _ADAPTERS = {
     "accelerate.hooks": "accelerate:adapt_hooks",
@@ -35,6 +54,13 @@ _ADAPTERS = {
     "diffusers.loaders.lora_pipeline": "diffusers:adapt_lora_loader",
     "torch.distributed.fsdp._fully_shard._fsdp_param": "fsdp:adapt_parameters",
 }
+
+
+class Pipeline(Protocol):
+    """A diffusers pipeline."""
+
+    @property
+    def components(self) -> dict[str, Any]: ...
 
 
 def adapt_libraries() -> None:
@@ -53,22 +79,33 @@ def wrap_method(module: ModuleType, path: str, parameters: str, wrapper: Callabl
     class_name, name = path.split(".")
     method = getattr(getattr(module, class_name, None), name, None)
     if method is None or " ".join(inspect.signature(method).parameters) != parameters:
-        library = module.__name__.partition(".")[0]
-        raise QRepackError(
-            f"qrepack does not know {library} {metadata.version(library)}: {module.__name__}.{path} is gone, or "
-            f"no longer takes ({parameters}). Upgrade qrepack, or install an earlier {library}."
-        )
+        raise unknown_library(module, path, parameters)
     wrapt.wrap_function_wrapper(module, path, wrapper)
+
+
+def unknown_library(module: ModuleType, path: str, parameters: str) -> QRepackError:
+    library = module.__name__.partition(".")[0]
+    return QRepackError(
+        f"qrepack does not know {library} {metadata.version(library)}: {module.__name__}.{path} is gone, or "
+        f"no longer takes ({parameters}). Upgrade qrepack, or install an earlier {library}."
+    )
+
+
+def shallow_copy(value: _Object) -> _Object:
+    """Copy an object's attributes and run none of its code, which for some wrapped models builds a new one."""
+    copy = object.__new__(type(value))
+    vars(copy).update(vars(value))
+    return copy
 
 
 def is_instance_of(value: object, library: str, class_name: str) -> bool:
     """Do `isinstance` without importing the library."""
     cls: type = type(value)
-    return _derives_from(cls, library, class_name)
+    return derives_from(cls, library, class_name)
 
 
 @cache
-def _derives_from(cls: type, library: str, class_name: str) -> bool:
+def derives_from(cls: type, library: str, class_name: str) -> bool:
     return any(base.__name__ == class_name and base.__module__.startswith(library) for base in cls.__mro__)
 
 

@@ -9,6 +9,7 @@ import qrepack
 
 from .support.libraries import tiny_flux, tiny_llama
 from .support.models import checkpoint_of
+from .support.pipelines import tiny_flux_pipeline
 from .support.processes import ROOT
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -21,6 +22,7 @@ def checkpoints(tmp_path_factory):
     for name, build in (("llm-qint4", tiny_llama), ("flux-qint4", tiny_flux)):
         checkpoint_of(model := build(), exclude="lm_head")
         qrepack.save(model, folder / name)
+    tiny_flux_pipeline().save_pretrained(folder / "flux-pipeline")
     return folder
 
 

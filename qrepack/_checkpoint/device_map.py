@@ -23,7 +23,7 @@ from .location import PathLike
 
 DeviceMap = Mapping[str, DeviceLike] | DeviceLike
 MaxMemory = Mapping[int | str, int | str]
-_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def choose_placement(
@@ -35,15 +35,15 @@ def choose_placement(
 ) -> Placement:
     if device is not None and device_map is not None:
         raise CheckpointError("Both a device and a device_map were given. Pass one of them.")
-    if max_memory is not None and device_map not in _STRATEGIES:
-        raise CheckpointError(f"max_memory needs a device_map that is to be planned. Pass one of {list(_STRATEGIES)}.")
+    if max_memory is not None and device_map not in STRATEGIES:
+        raise CheckpointError(f"max_memory needs a device_map that is to be planned. Pass one of {list(STRATEGIES)}.")
     if device_map == "disk":
         device_map = {"": "disk"}
     if device_map is None:
         if device is None and (current := getattr(model, "hf_device_map", None)):
             return _Spread(model, current, None, None, dispatch=False)
         return Placement(model, device)
-    if isinstance(device_map, Mapping) or device_map in _STRATEGIES:
+    if isinstance(device_map, Mapping) or device_map in STRATEGIES:
         return _Spread(model, device_map, max_memory, folder, dispatch=True)
     return Placement(model, _resolve("", device_map))
 

@@ -8,6 +8,7 @@ from .._model.complaints import some
 
 TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 QUANTO_MAP, CONFIG, GENERATION_CONFIG = "quanto_qmap.json", "config.json", "generation_config.json"
+PIPELINE_INDEX = "model_index.json"
 SAFETENSORS_SUFFIXES, PICKLE_SUFFIXES = ("safetensors", "sft"), ("bin", "pt", "pth", "ckpt")
 _STANDARD_STEMS = (TRANSFORMERS_STEM, DIFFUSERS_STEM, "pytorch_model")
 _INDEX_PARTS = ("safetensors", "bin", "index")
@@ -58,8 +59,11 @@ def choose_entry(names: Collection[str], variant: str | None, where: object) -> 
         raise CheckpointError(f"{where} has no variant {variant!r}. It has {some(entries)}.")
     if shards := sorted(name for name in names if _SHARD.search(name)):
         raise CheckpointError(f"{where} has shards ({some(shards)}) but no index for them. Download it again.")
-    if "model_index.json" in names:
-        raise CheckpointError(f"{where} is a whole pipeline. Name one model, such as the subfolder 'transformer'.")
+    if PIPELINE_INDEX in names:
+        raise CheckpointError(
+            f"{where} is a whole pipeline. Name one model, such as the subfolder 'transformer', or pass a pipeline's "
+            "class to from_pretrained."
+        )
     raise CheckpointError(f"{where} holds no safetensors, .bin or .pt file. Check the path and the subfolder.")
 
 

@@ -18,7 +18,7 @@ from .folder import Folder, between_saves
 from .hub import download
 
 PathLike = str | os.PathLike[str]
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class Location:
@@ -72,7 +72,7 @@ def locate(
         if subfolder or variant:
             raise CheckpointError(f"{path} is one file, and has no subfolder or variant. Pass its folder instead.")
         path, entry = path.parent, path.name
-    elif isinstance(source, str) and _HUB_ID.fullmatch(source):
+    elif isinstance(source, str) and HUB_ID.fullmatch(source):
         options = {"revision": revision, "token": token, "cache_dir": cache_dir}
         path, entry = download(source, subfolder or "", variant, options, local_files_only)
     else:

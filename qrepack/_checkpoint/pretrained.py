@@ -2,6 +2,7 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,23 +10,27 @@ import torch
 from .. import _libraries
 from .._core.devices import DeviceLike
 from .._model.selection import Patterns, Weights
-from .configs import build_empty, default_dtype
+from .configs import build_empty, default_dtype, one_dtype, record_source, remote_code
 from .device_map import DeviceMap, MaxMemory, choose_placement
 from .load import load_tensors
 from .location import PathLike, locate
 from .maps import is_quantos, require_quanto
+from .pipelines import load_pipeline, one_device
 from .tensors import StoredTensors
 from .wanted import Wanted
+
+_DType = torch.dtype | str | None
 
 
 def from_pretrained(
     model_class: type,
     source: PathLike,
     *,
-    weights: Weights | None = None,
-    include: Patterns = None,
-    exclude: Patterns = None,
-    dtype: torch.dtype | str | None = None,
+    weights: Weights | Mapping[str, Weights] | None = None,
+    include: Patterns | Mapping[str, Patterns] = None,
+    exclude: Patterns | Mapping[str, Patterns] = None,
+    dtype: _DType | Mapping[str, _DType] = None,
+    torch_dtype: _DType | Mapping[str, _DType] = None,
     device: DeviceLike | None = None,
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
@@ -39,20 +44,48 @@ def from_pretrained(
     token: str | bool | None = None,
     cache_dir: PathLike | None = None,
     local_files_only: bool = False,
+    trust_remote_code: bool | None = None,
+    **overrides: Any,
 ) -> Any:
     """Build a transformers or diffusers model from the checkpoint's config, `load` it, and return it in eval mode.
 
+    The arguments that are not listed here are those of `load`.
+
     Args:
-        model_class: A model class or an Auto class. The other arguments are those of `load`.
+        model_class: A model class, an Auto class or a diffusers pipeline's class. For a pipeline, `weights` is a dict
+            by component, and `include`, `exclude` and `dtype` may be.
+        torch_dtype: The libraries' older name for `dtype`.
+        trust_remote_code: Whether the Python files that come with the checkpoint may run.
+        overrides: Fields of the config, arguments of the constructor, and transformers' `attn_implementation`,
+            `config` and `generation_config`. For a pipeline, components to use in place of the saved ones.
     """
-    wanted = Wanted.of(quantization_map, weights, include, exclude, dtype)
-    tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir, local_files_only), mmap)
+    hub: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
+    hub["local_files_only"] = local_files_only
+    if _libraries.diffusers_pipelines.is_pipeline_class(model_class):
+        spread = {"max_memory": max_memory, "offload_folder": offload_folder, "quantization_map": quantization_map}
+        settings: dict[str, Any] = {"weights": weights, "include": include, "exclude": exclude}
+        return load_pipeline(
+            model_class,
+            source,
+            partial(from_pretrained, strict=strict, mmap=mmap),
+            device=one_device(device, device_map, spread),
+            subfolder=subfolder,
+            variant=variant,
+            hub=hub,
+            settings=settings | {"dtype": dtype, "torch_dtype": torch_dtype},
+            arguments=overrides | ({} if trust_remote_code is None else {"trust_remote_code": trust_remote_code}),
+        )
+    if isinstance(include, Mapping) or isinstance(exclude, Mapping):
+        raise TypeError("include and exclude are dicts only for a pipeline. For one model, pass a list of patterns.")
+    wanted = Wanted.of(quantization_map, weights, include, exclude, one_dtype(dtype, torch_dtype))
+    tensors = StoredTensors(locate(source, subfolder, variant, **hub), mmap)
     with tensors.location.blaming_changes():
         require_quanto(tensors, or_floats=wanted.takes_floats)
         if wanted.dtype is None and not is_quantos(tensors):  # The libraries give a float model one dtype.
             wanted = replace(wanted, dtype=default_dtype(tensors))
-        model: Any = build_empty(model_class, tensors, wanted.dtype)
+        remote = remote_code(source, tensors, subfolder, hub) if trust_remote_code else None
+        model: Any = build_empty(model_class, tensors, wanted.dtype, overrides, remote)
         placement = choose_placement(model, device, device_map, max_memory, offload_folder)
         load_tensors(model, tensors, wanted, placement, strict, time.perf_counter())
-    _libraries.transformers.record_source(model, os.fspath(source))
+    record_source(model, os.fspath(source))
     return model.eval()

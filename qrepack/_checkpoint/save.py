@@ -1,5 +1,6 @@
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError, warn
+from .._libraries import Pipeline
 from .._model.qmodules import is_qmodule, quantization_of
 from .._model.state import Entry, Fetchers, state_of
 from .._model.wrappers import bare_name, module_inside, unwrapped
@@ -14,56 +16,82 @@ from .._sizes import parse_size
 from .._tensor.stored import tensor_key
 from .configs import weights_stem, write_config
 from .file_names import QUANTO_MAP
+from .folder import Folder
 from .json_files import write_json
 from .location import PathLike
+from .pipeline_saving import SavePlan, save_pipeline
 from .replacing import replace_files
 from .safetensors_files import notes_for
 from .superseded import superseded_files
 from .writing import Batch, save_file
 
 
-def save(model: nn.Module, folder: PathLike, *, max_shard_size: int | str = "5GB") -> None:
+def save(model: nn.Module | Pipeline, folder: PathLike, *, max_shard_size: int | str = "5GB") -> None:
     """Save a quantized model, with its quantization map and its config, so that quanto loads it too.
 
     Whatever interrupts it, `load` finds the folder's old checkpoint or the new one, whole.
 
     Args:
-        model: It may be on any device, wrapped or offloaded.
+        model: It may be on any device, wrapped or offloaded. A diffusers pipeline is saved with all its components.
         folder: It is created if need be. A checkpoint of the same name in it is replaced.
         max_shard_size: The bytes in one file, or a size such as "2GB".
     """
-    save_model(module_inside(model, "save takes a torch.nn.Module"), folder, max_shard_size)
+    if _libraries.diffusers_pipelines.is_pipeline_class(type(model)):
+        plan_save = partial(_plan_save, shard_bytes=parse_size(max_shard_size, "max_shard_size"))
+        with _saving_into(folder) as path:
+            save_pipeline(model, path, plan_save)
+    else:
+        save_model(module_inside(model, "save takes a torch.nn.Module or a pipeline"), folder, max_shard_size)
 
 
 def save_model(model: nn.Module, folder: PathLike, max_shard_size: int | str, fetchers: Fetchers | None = None) -> None:
-    path, shard_bytes = Path(os.path.expanduser(folder)), parse_size(max_shard_size, "max_shard_size")
-    entries = {
-        bare_name(name, model): {field: qtype or "none" for field, qtype in quantization_of(module)._asdict().items()}
-        for name, module in model.named_modules()
-        if is_qmodule(module)
-    }
-    if not entries:
+    shard_bytes = parse_size(max_shard_size, "max_shard_size")
+    if not any(map(is_qmodule, model.modules())):
         raise CheckpointError("The model has no quantized module. Call `qrepack.quantize` on it first.")
-    contents = _Contents(model, fetchers)
-    if _libraries.peft.has_adapters(model):
-        warn(
-            "The model has adapters. Their tensors are saved, but load only into a model that has the same adapters "
-            "already. For a model of its own, merge them first."
-        )
-    stem = weights_stem(unwrapped(model))
+    plan = _plan_save(model, shard_bytes, fetchers)
+    with _saving_into(folder) as path:
+        replace_files(path, *plan)
 
-    def write(target: Path) -> list[str]:
-        write_json(target / QUANTO_MAP, entries)
-        configs = write_config(unwrapped(model), target, contents.is_untied)
-        return [*configs, QUANTO_MAP, *contents.write(target, stem, shard_bytes)]
 
+@contextmanager
+def _saving_into(folder: PathLike) -> Iterator[Path]:
     try:
-        replace_files(path, write, partial(superseded_files, stem=stem, entries=entries))
+        yield (path := Path(os.path.expanduser(folder)))
     except OSError as error:
         raise CheckpointError(
             f"Cannot save into {path}: {error}. The folder still holds a whole checkpoint, if it held one. Check the "
             "free space and the permissions, and save again."
         ) from error
+
+
+def map_entries(model: nn.Module) -> dict[str, dict[str, str]]:
+    """Return the model's quantization map, under its bare names."""
+    return {
+        bare_name(name, model): {field: qtype or "none" for field, qtype in quantization_of(module)._asdict().items()}
+        for name, module in model.named_modules()
+        if is_qmodule(module)
+    }
+
+
+def _plan_save(model: nn.Module, shard_bytes: int, fetchers: Fetchers | None = None) -> SavePlan:
+    """Prepare one model's save. A pipeline's float models get no map, and lose that of an earlier save."""
+    entries, contents, stem = map_entries(model), _Contents(model, fetchers), weights_stem(unwrapped(model))
+    if _libraries.peft.has_adapters(model):
+        warn(
+            "The model has adapters. Their tensors are saved, but load only into a model that has the same adapters "
+            "already. For a model of its own, merge them first."
+        )
+
+    def write(target: Path) -> list[str]:
+        if entries:
+            write_json(target / QUANTO_MAP, entries)
+        configs = write_config(unwrapped(model), target, contents.is_untied)
+        return [*configs, *([QUANTO_MAP] if entries else []), *contents.write(target, stem, shard_bytes)]
+
+    def superseded(folder: Folder) -> set[str]:
+        return superseded_files(folder, stem, entries) | (set() if entries else folder.files.keys() & {QUANTO_MAP})
+
+    return SavePlan(write, superseded)
 
 
 class _Contents:

@@ -43,6 +43,11 @@ def verify(location: Location, quantization_map: PathLike | None) -> dict[str, A
     return {"source": source, "ok": not faults, "layers": len(survey.weight_keys), "faults": faults, "notes": notes}
 
 
+def float_faults(tensors: StoredTensors) -> list[str]:
+    """List the faults that a checkpoint without quantized weights can have."""
+    return [*_index_faults(tensors), *_value_faults(tensors)]
+
+
 def _index_faults(tensors: StoredTensors) -> Iterator[str]:
     for name, file in tensors.files.items() if tensors.index else ():
         if strays := [key for key in file.headers if tensors.index and tensors.index.get(key) != name]:

@@ -1,15 +1,21 @@
-"""diffusers: its configs and pipelines, its LoRA loader and its group offloading."""
+"""diffusers: its configs, its LoRA loader and its group offloading."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._errors import QRepackError, warn
-from .._libraries import is_instance_of, library_version, wrap_method
+from .._checkpoint.configs import MARKER, RemoteCode, UnknownOptions, class_named_by
+from .._checkpoint.file_names import CONFIG
+from .._errors import CheckpointError, QRepackError, warn
+from .._libraries import is_instance_of, library_version, shallow_copy, wrap_method
 from .._model.inventory import modules_in, slots_in
+from .._model.qmodules import is_qmodule
 from .._model.weightless import weightless
 from .._tensor.cell import cell_of
 from .._tensor.tensor import whole_weights
@@ -34,12 +40,50 @@ def float32_keys(model: Any, dtype: torch.dtype) -> list[str]:
     return [slot.key for slot in slots_in(modules_in(model)) if not kept.isdisjoint(slot.key.split("."))]
 
 
-def build_empty(model_class: Any, config: dict[str, Any], dtype: torch.dtype) -> nn.Module:
-    if (saved := config.get("_class_name")) not in (None, *(base.__name__ for base in model_class.__mro__)):
-        warn(f"The checkpoint was saved from a {saved}, and is loaded into a {model_class.__name__}.")
+def build_empty(
+    model_class: Any,
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    overrides: Mapping[str, Any],
+    remote: RemoteCode | None,
+) -> nn.Module:
+    is_auto = not issubclass(model_class, nn.Module)
+    if is_auto and "auto_map" in config:
+        if remote is None:
+            raise CheckpointError("The checkpoint brings its own code. If you trust it, pass trust_remote_code=True.")
+        start = partial(model_class.from_config, remote.source, subfolder=remote.subfolder, **remote.hub)
+        build = partial(start, trust_remote_code=True)
+    else:
+        model_class = class_named_by(config) if is_auto else model_class
+        if (saved := config.get("_class_name")) not in (None, *(base.__name__ for base in model_class.__mro__)):
+            warn(f"The checkpoint was saved from a {saved}, and is loaded into a {model_class.__name__}.")
+        build = partial(model_class.from_config, config)
     with weightless(dtype):
-        model: nn.Module = model_class.from_config(config)
+        model: nn.Module = build(**overrides)
+    if unknown := [name for name in overrides if name not in inspect.signature(type(model).__init__).parameters]:
+        raise UnknownOptions(unknown, type(model).__name__)
     return model
+
+
+def write_config(model: Any, folder: Path, is_marked: bool) -> list[str]:
+    prepare_stand_in(stand_in := shallow_copy(model), is_marked)
+    stand_in.to_json_file(folder / CONFIG)
+    return [CONFIG]
+
+
+def prepare_stand_in(model: Any, is_marked: bool) -> None:
+    """Give a shallow copy of a model the config that its files need. See Note [The marker]."""
+    if is_marked and not _follows_its_quanto_config(model):
+        model.register_to_config(quantization_config={"quant_method": MARKER})
+
+
+def _follows_its_quanto_config(model: Any) -> bool:
+    """Tell whether the model is as diffusers' `QuantoConfig` made it, so that diffusers can load it unaided."""
+    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    if not is_instance_of(config, "diffusers", "QuantoConfig"):
+        return False
+    # diffusers notes on each layer that it replaces what class that had.
+    return all("source_cls" in vars(module) for module in model.modules() if is_qmodule(module))
 
 
 def models_in(pipeline: object) -> dict[str, nn.Module] | None:

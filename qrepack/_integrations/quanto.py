@@ -34,6 +34,7 @@ from .._tensor.tensor import FUNCTIONS, Dequantize, Repackable, adopt, moved, sa
 from .._tensor.views import run_on_values
 from .fsdp import refuse_sharded
 from .overrides import Layer, Override, lock
+from .patched_methods import library_layer
 from .peft import warn_of_quantized_adapters
 
 aten = torch.ops.aten
@@ -288,19 +289,26 @@ _PATCH = Layer("patch()", height=1, overrides=_OVERRIDES)
 def patch() -> AbstractContextManager[object]:
     """Give unchanged quanto code the fast paths, in every thread. A second call does nothing.
 
+    The `from_pretrained` and `save_pretrained` of transformers and diffusers then load and save quantized models too.
     `with patch():` ends by restoring the state that it found.
     """
     adapt_libraries()
-    undo = ExitStack()
+    undo, libraries = ExitStack(), library_layer()
     with lock:
         if not _PATCH.is_held:
             _PATCH.hold()
+            try:
+                libraries.hold()
+            except BaseException:
+                _PATCH.release()
+                raise
             undo.callback(unpatch)
     return undo
 
 
 def unpatch() -> None:
-    """Restore quanto. Weights that were built meanwhile keep their fast paths."""
+    """Restore quanto, transformers and diffusers. Weights that were built meanwhile keep their fast paths."""
     with lock:
         if _PATCH.is_held:
+            library_layer().release()
             _PATCH.release()

@@ -1,21 +1,18 @@
-"""transformers: its configs, the ties that its models declare, and the tensors that version 5 renames or fuses."""
+"""transformers: the ties that its models declare, and the tensors that version 5 renames or fuses."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._checkpoint.file_names import CONFIG, GENERATION_CONFIG
 from .._errors import CheckpointError
 from .._libraries import is_instance_of, library_version
 from .._model.inventory import modules_in, slots_in
 from .._model.source import Source
-from .._model.weightless import weightless
 from .._model.wrappers import unwrapped
 from .._tensor.stored import tensor_key
 
@@ -116,54 +113,3 @@ def fuse_entries(model: nn.Module, source: Source) -> None:
         except (RuntimeError, ValueError) as error:
             raise CheckpointError(f"Cannot fuse {target} from its parts ({error}). Is the checkpoint whole?") from error
         source.put({prefix + key: value[0] if isinstance(value, list) else value for key, value in results.items()})
-
-
-def build_empty(
-    model_class: Any, content: dict[str, Any], dtype: torch.dtype, generation: dict[str, Any] | None
-) -> nn.Module:
-    import transformers
-
-    is_auto = not issubclass(model_class, nn.Module)
-    config_class = transformers.CONFIG_MAPPING[content["model_type"]] if is_auto else model_class.config_class
-    saved_type = content.get("model_type", config_class.model_type)
-    if saved_type != config_class.model_type and saved_type in transformers.CONFIG_MAPPING and not is_auto:
-        raise ValueError(f"the config is that of a {saved_type} model")
-    content.pop("dtype", None)
-    config = config_class.from_dict(_with_special_floats(content) | {"torch_dtype": dtype})
-    with weightless(dtype):
-        model = (
-            model_class.from_config(config, trust_remote_code=False) if is_auto else model_class._from_config(config)
-        )
-    if generation is not None and model.can_generate():
-        model.generation_config = transformers.GenerationConfig.from_dict(generation)
-    return model  # type: ignore[no-any-return]
-
-
-def _with_special_floats(value: Any) -> Any:
-    """Read infinity back, which version 5 writes as {"__float__": "Infinity"}."""
-    if not isinstance(value, dict):
-        return list(map(_with_special_floats, value)) if isinstance(value, list) else value
-    if list(value) == ["__float__"]:
-        return float(value["__float__"])
-    return {key: _with_special_floats(item) for key, item in value.items()}
-
-
-def record_source(model: Any, source: str) -> None:
-    """Note where the model came from, which PEFT saves as an adapter's base."""
-    if is_model(model):
-        model.name_or_path = model.config.name_or_path = source
-
-
-def write_config(model: Any, folder: Path, is_untied: bool) -> list[str]:
-    """Write the model's configs, and name the files. `is_untied` says that a declared tie no longer holds."""
-    config = deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", model.dtype)
-    # Otherwise quanto's loader would replace the head by the embedding. T5 also reads the flag to scale its outputs.
-    if is_untied and not getattr(config, "is_encoder_decoder", False):
-        config.tie_word_embeddings = False
-    config.to_json_file(folder / CONFIG)
-    if not model.can_generate():
-        return [CONFIG]
-    model.generation_config.to_json_file(folder / GENERATION_CONFIG)
-    return [CONFIG, GENERATION_CONFIG]

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .. import _libraries
 from .._core.devices import DeviceLike, resolve_device
 from .._core.torch_private import inference
 from .._errors import QRepackError
@@ -20,11 +21,11 @@ _Movable = TypeVar("_Movable")
 
 
 def to_device(module_or_weight: _Movable, device: DeviceLike, *, non_blocking: bool = False) -> _Movable:
-    """Move a module or one weight to a device, with quantized weights in the layout that the device wants.
+    """Move a module, a pipeline or one weight to a device, with quantized weights in the layout that the device wants.
 
     Args:
-        module_or_weight: A module moves in place and is returned. A tensor or a `PackedWeight` is left as it is, and
-            the moved one is returned.
+        module_or_weight: A module or a diffusers pipeline moves in place and is returned. A tensor or a `PackedWeight`
+            is left as it is, and the moved one is returned.
         device: Where it goes.
         non_blocking: As in `Tensor.to`.
     """
@@ -35,8 +36,11 @@ def to_device(module_or_weight: _Movable, device: DeviceLike, *, non_blocking: b
             subject = subject.to(device, non_blocking=non_blocking)
         elif isinstance(subject, Tensor):
             subject = _move_single(subject, device, non_blocking)
+        elif (models := _libraries.diffusers.models_in(subject)) is not None:
+            for model in models.values():
+                _move_module(model, device, non_blocking)
         else:
-            module = module_inside(subject, "to_device takes a module, a tensor or a PackedWeight")
+            module = module_inside(subject, "to_device takes a module, a pipeline, a tensor or a PackedWeight")
             _move_module(module, device, non_blocking)
     result: _Movable = subject
     return result

@@ -1,0 +1,147 @@
+"""transformers' configs: building an empty model from one, and writing one."""
+
+import inspect
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._checkpoint.configs import MARKER, RemoteCode, UnknownOptions
+from .._checkpoint.file_names import CONFIG, GENERATION_CONFIG
+from .._errors import CheckpointError
+from .._model.weightless import weightless
+from .transformers import declared_ties
+
+# The constructor takes these, and hands them on to the configs of the model's parts.
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+
+
+def build_empty(
+    model_class: Any,
+    content: dict[str, Any],
+    generation: dict[str, Any] | None,
+    dtype: torch.dtype,
+    overrides: Mapping[str, Any],
+    remote: RemoteCode | None,
+) -> nn.Module:
+    import transformers
+
+    overrides = dict(overrides)
+    given_config, given_generation = overrides.pop("config", None), overrides.pop("generation_config", None)
+    arguments = {name: value for name in _IMPLEMENTATIONS if (value := overrides.pop(name, None)) is not None}
+    is_auto = not issubclass(model_class, nn.Module)
+    if is_auto and remote is not None and (found := _remote_class(model_class.__name__, content, remote)):
+        model_class, is_auto = transformers.models.auto.auto_factory.add_generation_mixin_to_remote_model(found), False
+    config_class = None if is_auto else model_class.config_class
+    if remote is not None:
+        config_class = _remote_class("AutoConfig", content, remote) or config_class
+    if given_config is None:
+        config, unused = _read_config(config_class, content, dtype, overrides)
+    else:
+        config, unused = _copy_config(given_config, dtype, overrides)
+    if is_auto:
+        arguments["trust_remote_code"] = False  # Otherwise it asks at the terminal.
+    concrete = model_class._model_mapping.get(type(config), None) if is_auto else model_class
+    named = inspect.signature(concrete.__init__).parameters if hasattr(concrete, "config_class") else ()
+    if unknown := [name for name in unused if name not in named]:
+        raise UnknownOptions(unknown, type(config).__name__)
+    with weightless(dtype):
+        model = (model_class.from_config if is_auto else model_class._from_config)(config, **arguments, **unused)
+    if model.can_generate() and (given_generation is not None or generation is not None):
+        model.generation_config = deepcopy(given_generation) or transformers.GenerationConfig.from_dict(generation)
+    return model  # type: ignore[no-any-return]
+
+
+def _remote_class(auto_class: str, content: dict[str, Any], remote: RemoteCode) -> Any:
+    """Import the class that the checkpoint brings along for an Auto class, if it brings one."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    if (reference := content.get("auto_map", {}).get(auto_class)) is None:
+        return None
+    found = get_class_from_dynamic_module(reference, remote.source, **remote.hub)
+    found.register_for_auto_class(auto_class)  # A save then copies its code.
+    return found
+
+
+def _read_config(
+    config_class: Any, content: dict[str, Any], dtype: torch.dtype, overrides: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Return the config, and the overrides that it has no field for."""
+    from transformers import CONFIG_MAPPING
+
+    if config_class is None and "auto_map" in content and content["model_type"] not in CONFIG_MAPPING:
+        raise CheckpointError(
+            f"transformers has no {content['model_type']} model, and the checkpoint brings its own code. If you trust "
+            "that code, pass trust_remote_code=True to run it."
+        )
+    if config_class is None:
+        config_class = CONFIG_MAPPING[content["model_type"]]
+    elif (saved := content.get("model_type")) != config_class.model_type and saved in CONFIG_MAPPING:
+        raise ValueError(f"the config is that of a {saved} model")
+    content.pop("dtype", None)
+    content = _with_special_floats(content) | {"torch_dtype": dtype}
+    config, unused = config_class.from_dict(content, return_unused_kwargs=True, **overrides)
+    return config, unused
+
+
+def _copy_config(given: Any, dtype: torch.dtype, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    from transformers import AutoConfig, PretrainedConfig
+
+    is_ready = isinstance(given, PretrainedConfig)
+    config = deepcopy(given) if is_ready else AutoConfig.from_pretrained(given, trust_remote_code=False)
+    vars(config).pop("quantization_config", None)
+    _set_dtype(config, dtype)
+    config.update({name: value for name, value in overrides.items() if hasattr(config, name)})
+    return config, {name: value for name, value in overrides.items() if not hasattr(config, name)}
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", dtype)
+
+
+def _with_special_floats(value: Any) -> Any:
+    """Read infinity back, which version 5 writes as {"__float__": "Infinity"}."""
+    if not isinstance(value, dict):
+        return list(map(_with_special_floats, value)) if isinstance(value, list) else value
+    if list(value) == ["__float__"]:
+        return float(value["__float__"])
+    return {key: _with_special_floats(item) for key, item in value.items()}
+
+
+def _config_to_save(model: Any, is_untied: bool, is_marked: bool) -> Any:
+    config = deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    _set_dtype(config, model.dtype)
+    # Otherwise quanto's loader would replace the head by the embedding. T5 also reads the flag to scale its outputs.
+    if is_untied and not getattr(config, "is_encoder_decoder", False):
+        config.tie_word_embeddings = False
+    vars(config).pop("quantization_config", None)
+    if is_marked:
+        config.quantization_config = {"quant_method": "quanto", "weights": MARKER}  # See Note [The marker].
+    return config
+
+
+def write_config(model: Any, folder: Path, is_untied: bool, is_marked: bool) -> list[str]:
+    """Write the model's configs, and name the files. `is_untied` says that a declared tie no longer holds."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    config = _config_to_save(model, is_untied, is_marked)
+    brought_along = [part for part in (config, model) if part._auto_class is not None]
+    code = {Path(file).name for part in brought_along for file in custom_object_save(part, folder, config) or ()}
+    config.to_json_file(folder / CONFIG)
+    if not model.can_generate():
+        return [*code, CONFIG]
+    model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+    return [*code, CONFIG, GENERATION_CONFIG]
+
+
+def prepare_stand_in(model: Any, is_marked: bool) -> None:
+    """Change a shallow copy of a quantized model so that `save_pretrained` writes what a load needs."""
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    is_untied = any(tensors.get(leader) is not tensors.get(follower) for leader, follower in declared_ties({"": model}))
+    model.config = _config_to_save(model, is_untied, is_marked)
+    model.hf_quantizer = None  # The one behind `QuantoConfig` refuses to save.
+    model._keys_to_ignore_on_save = None
