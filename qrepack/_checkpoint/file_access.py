@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import sys
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,6 @@ class Stamp(NamedTuple):
     size: int
     modified: int
     touched: int
-    inode: int
 
 
 def stamp_of(path: Path) -> Stamp | None:
@@ -30,7 +30,8 @@ def stamp_of(path: Path) -> Stamp | None:
         status = os.stat(path)
     except OSError:
         return None
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    # Windows gives no time of the last change. Elsewhere the inode cannot serve, since exFAT and FUSE make them up.
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ino if sys.platform == "win32" else status.st_ctime_ns)
 
 
 def changed(path: Path) -> CheckpointError:

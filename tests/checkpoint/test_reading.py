@@ -198,11 +198,20 @@ def test_what_a_loaded_model_maps(tmp_path, checkpoint, options, expected):
     assert mappings() == []
 
 
-def test_views_in_a_pickle(tmp_path):
+@pytest.mark.parametrize("is_too_large_to_map", [False, True])
+def test_views_in_a_pickle(tmp_path, monkeypatch, is_too_large_to_map):
+    def refuse(*_):
+        raise RuntimeError("unable to mmap: Cannot allocate memory (12)")
+
+    if is_too_large_to_map:
+        monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
     base = torch.randn(64, 96)
     state = {"all": base, "turned": base.T, "rows": base[3:40], "steps": base[::2, 1::3], "none": base[:0]}
-    torch.save(state | {"spread": base[0].expand(64, -1), "own": nn.Parameter(base + 1)}, tmp_path / "a.pt")
-    state, tensors = torch.load(tmp_path / "a.pt"), StoredTensors(locate(tmp_path / "a.pt"))
+    state |= {"spread": base[0].expand(64, -1), "own": nn.Parameter(base + 1), "nothing": torch.empty(0)}
+    torch.save({"optimizer": [base - 1], "model": state}, tmp_path / "a.pt")
+    tensors = StoredTensors(locate(tmp_path / "a.pt"))
+    if not is_too_large_to_map or torch.__version__ >= "2.13":
+        assert tensors.files["a.pt"].extents.keys() == state.keys()
     for use in ("keep", "convert", "leave"):
         with tensors.reading(dict.fromkeys(state, use)):
             assert all(torch.equal(tensors[key], value) for key, value in state.items())
