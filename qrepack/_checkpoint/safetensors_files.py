@@ -56,7 +56,10 @@ def describe_safetensors(path: Path, size: int) -> Contents:
 
 
 def _damaged(path: Path, reason: str) -> CheckpointError:
-    return CheckpointError(f"{path} is truncated, damaged or not safetensors ({reason}). Download or copy it again.")
+    return CheckpointError(
+        f"{path} is truncated, damaged or not safetensors ({reason}). Unless it is still being written, download or "
+        "copy it again."
+    )
 
 
 def _read_header(path: Path, size: int) -> tuple[dict[str, Any], int]:
