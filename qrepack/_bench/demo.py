@@ -11,7 +11,8 @@ from .._checkpoint.location import locate
 from .._checkpoint.pretrained import from_pretrained
 from .._checkpoint.save import save
 from .._errors import QRepackError
-from .._integrations.optimizations import disable_optimizations
+from .._model.selection import Weights
+from .floats import from_float_checkpoint
 from .subject import Subject, from_checkpoint
 
 HUB_MODEL = "google/flan-t5-base"
@@ -19,7 +20,7 @@ _PROMPT = "Translate to German: The house is wonderful."
 
 
 @torch.no_grad()
-def prepare(name: str, qtype: str, folder: Path, quanto_runs: Callable[[], bool] = lambda: True) -> Subject | None:
+def prepare(name: str, qtype: Weights, folder: Path, quanto_runs: Callable[[], bool] = lambda: True) -> Subject | None:
     """Quantizes and saves the model, and shows that it runs. If it cannot be had, says why and returns None."""
     try:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -32,17 +33,17 @@ def prepare(name: str, qtype: str, folder: Path, quanto_runs: Callable[[], bool]
         print(f"Using a generated model in place of {name}: {why} ({' '.join(str(error).split()):.120}).")
         return None
     print(f"Quantizing it to {qtype}/bf16 ...", flush=True)
-    quanto.quantize(model, weights=qtype)
-    with disable_optimizations():
-        quanto.freeze(model)
-    save(model, folder)
-    ours, prompt = from_pretrained(type(model), folder), tokenizer(_PROMPT, return_tensors="pt").input_ids
+    model.save_pretrained(floats := folder / "float")
+    save(ours := from_pretrained(type(model), floats, weights=qtype), folder)
+    prompt = tokenizer(_PROMPT, return_tensors="pt").input_ids
     answer = tokenizer.decode(ours.generate(prompt, max_new_tokens=20)[0], skip_special_tokens=True)
-    verdict = "Reloaded by qrepack, it runs"
+    verdict = "Quantized by qrepack, it runs"
     if quanto_runs():
-        model.load_state_dict(model.state_dict())  # This is quanto's own load.
+        quanto.quantize(model, weights=qtype)
+        model.load_state_dict(ours.state_dict())
         if not torch.equal(*(each(input_ids=prompt, decoder_input_ids=prompt).logits for each in (ours, model))):
             raise QRepackError("The model's outputs differ between quanto and qrepack. Please report this.")
-        verdict = "Reloaded by quanto and by qrepack, its outputs are bit-identical"
+        verdict = "Quantized by qrepack and reloaded by quanto, its outputs are bit-identical"
     print(f"{verdict}: {_PROMPT!r} -> {answer!r}")
-    return replace(from_checkpoint(locate(folder)), name=f"{name}, {qtype}")
+    source = from_float_checkpoint(locate(floats), qtype)
+    return replace(from_checkpoint(locate(folder)), name=f"{name}, {qtype}", floats=source)

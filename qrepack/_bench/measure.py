@@ -37,7 +37,8 @@ class Result(NamedTuple):
     seconds_less_matmuls: list[float]
     peak_bytes: dict[str, int]
     phases: dict[str, float]  # Shares of the time.
-    outputs: str | None  # How those of quanto's loaded layers compare with qrepack's.
+    agreement: str | None  # A sentence on how quanto's result compares with qrepack's.
+    nbytes: int  # Of the checkpoint.
 
     @property
     def median(self) -> float:
@@ -61,34 +62,44 @@ def measure(subject: Subject, step: str, contenders: Mapping[str, Step], setting
         limit = None if name in ("floor", "qrepack") else settings.time_limit
         if any(trial.failure for trial in earlier) or (limit and sum(trial.seconds for trial in earlier) > limit):
             continue
-        set_page_cache(subject.files, settings.is_warm or step != "load")
+        set_page_cache(subject.files, settings.is_warm or step not in ("load", "quantize"))
         with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
             task = Task(subject, settings.device, Path(folder), step)
             earlier.append(run_trial(contenders[name], name, task, not earlier, limit))
         if earlier[-1].failure and not limit:
             raise QRepackError(f"The {step} step of {name} {earlier[-1].failure}")
+    # qrepack must keep every tensor of the file that it does not quantize, and its peers the codes.
+    kept = trials["floor"][0].checksums.keys() - {f"{name}.weight" for name in subject.layers}
     for name, (first, *_) in trials.items():
-        # qrepack must keep every tensor of the file, and its peers the codes.
-        for key, checksum in () if first.failure else trials["floor"][0].checksums.items():
-            if first.checksums.get(key) != checksum and (name in ("qrepack", "requantize") or key.endswith(BYTE_CODES)):
+        for key in () if first.failure else sorted(kept):
+            is_kept = first.checksums.get(key) == trials["floor"][0].checksums[key]
+            if not is_kept and (name in ("qrepack", "requantize") or key.endswith(BYTE_CODES)):
                 raise QRepackError(f"After {name}'s {step}, {key} differs from the checkpoint's. Please report this.")
-    return {name: _summary(step, name, found, trials["qrepack"][0]) for name, found in trials.items()}
+    return {name: _summary(subject, step, name, found, trials["qrepack"][0]) for name, found in trials.items()}
 
 
 def _compare_outputs(ours: Trial, theirs: Trial) -> str:
     for first, second in zip(map(torch.tensor, ours.outputs), map(torch.tensor, theirs.outputs), strict=True):
         if not (first - second).norm() <= _ROUNDING * second.norm():
             raise QRepackError("A layer's outputs differ between quanto and qrepack. Please report this.")
-    return "bit-identical outputs" if ours.outputs == theirs.outputs else f"outputs within {_ROUNDING:.0%}"
+    match = "bit-identical outputs" if ours.outputs == theirs.outputs else f"outputs within {_ROUNDING:.0%}"
+    return f"Loaded by quanto, the sampled layers give {match}."
 
 
-def _summary(step: str, name: str, trials: list[Trial], ours: Trial) -> Result:
+def _compare_codes(ours: Trial, theirs: Trial) -> str:
+    """Counts the layers with equal codes. Others are no error, since quanto's float8 turns a row of zeros into NaN."""
+    same = [theirs.checksums.get(key) == sum_ for key, sum_ in ours.checksums.items() if key.endswith(BYTE_CODES)]
+    return f"Quantized by quanto, {sum(same)} of {len(same)} layers have qrepack's codes."
+
+
+def _summary(subject: Subject, step: str, name: str, trials: list[Trial], ours: Trial) -> Result:
     if failure := trials[-1].failure:
-        return Result(step, name, failure, [], [], {}, {}, None)
+        return Result(step, name, failure, [], [], {}, {}, None, subject.nbytes)
     seconds = [trial.seconds for trial in trials]
     typical = trials[seconds.index(statistics.median_low(seconds))]
     phases = {phase: part / typical.seconds for phase, part in typical.phases.items() if step == "load"}
     phases |= {"the rest": 1 - sum(phases.values())} if phases else {}
-    outputs = _compare_outputs(ours, trials[0]) if (step, name) == ("load", "quanto") else None
+    compare = {"load": _compare_outputs, "quantize": _compare_codes}.get(step)
+    agreement = compare(ours, trials[0]) if compare and name == "quanto" else None
     rest = [max(trial.seconds - trial.phases["matmuls"], 1e-6) for trial in trials if "matmuls" in trial.phases]
-    return Result(step, name, None, seconds, rest, typical.peak_bytes, phases, outputs)
+    return Result(step, name, None, seconds, rest, typical.peak_bytes, phases, agreement, subject.nbytes)

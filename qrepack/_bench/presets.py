@@ -80,10 +80,15 @@ def random_layer(name: str, layer: Layer) -> dict[str, Tensor]:
     return tensors | ({f"{name}.bias": torch.randn(n, dtype=layer.dtype)} if layer.has_bias else {})
 
 
-def require_room(preset: str, scale: float, qtype: str, folder: str | Path) -> None:
+def _float_layer(name: str, layer: Layer) -> dict[str, Tensor]:
+    shapes = {"weight": layer.shape} | ({"bias": layer.shape[:1]} if layer.has_bias else {})
+    return {f"{name}.{part}": torch.empty(shape).normal_(std=0.02).to(layer.dtype) for part, shape in shapes.items()}
+
+
+def require_room(preset: str, scale: float, bits: int, folder: Path) -> None:
     """Raises if the folder's disk cannot hold the checkpoint, without listing the layers at that scale."""
     layers, others = PRESETS[preset](1)
-    codes = sum(math.prod(layer.shape) for layer in layers.values()) * PLAIN[QTYPE_NAMES[qtype]].bits / 8
+    codes = sum(math.prod(layer.shape) for layer in layers.values()) * bits / 8
     if (size := scale * (codes + sum(other.nbytes for other in others.values()))) > (free := disk_usage(folder).free):
         raise QRepackError(
             f"At scale {scale:g}, the {preset} checkpoint takes {size / 1e9:.3g} GB, and {folder} has "
@@ -91,19 +96,22 @@ def require_room(preset: str, scale: float, qtype: str, folder: str | Path) -> N
         )
 
 
-def generate(preset: str, scale: float, qtype: str, folder: Path, shard_bytes: int = 2 * 10**9) -> Subject:
-    """Writes a preset's checkpoint into a folder, in the memory of one shard."""
+def generate(
+    preset: str, scale: float, qtype: str, folder: Path, shard_bytes: int = 2 * 10**9, is_float: bool = False
+) -> Subject:
+    """Writes a preset's checkpoint into a folder, in the memory of one shard. A float one is yet to get `qtype`."""
     layers, others = PRESETS[preset](scale)
     layers = {name: layer._replace(qtype=QTYPE_NAMES[qtype]) for name, layer in layers.items()}
     shard = {key: torch.randn(header.shape, dtype=header.dtype) for key, header in others.items()}
     files, weight_map, nbytes = list[Path](), dict[str, str](), 0
     for count, (name, layer) in enumerate(layers.items(), 1):
-        shard |= random_layer(name, layer)
+        shard |= _float_layer(name, layer) if is_float else random_layer(name, layer)
         if (size := sum(tensor.nbytes for tensor in shard.values())) >= shard_bytes or count == len(layers):
             files.append(folder / f"part{len(files)}.safetensors")
             save_file(shard, files[-1], {"format": "pt"})
             weight_map, nbytes, shard = weight_map | dict.fromkeys(shard, files[-1].name), nbytes + size, {}
-    write_json(index := folder / "model.safetensors.index.json", {"weight_map": weight_map})
+    write_json(index := folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
     subject = Subject(f"{preset}-shaped, {qtype}, scale {scale:g}", index, files, nbytes, layers, others)
-    write_json(folder / QUANTO_MAP, subject.quantization_map())
+    if not is_float:
+        write_json(folder / QUANTO_MAP, subject.quantization_map())
     return subject

@@ -18,6 +18,7 @@ from .subject import Subject
 _ROW = "{:10}{:14}{:>10}{:>8}{:>6}{:>7}{:>11}{:2} {}"
 _COLOURS = {"floor": "#9aa0a6", "quanto": "#e8710a", "qrepack": "#1a73e8"}
 _MEANINGS = {
+    "quantize": "From the float checkpoint to a quantized model. The floor reads its files and copies each tensor.",
     "load": "The floor reads the files and copies each tensor.",
     "move": "From the CPU to the device and back. The floor copies each tensor twice.",
     "save": "Flushed to the disk. The floor writes the same tensors.",
@@ -46,7 +47,9 @@ class Report:
 
     def heading(self) -> Iterator[str]:
         device, cache = self.settings.device, "warm" if self.settings.is_warm else "cold"
-        yield f"\n{self.subject.name}: {self.subject.nbytes / 1e9:.2f} GB, {len(self.subject.layers)} quantized layers"
+        size = f"{self.subject.nbytes / 1e9:.2f} GB"
+        size += f" from {floats.nbytes / 1e9:.2f} GB of floats" if (floats := self.subject.floats) else ""
+        yield f"\n{self.subject.name}: {size}, {len(self.subject.layers)} quantized layers"
         yield f"{hardware(device)}, device {device}, torch {version('torch')}, {cache} page cache\n"
         yield _ROW.format("step", "", "median", "spread", "runs", "GB/s", "vs floor", "", "peak memory")
 
@@ -66,7 +69,7 @@ class Report:
         else:
             runs, ratio = len(result.seconds), f"{result.median / floor.median:.2f}x"
             peaks = (f"{size / 1e9:.2f} GB{' GPU' * (at == 'device')}" for at, size in result.peak_bytes.items())
-            spread, rate = f"{result.spread:.0%}" if runs > 1 else "", self.subject.nbytes / result.median / 1e9
+            spread, rate = f"{result.spread:.0%}" if runs > 1 else "", result.nbytes / result.median / 1e9
             cells = [duration(result.median), spread, str(runs), f"{rate:.2f}", ratio, mark, " + ".join(peaks)]
         self.has_noisy_ratio |= "?" in cells
         return _ROW.format(step, name, *cells).rstrip()
@@ -88,15 +91,15 @@ class Report:
         yield self._agreement()
 
     def _agreement(self) -> str:
-        outputs = [f" Loaded by quanto, the sampled layers give {r.outputs}." for r in self.results if r.outputs]
-        return "".join(["Every tensor of qrepack's results has the checkpoint's bits.", *outputs])
+        verdict = "Every tensor that qrepack copied or repacked has the checkpoint's bits."
+        return " ".join([verdict, *(result.agreement for result in self.results if result.agreement)])
 
     def as_json(self) -> dict[str, object]:
         def summary(result: Result) -> dict[str, object]:
             if result.failure:
                 return {"step": result.step, "contender": result.contender, "failure": result.failure}
             figures = {"median": result.median, "spread": result.spread, "is_noisy": result.is_noisy}
-            return result._asdict() | figures | {"gb_per_s": self.subject.nbytes / result.median / 1e9}
+            return result._asdict() | figures | {"gb_per_s": result.nbytes / result.median / 1e9}
 
         return {
             "subject": self.subject.name,

@@ -86,6 +86,22 @@ def load_qrepack(task: Task) -> tuple[Callable[[], object], nn.Module]:
     return lambda: load(model, task.subject.entry, device=task.device, quantization_map=entries), model
 
 
+def quantize_quanto(task: Task) -> Prepared:
+    model = task.subject.skeleton()
+
+    def load_and_quantize() -> None:
+        model.load_state_dict(read_files(task.subject.files), assign=True)
+        quanto.quantize(model.to(task.device), weights=task.subject.weights())
+        quanto.freeze(model)
+
+    return load_and_quantize, model
+
+
+def quantize_qrepack(task: Task) -> Prepared:
+    model = task.subject.skeleton()
+    return partial(load, model, task.subject.entry, weights=task.subject.weights(), device=task.device), model
+
+
 def move_floor(task: Task) -> Prepared:
     state = _copied(task, CPU)
     trips = ((key, state[key].to(device, copy=True)) for device in (task.device, CPU) for key in state)
@@ -147,6 +163,7 @@ def offload_qrepack(task: Task) -> Prepared:
 
 
 STEPS: dict[str, dict[str, Step]] = {
+    "quantize": {"floor": load_floor, "quanto": quantize_quanto, "qrepack": quantize_qrepack},
     "load": {"floor": load_floor, "quanto": load_quanto, "qrepack": load_qrepack},
     "move": {"floor": move_floor, "quanto": move_quanto, "qrepack": move_qrepack},
     "save": {"floor": save_floor, "quanto": save_quanto, "qrepack": save_qrepack},

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from .._checkpoint.survey import StoredWeight, Survey
 from .._checkpoint.weight_files import Header
 from .._errors import CheckpointError
 from .._model.qmodules import group_size_for
+from .._model.selection import Weights
 from .._tensor.stored import ACTIVATION_SCALES, tensor_key
 
 
@@ -34,12 +35,18 @@ class Subject:
     layers: dict[str, Layer]
     tensors: dict[str, Header]  # Whatever is not part of a quantized layer.
     guessed_shapes: int = 0
+    floats: "Subject | None" = None  # The float checkpoint that this one was quantized from.
 
     def quantization_map(self) -> dict[str, dict[str, str]]:
         return {name: {"weights": layer.qtype, "activations": "none"} for name, layer in self.layers.items()}
 
     def qtypes(self) -> set[str]:
         return {layer.qtype for layer in self.layers.values()}
+
+    def weights(self) -> Weights:
+        """Returns the qtype that a float checkpoint is to get."""
+        (qtype,) = self.qtypes()
+        return cast(Weights, qtype)
 
     def skeleton(self) -> nn.Module:
         return stand_in(self.layers, self.tensors)

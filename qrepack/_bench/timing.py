@@ -57,6 +57,7 @@ def in_new_process(function: Callable[..., _T], *arguments: object) -> _T:
         process.join()
         raise ChildProcessError(process.exitcode, f"its process ended with status {process.exitcode}") from None
     finally:
+        process.join(1)  # After Ctrl-C, it may still have to give up quanto's build lock.
         process.kill()
         process.join()
 

@@ -6,15 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .._bench import demo, presets
+from .._bench.floats import from_float_checkpoint, quantized_copy
 from .._bench.measure import Settings, measure
 from .._bench.report import Report, new_figure
 from .._bench.steps import STEPS
 from .._bench.stock import compile_unpacking
-from .._bench.subject import from_checkpoint
+from .._bench.subject import Subject, from_checkpoint
 from .._checkpoint.json_files import write_json
 from .._checkpoint.location import locate
 from .._core.devices import resolve_device
+from .._core.formats import PLAIN
 from .._errors import QRepackError
+from .._model.qmodules import QTYPE_NAMES
+from .._model.selection import Weights
 
 _DEFAULT_SCALE, _FALLBACK_SCALE = 0.1, 0.01
 _TIME_LIMIT, _TIME_LIMIT_OF_THE_DEMO = 30, 5
@@ -45,12 +49,29 @@ def bench(options: Namespace) -> int:
     return 0
 
 
-def _print_table(options: Namespace, settings: Settings) -> Report:
-    location = options.source and locate(options.source, options.subfolder, options.variant, options.revision)
-    subject = location and from_checkpoint(location, options.quantization_map)
-    qtype, scale = options.qtype or "qint4", options.scale or (_DEFAULT_SCALE if options.preset else _FALLBACK_SCALE)
-    if options.preset:
-        presets.require_room(options.preset, scale, qtype, settings.folder.parent)
+def _given_subject(options: Namespace) -> tuple[Subject, bool]:
+    """Describes SOURCE, and says whether it is a float checkpoint."""
+    location = locate(options.source, options.subfolder, options.variant, options.revision)
+    if floats := from_float_checkpoint(location, options.weights or "qint8"):
+        return floats, True
+    subject = from_checkpoint(location, options.quantization_map)
+    if options.weights or "quantize" in options.only:
+        raise QRepackError(f"{options.source} is quantized already. --weights and --only quantize need floats.")
+    return subject, False
+
+
+def _prepare(options: Namespace, settings: Settings) -> tuple[Subject, BaseException | None]:
+    """Returns the quantized checkpoint to time, and the reason if quanto cannot run."""
+    qtype: Weights = options.qtype or "qint4"
+    scale = options.scale or (_DEFAULT_SCALE if options.preset else _FALLBACK_SCALE)
+    subject: Subject | None = None
+    # A preset's floats are up to eight times as large as its codes, so they are generated only on request.
+    is_float = "quantize" in options.only or not (options.preset or options.only)
+    if options.source:
+        subject, is_float = _given_subject(options)
+    elif options.preset:
+        bits = PLAIN[QTYPE_NAMES[qtype]].bits + 16 * is_float
+        presets.require_room(options.preset, scale, bits, settings.folder.parent)
     print("Warming up quanto (its first run compiles for a minute or more) ...", flush=True)
     with ThreadPoolExecutor(1) as pool:  # It compiles while the checkpoint is made, and before anything is timed.
         compiling = pool.submit(compile_unpacking, settings.device, subject.qtypes() if subject else [qtype])
@@ -58,12 +79,21 @@ def _print_table(options: Namespace, settings: Settings) -> Report:
             subject = demo.prepare(demo.HUB_MODEL, qtype, settings.folder, lambda: not compiling.exception())
         if not subject:
             print("Generating a checkpoint ...", flush=True)
-            subject = presets.generate(options.preset or "flux", scale, qtype, settings.folder)
-    if trouble := compiling.exception():
+            subject = presets.generate(options.preset or "flux", scale, qtype, settings.folder, is_float=is_float)
+        if is_float and not subject.floats:
+            print("Quantizing it ...", flush=True)
+            subject = quantized_copy(subject, settings.folder / "quantized")
+    return subject, compiling.exception()
+
+
+def _print_table(options: Namespace, settings: Settings) -> Report:
+    subject, trouble = _prepare(options, settings)
+    if trouble:
         print(trouble)
     report = Report(subject, settings)
     print(*report.heading(), sep="\n", flush=True)
-    for step in (step for step in STEPS if step in (options.only or STEPS)):
-        contenders = {name: run for name, run in STEPS[step].items() if not (trouble and name == "quanto")}
-        print(*report.add(measure(subject, step, contenders, settings)), sep="\n", flush=True)
+    for step, contenders in STEPS.items():
+        if step in (options.only or STEPS) and (timed := subject.floats if step == "quantize" else subject):
+            contenders = {name: run for name, run in contenders.items() if not (trouble and name == "quanto")}
+            print(*report.add(measure(timed, step, contenders, settings)), sep="\n", flush=True)
     return report

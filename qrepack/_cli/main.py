@@ -7,12 +7,13 @@ from pathlib import Path
 import qrepack
 
 _SUMMARIES = {
-    "bench": "time loads, moves, saves and offloading with quanto and with qrepack, beside plain copies",
     "quantize": "write a quantized copy of a float checkpoint, without ever holding the model in memory",
+    "bench": "time quantizing, loads, moves, saves and offloading with quanto and with qrepack, beside plain copies",
     "inspect": "show a checkpoint's qtypes and sizes, and the layout that each device would give its layers",
     "verify": "check a checkpoint's index, map, shapes and scales, and exit with 1 on a fault",
     "doctor": "show the versions, and whether the CPU and CUDA kernels work here",
 }
+_QTYPES = ["qint2", "qint4", "qint8", "qfloat8"]
 _SOURCE = "a checkpoint's file, folder, index or hub id"
 
 
@@ -36,16 +37,25 @@ def _add_source_options(command: argparse.ArgumentParser, has_map: bool = True) 
 
 def _add_bench_options(command: argparse.ArgumentParser) -> None:
     subject = command.add_mutually_exclusive_group()
-    subject.add_argument("source", metavar="SOURCE", nargs="?", help=f"{_SOURCE} (default: a small model from the hub)")
+    subject.add_argument(
+        "source", metavar="SOURCE", nargs="?", help=f"{_SOURCE}, float or quantized (default: a small model)"
+    )
     subject.add_argument(
         "--preset", choices=["flux", "t5-xxl", "llama-8b"], help="a generated checkpoint of that shape"
     )
     add = command.add_argument
     add("--scale", type=_positive(float), help="the share of the preset's blocks (default: 0.1)")
-    add("--qtype", choices=["qint2", "qint4", "qint8", "qfloat8"], help="without SOURCE (default: qint4)")
+    add("--qtype", choices=_QTYPES, help="without SOURCE (default: qint4)")
+    add("--weights", choices=_QTYPES, help="the qtype for a float SOURCE (default: qint8)")
     add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
     add("--cache", choices=["warm", "cold"], default="warm", help="the page cache before a load (default: warm)")
-    add("--only", action="append", choices=["load", "move", "save", "offload"], help="one step; may be repeated")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        choices=["quantize", "load", "move", "save", "offload"],
+        help="one step; may be repeated",
+    )
     add("--repeats", type=_positive(int), default=3, metavar="N", help="runs of each step (default: 3)")
     add(
         "--time-limit",
@@ -115,7 +125,9 @@ def _parse_and_run(arguments: Sequence[str] | None) -> int:
         parser.print_help()
         return 0
     if options.command == "bench" and ((options.scale and not options.preset) or (options.qtype and options.source)):
-        parser.error("bench takes --scale only with --preset, and --qtype only without SOURCE")
+        parser.error("bench takes --scale only with --preset, and --qtype only without SOURCE (a float one: --weights)")
+    if options.command == "bench" and options.weights and not options.source:
+        parser.error("bench takes --weights only with a float SOURCE. Without one, use --qtype")
     with warnings.catch_warnings():
         warnings.showwarning = _say
         return _run(options)

@@ -7,16 +7,19 @@ from contextlib import redirect_stdout, suppress
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from safetensors.torch import save_file
 from torch import nn
 
 import qrepack
 from qrepack._bench import demo, presets, steps
+from qrepack._bench.floats import from_float_checkpoint
 from qrepack._bench.measure import Result, Settings, measure
 from qrepack._bench.report import Report
 from qrepack._bench.subject import from_checkpoint
 from qrepack._checkpoint.location import locate
 from qrepack._cli.main import main
 from tests.support.checkpoints import assert_holds, write_folder
+from tests.support.libraries import tiny_llama
 from tests.support.models import checkpoint_of, mlp
 from tests.support.processes import assert_succeeds
 
@@ -114,7 +117,7 @@ def test_noisy_ratios_are_marked(small, tmp_path, floor, ours, marked):
         {"floor": floor, "qrepack": ours},
     )
     rows = report.add(
-        {name: Result("load", name, None, seconds, [], {}, {}, None) for name, seconds in samples.items()}
+        {name: Result("load", name, None, seconds, [], {}, {}, None, 1) for name, seconds in samples.items()}
     )
     assert [name for name, row in zip(samples, rows, strict=True) if row.endswith("x?")] == marked
     assert any("too much to trust" in line for line in report.footnotes()) == bool(marked)
@@ -135,6 +138,38 @@ def test_python_adds_no_complaint_as_it_exits():
     with open("/dev/full", "w") as full:
         run = subprocess.run([sys.executable, "-E", "-m", "qrepack", "--version"], stdout=full, stderr=subprocess.PIPE)
     assert (run.returncode, run.stderr.count(b"\n")) == (1, 1)
+
+
+@pytest.mark.parametrize("qtype", ["qint4", "qfloat8"])
+def test_a_float_checkpoint(tmp_path, capsys, qtype):
+    state = nn.Sequential(nn.Linear(256, 64), nn.LayerNorm(64), nn.Conv2d(4, 6, 3, bias=False)).bfloat16().state_dict()
+    save_file(state, source := tmp_path / "model.safetensors")
+    options = ["--weights", qtype, "--only", "quantize", "--only", "load", "--repeats", "1"]
+    assert main(["bench", str(source), *options, "--json", str(tmp_path / "r.json")]) == 0
+    report = json.loads((tmp_path / "r.json").read_text())
+    sizes = {result["step"]: result["nbytes"] for result in report["results"]}
+    assert sizes == {"quantize": sum(tensor.nbytes for tensor in state.values()), "load": report["bytes"]}
+    assert sizes["load"] < sizes["quantize"] * {"qint4": 0.35, "qfloat8": 0.6}[qtype]
+    assert "2 of 2 layers have qrepack's codes" in capsys.readouterr().out
+
+
+def test_a_config_tells_embeddings_from_layers(tmp_path):
+    (model := tiny_llama()).save_pretrained(tmp_path)
+    linears = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    subject = from_float_checkpoint(locate(tmp_path), "qint8")
+    assert subject.layers.keys() | {"lm_head"} == linears
+    assert "model.embed_tokens.weight" in subject.tensors
+
+
+def test_a_preset_is_generated_as_floats_on_request(small, capsys):
+    assert main(["bench", "--preset", "flux", "--qtype", "qint8", "--only", "quantize", "--repeats", "1"]) == 0
+    assert "3 of 3 layers have qrepack's codes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", ["--only quantize", "--weights qint8"])
+def test_a_quantized_checkpoint_is_not_quantized_again(small, capsys, options):
+    assert main(["bench", str(small().entry), *options.split()]) == 1
+    assert "quantized already" in capsys.readouterr().err
 
 
 def test_a_real_model(capsys, tmp_path):
@@ -185,7 +220,9 @@ def test_bad_options_fail_before_the_wait(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arguments", ["--scale 1", "--preset flux --scale 0", "x --preset flux", "x --qtype qint8"])
+@pytest.mark.parametrize(
+    "arguments", ["--scale 1", "--preset flux --scale 0", "x --preset flux", "x --qtype qint8", "--weights qint8"]
+)
 def test_bad_usage(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *arguments.split()])
