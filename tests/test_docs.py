@@ -22,6 +22,7 @@ def checkpoints(tmp_path_factory):
     for name, build in (("llm-qint4", tiny_llama), ("flux-qint4", tiny_flux)):
         checkpoint_of(model := build(), exclude="lm_head")
         qrepack.save(model, folder / name)
+    tiny_llama().save_pretrained(folder / "llm-float")
     tiny_flux_pipeline().save_pretrained(folder / "flux-pipeline")
     return folder
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._bench.subject import Layer, stand_in
-from .._checkpoint.configs import build_empty, class_named_by, default_dtype, read_config
+from .._checkpoint.configs import build_empty, class_named_by, default_dtype, has_config, read_config
 from .._checkpoint.file_names import CONFIG
 from .._checkpoint.load import load_tensors
 from .._checkpoint.location import locate
@@ -74,7 +74,7 @@ def _relative_error(found: Tensor, wanted: Tensor) -> float:
 
 def _outline(tensors: StoredTensors, wanted: Wanted, dtype: torch.dtype | None) -> nn.Module:
     """Build the empty model from its config. Without one, each weight that `--include` names is taken for a layer."""
-    if CONFIG in tensors.location.folder.files:
+    if has_config(tensors):
         return build_empty(class_named_by(read_config(tensors)), tensors, dtype)
     if wanted.include is None:
         raise CheckpointError(
@@ -100,8 +100,7 @@ def quantize(options: Namespace) -> int:
         raise CheckpointError(f"{tensors.location.path} is quantized already. Name the float checkpoint.")
     if folder.exists() and folder.samefile(tensors.location.folder.path):
         raise CheckpointError(f"{folder} holds the float checkpoint, which would be lost. Name another folder.")
-    has_config = CONFIG in tensors.location.folder.files
-    dtype = options.dtype or (default_dtype(tensors) if has_config else None)
+    dtype = options.dtype or (default_dtype(tensors) if has_config(tensors) else None)
     wanted = Wanted.of(None, options.weights, options.include, options.exclude, dtype)
     model = _outline(tensors, wanted, wanted.dtype)
     with tqdm(total=tensors.nbytes, desc="Quantizing", unit="B", unit_scale=True, disable=None, file=sys.stderr) as bar:

@@ -30,7 +30,7 @@ def wrapper_tensor(
 
 def subclass_over(cls: type, values: Tensor) -> Any:
     """Make an instance of a tensor subclass that has the memory of `values`."""
-    return Tensor._make_subclass(cls, values)  # type: ignore[arg-type]
+    return Tensor._make_subclass(cls, values)
 
 
 def storage_id(tensor: Tensor) -> int | None:
