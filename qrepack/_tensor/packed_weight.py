@@ -1,6 +1,6 @@
 """`PackedWeight`, the public face of a `Weight`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +13,7 @@ from .._core.formats import Format, Layout
 from .._core.torch_private import inference
 from .._core.weight import Weight
 from .cell import read
+from .foreign import weight_over
 from .tensor import wrap
 
 
@@ -20,7 +21,8 @@ from .tensor import wrap
 class PackedWeight:
     """One quantized weight, in any layout, on any device. It is immutable: every method returns a weight.
 
-    `data`, `scale` and `shift` are its tensors, as docs/layouts.md gives them. Get one with `from_quanto`.
+    `data`, `scale` and `shift` are its tensors, as docs/layouts.md gives them. Get one with `from_quanto`
+    or `from_tensors`.
     """
 
     __module__ = "qrepack"
@@ -82,6 +84,36 @@ class PackedWeight:
     def from_quanto(cls, qtensor: Tensor) -> Self:
         """Return the weight inside `qtensor`, the `weight` of a frozen module. Nothing is copied."""
         return cls._of(read(qtensor))
+
+    @classmethod
+    def from_tensors(
+        cls,
+        data: Tensor,
+        scale: Tensor,
+        shift: Tensor | None = None,
+        *,
+        layout: Layout,
+        qtype: str,
+        shape: Sequence[int],
+        group_size: int | None = None,
+        variant: str | None = None,
+        inner_k_tiles: Literal[2, 4, 8] | None = None,
+    ) -> Self:
+        """Return a weight over existing tensors, once they are found to fit. Contiguous ones are not copied.
+
+        Args:
+            data: The codes, as docs/layouts.md gives them for the layout.
+            scale: The scales. The TinyGemm layouts keep the shifts in them too.
+            shift: The shifts, in the layouts that have a tensor for them.
+            layout: The layout of all three.
+            qtype: A name such as "qint4".
+            shape: That of the dequantized weight.
+            group_size: The values that share a scale. By default the number of scales says it.
+            variant: For tinygemm_cpu, the instruction set that packed the codes. By default the one that torch runs.
+            inner_k_tiles: For tinygemm_cuda, torch's parameter of that name. By default the codes' shape says it.
+        """
+        tensors = [tensor for tensor in (data, scale, shift) if tensor is not None]
+        return cls._of(weight_over(tensors, layout, qtype, torch.Size(shape), group_size, variant, inner_k_tiles))
 
     def to_quanto(self) -> Tensor:
         """Return a quanto tensor that runs this weight. Only another CPU's variant of tinygemm_cpu is copied."""
