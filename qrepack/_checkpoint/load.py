@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core.choice import requested_layout
 from .._core.devices import DeviceLike
+from .._core.formats import Layout
+from .._model.layouts import layout_refusals, weights_in
 from .._model.names import Names
 from .._model.plans import Placement
 from .._model.qmodules import is_qmodule
@@ -29,6 +32,7 @@ def load(
     exclude: Patterns = None,
     dtype: torch.dtype | str | None = None,
     device: DeviceLike | None = None,
+    layout: Layout | None = None,
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
     offload_folder: PathLike | None = None,
@@ -54,6 +58,8 @@ def load(
         exclude: With `weights`, shell patterns for the names of layers that stay float.
         dtype: What the floats are cast to, before they are quantized. By default each keeps the checkpoint's.
         device: Where the tensors go. By default the model's device, or the CPU for a model on `meta`.
+        layout: The layout for every weight that can run in it, in place of the one that the device wants. The report
+            names the others.
         device_map: In place of `device`, a device, "cpu" or "disk" for each module, or a strategy such as "auto".
         max_memory: With a strategy, the size that each device may hold.
         offload_folder: Where "disk" keeps its copies. By default it reads the checkpoint's own files.
@@ -71,7 +77,7 @@ def load(
     """
     started = time.perf_counter()
     model = module_inside(model, "load takes a torch.nn.Module")
-    wanted = Wanted.of(quantization_map, weights, include, exclude, dtype)
+    wanted = Wanted.of(quantization_map, weights, include, exclude, dtype, layout)
     placement = choose_placement(model, device, device_map, max_memory, offload_folder)
     tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir, local_files_only), mmap)
     with tensors.location.blaming_changes():
@@ -94,4 +100,8 @@ def load_tensors(
     source = Source(tensors, names)
     quantizations = wanted.quantizations(model, tensors, names, source)
     is_float = wanted.takes_floats and not is_quantos(tensors) and not may_be_adapters
-    return fill_model(model, source, quantizations, placement, strict, started, wanted.dtype, is_float)
+    with requested_layout(wanted.layout):
+        report = fill_model(model, source, quantizations, placement, strict, started, wanted.dtype, is_float)
+    if wanted.layout is not None:
+        report.layout_refusals.update(layout_refusals(weights_in([model]), wanted.layout))
+    return report

@@ -9,6 +9,8 @@ import torch
 
 from .. import _libraries
 from .._core.devices import DeviceLike
+from .._core.formats import Layout
+from .._model.layouts import warn_of_refusals
 from .._model.selection import Patterns, Weights
 from .configs import build_empty, default_dtype, one_dtype, record_source, remote_code
 from .device_map import DeviceMap, MaxMemory, choose_placement
@@ -32,6 +34,7 @@ def from_pretrained(
     dtype: _DType | Mapping[str, _DType] = None,
     torch_dtype: _DType | Mapping[str, _DType] = None,
     device: DeviceLike | None = None,
+    layout: Layout | None = None,
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
     offload_folder: PathLike | None = None,
@@ -67,7 +70,7 @@ def from_pretrained(
         return load_pipeline(
             model_class,
             source,
-            partial(from_pretrained, strict=strict, mmap=mmap),
+            partial(from_pretrained, layout=layout, strict=strict, mmap=mmap),
             device=one_device(device, device_map, spread),
             subfolder=subfolder,
             variant=variant,
@@ -77,7 +80,7 @@ def from_pretrained(
         )
     if isinstance(include, Mapping) or isinstance(exclude, Mapping):
         raise TypeError("include and exclude are dicts only for a pipeline. For one model, pass a list of patterns.")
-    wanted = Wanted.of(quantization_map, weights, include, exclude, one_dtype(dtype, torch_dtype))
+    wanted = Wanted.of(quantization_map, weights, include, exclude, one_dtype(dtype, torch_dtype), layout)
     tensors = StoredTensors(locate(source, subfolder, variant, **hub), mmap)
     with tensors.location.blaming_changes():
         require_quanto(tensors, or_floats=wanted.takes_floats)
@@ -86,6 +89,8 @@ def from_pretrained(
         remote = remote_code(source, tensors, subfolder, hub) if trust_remote_code else None
         model: Any = build_empty(model_class, tensors, wanted.dtype, overrides, remote)
         placement = choose_placement(model, device, device_map, max_memory, offload_folder)
-        load_tensors(model, tensors, wanted, placement, strict, time.perf_counter())
+        report = load_tensors(model, tensors, wanted, placement, strict, time.perf_counter())
+    if layout is not None:
+        warn_of_refusals(report.layout_refusals, layout)
     record_source(model, os.fspath(source))
     return model.eval()

@@ -28,6 +28,7 @@ class Wanted:
     include: Patterns = None
     exclude: Patterns = None
     dtype: torch.dtype | None = None
+    layout: str | None = None
 
     @classmethod
     def of(
@@ -37,6 +38,7 @@ class Wanted:
         include: Patterns,
         exclude: Patterns,
         dtype: object,
+        layout: str | None = None,
     ) -> "Wanted":
         if weights is None and (include is not None or exclude is not None):
             raise CheckpointError(
@@ -45,7 +47,7 @@ class Wanted:
         if weights is not None and quantization_map is not None:
             raise CheckpointError("Both weights and a quantization_map say what to quantize. Pass one of them.")
         qtype = None if weights is None else qtype_named(weights)
-        return cls(quantization_map, qtype, include, exclude, checked_dtype(dtype))
+        return cls(quantization_map, qtype, include, exclude, checked_dtype(dtype), layout)
 
     @property
     def takes_floats(self) -> bool:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from .formats import AWQ, MARLIN8, PLAIN, Format
+from .._errors import LayoutError
+from .formats import AWQ, FORMATS, LAYOUTS, MARLIN8, PLAIN, Format
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
@@ -130,3 +131,35 @@ def only_plain() -> Iterator[None]:
         yield
     finally:
         scope.is_open = False
+
+
+_requested_layout: ContextVar[str | None] = ContextVar("qrepack_requested_layout", default=None)
+
+
+@contextmanager
+def requested_layout(layout: str | None) -> Iterator[None]:
+    """Make every device want a layout for the weights that it can run in it, in this thread or task."""
+    if layout is not None and layout not in LAYOUTS:
+        raise LayoutError(f"There is no layout {layout!r}. Use one of {list(LAYOUTS)}.")
+    token = _requested_layout.set(layout or _requested_layout.get())
+    try:
+        yield
+    finally:
+        _requested_layout.reset(token)
+
+
+def format_in_layout(layout: str, weight: WeightTraits, device: DeviceTraits) -> Format | str:
+    """Return the format in which the device runs a weight in a layout, or say why it cannot."""
+    formats = [format for format in FORMATS.values() if (format.layout, format.qtype) == (layout, weight.qtype)]
+    if not formats:
+        return f"it does not hold {weight.qtype}"
+    format = device.tinygemm if device.tinygemm in formats and device.tinygemm else formats[0]
+    return why_not_held(format, weight) or why_not_run(format, weight, device) or format
+
+
+def wanted_format(weight: WeightTraits, device: DeviceTraits) -> Format:
+    """Choose a weight's format as the caller has asked, and otherwise as the device wants."""
+    layout = _requested_layout.get()
+    if layout is not None and isinstance(format := format_in_layout(layout, weight, device), Format):
+        return format
+    return choose_format(weight, device) if optimizations_enabled() else PLAIN[weight.qtype]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._errors import LayoutError
 from . import native, ops
-from .choice import WeightTraits, choose_format, optimizations_enabled, why_not_held
+from .choice import WeightTraits, wanted_format, why_not_held
 from .devices import CPU, META, DeviceLike, describe, resolve_device
 from .formats import FORMATS, Format, find_format
 from .transfer import Transfer
@@ -172,7 +172,7 @@ class Weight:
 
     def format_for(self, device: torch.device) -> Format:
         """Choose the format that the device wants for this weight."""
-        return choose_format(self.traits(), describe(device)) if optimizations_enabled() else self.format.plain
+        return wanted_format(self.traits(), describe(device))
 
     def repack(self, layout: str, *, variant: str | None = None, inner_k_tiles: int | None = None) -> "Weight":
         return self.converted(self._find_format(layout, variant, inner_k_tiles), self.device)

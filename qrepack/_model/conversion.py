@@ -1,13 +1,14 @@
 """Casts and quantizes float tensors on their way into a model."""
 
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._core.choice import only_plain
+from .._core.choice import requested_layout
 from .._core.devices import CPU, META, describe
 from .._core.quantize import quantized
 from .._core.transfer import Transfer
@@ -23,7 +24,8 @@ def quantize_onto(name: str, values: Tensor, spec: WeightSpec, device: torch.dev
     A device with qrepack's kernels gets the floats and quantizes them itself, so the bits are those of `freeze` there.
     """
     if values.device != device and (device == META or describe(device).has_qrepack_kernels):
-        (values,) = transfer.send([values], device, to_repack=True)
+        with suppress(torch.OutOfMemoryError):  # The codes may still fit, if they are made where the floats are.
+            return quantize_onto(name, transfer.send([values], device, to_repack=True)[0], spec, device, transfer)
     try:
         weight = quantized(values, spec.qtype, spec.group_size, activations=spec.activation_qtype)
     except LayoutError as error:
@@ -89,5 +91,5 @@ class Conversion:
         value, spec = self.cast(slot, stored), self.spec_for(slot)
         if spec is None or isinstance(value, Weight):
             return value
-        with only_plain():
+        with requested_layout("plain"):
             return quantize_onto(slot.key, value, spec, CPU, Transfer())

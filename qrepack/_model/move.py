@@ -6,32 +6,40 @@ import torch
 from torch import Tensor, nn
 
 from .. import _libraries
+from .._core.choice import requested_layout
 from .._core.devices import DeviceLike, resolve_device
+from .._core.formats import Layout
 from .._core.torch_private import inference
+from .._core.weight import Weight
 from .._errors import QRepackError
 from .._tensor.attributes import QUANTIZED_WEIGHTS, plain_through_quanto
 from .._tensor.cell import cell_of, read, why_unreadable
 from .._tensor.packed_weight import PackedWeight
 from .._tensor.tensor import moved
 from .inventory import modules_in, slots_in, tied_groups
+from .layouts import layout_refusals, warn_of_refusals, weights_in
 from .module_methods import give_methods
 from .wrappers import module_inside
 
 _Movable = TypeVar("_Movable")
 
 
-def to_device(module_or_weight: _Movable, device: DeviceLike, *, non_blocking: bool = False) -> _Movable:
+def to_device(
+    module_or_weight: _Movable, device: DeviceLike, *, layout: Layout | None = None, non_blocking: bool = False
+) -> _Movable:
     """Move a module, a pipeline or one weight to a device, with quantized weights in the layout that the device wants.
 
     Args:
         module_or_weight: A module or a diffusers pipeline moves in place and is returned. A tensor or a `PackedWeight`
             is left as it is, and the moved one is returned.
         device: Where it goes.
+        layout: The layout for every weight that can run in it, in place of the one that the device wants. A warning
+            names the others.
         non_blocking: As in `Tensor.to`.
     """
     device = resolve_device(device)
     subject: Any = module_or_weight
-    with inference(False):
+    with inference(False), requested_layout(layout):
         if isinstance(subject, PackedWeight):
             subject = subject.to(device, non_blocking=non_blocking)
         elif isinstance(subject, Tensor):
@@ -42,8 +50,19 @@ def to_device(module_or_weight: _Movable, device: DeviceLike, *, non_blocking: b
         else:
             module = module_inside(subject, "to_device takes a module, a pipeline, a tensor or a PackedWeight")
             _move_module(module, device, non_blocking)
+    if layout is not None:
+        warn_of_refusals(layout_refusals(_weights_of(subject), layout), layout)
     result: _Movable = subject
     return result
+
+
+def _weights_of(subject: object) -> dict[str, Weight]:
+    if isinstance(subject, PackedWeight):
+        subject = subject.to_quanto()
+    if isinstance(subject, Tensor):
+        return {"the weight": read(subject)} if cell_of(subject) else {}
+    models = _libraries.diffusers.models_in(subject)
+    return weights_in([module_inside(subject, "")] if models is None else models.values())
 
 
 def move_tensor(tensor: Tensor, device: torch.device, non_blocking: bool = False, copy: bool = False) -> Tensor:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ class LoadReport:
     bytes: int
     """The size of the checkpoint's tensors that were loaded."""
     seconds: float
+    layout_refusals: dict[str, str] = field(default_factory=dict)
+    """For each weight that could not get the `layout` that was asked for, the reason, by its module's name."""
 
     def __repr__(self) -> str:
         layouts = ", ".join(f"{count} {layout}" for layout, count in Counter(self.layouts.values()).items())

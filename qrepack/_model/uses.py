@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._core.choice import WeightTraits, choose_format, optimizations_enabled
+from .._core.choice import WeightTraits, wanted_format
 from .._core.devices import CPU, describe
 from .._tensor.stored import SCALE, SHIFT
 from .conversion import Conversion
@@ -30,11 +30,11 @@ def _use_of(slot: Slot, device: torch.device, source: Source) -> Use:
     if device != CPU:
         return "leave" if device.type == "meta" else "convert"
     scale, shift = source.dtype_in_file(slot.key + SCALE), source.dtype_in_file(slot.key + SHIFT)
-    if slot.spec is None or scale is None or not optimizations_enabled():
+    if slot.spec is None or scale is None:
         return "keep"
     spec, has_zero_points = slot.spec, shift is not None and not shift.is_floating_point
     traits = WeightTraits(
         spec.qtype, slot.tensor.shape, spec.group_size, scale, has_zero_points, spec.activation_qtype is not None
     )
-    format = choose_format(traits, describe(device))
+    format = wanted_format(traits, describe(device))
     return "keep" if format is format.plain else "convert"

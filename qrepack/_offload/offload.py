@@ -12,10 +12,13 @@ from typing_extensions import Self
 
 from .. import _libraries
 from .._checkpoint.mapped_files import is_mapped
+from .._core.choice import requested_layout
 from .._core.devices import CPU, DeviceLike, resolve_device
+from .._core.formats import Layout
 from .._core.torch_private import inference, release_pinned_memory, tree_leaves, tree_map_only
 from .._errors import QRepackError
 from .._model.inventory import modules_in, slots_in, slots_of, tied_groups
+from .._model.layouts import layout_refusals, warn_of_refusals, weights_in
 from .._model.module_methods import give_methods
 from .._model.wrappers import module_inside
 from .._sizes import parse_size
@@ -33,7 +36,12 @@ _DENOISING_STEPS = 20
 
 
 def offload(
-    model: Any, device: DeviceLike, *, max_memory: int | str | None = None, max_pinned: int | str | None = None
+    model: Any,
+    device: DeviceLike,
+    *,
+    max_memory: int | str | None = None,
+    max_pinned: int | str | None = None,
+    layout: Layout | None = None,
 ) -> "Offload":
     """Run a module or a diffusers pipeline on a device whose memory holds only `max_memory` of its weights.
 
@@ -47,6 +55,8 @@ def offload(
         max_pinned: The bytes that may be copied into pinned host memory, or such a size, or 0. Blocks beyond it stay
             where they are, as in a mapped file, and pass through two more pinned buffers. By default half of the
             available RAM, or 40% on Windows.
+        layout: The layout for every weight that can run in it, in place of the one that the device wants. A warning
+            names the others.
     """
     device = resolve_device(device)
     if device.type == "meta":
@@ -54,8 +64,10 @@ def offload(
     budget = free_memory(device) if max_memory is None else parse_size(max_memory, "max_memory")
     pinned = None if max_pinned is None else parse_size(max_pinned, "max_pinned", may_be_zero=True)
     handle = Offload()
-    with inference(False), torch.no_grad():
-        handle._set_up(_models_in(model), device, budget, pinned)
+    with inference(False), torch.no_grad(), requested_layout(layout):
+        handle._set_up(models := _models_in(model), device, budget, pinned)
+    if layout is not None:
+        warn_of_refusals(layout_refusals(weights_in(models), layout), layout)
     return handle
 
 

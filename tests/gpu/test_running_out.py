@@ -48,6 +48,16 @@ def test_a_move_that_does_not_fit_loses_nothing(gpu, stand_in, checkpoint, move)
     assert_holds(move(model, "cpu"), checkpoint)
 
 
+def test_floats_that_do_not_fit_are_quantized_on_the_cpu(gpu, stand_in):
+    describe(gpu)
+    model = nn.Sequential(nn.Linear(2048, 960))  # Its floats take 7.5 MiB, and its codes under 1 MiB.
+    values = model[0].weight.detach().clone()
+    with stand_in.only_free(gpu.index, LITTLE):
+        weight = qrepack.quantize(model, "qint4", device=gpu)[0].weight
+    assert weight.device == gpu
+    assert (weight.dequantize().cpu() - values).norm() < 0.1 * values.norm()
+
+
 def test_a_model_that_does_not_fit_is_offloaded(gpu, stand_in, checkpoint):
     model = loaded(checkpoint, build).requires_grad_(False)
     with stand_in.only_free(gpu.index, LITTLE), qrepack.offload(model, gpu, max_memory=2 << 20):
