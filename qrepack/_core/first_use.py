@@ -169,10 +169,13 @@ def _cuda_kernels_agree(sample: _Sample, device: torch.device) -> bool:
 
 
 def _plain_values(sample: _Sample, device: torch.device) -> list[Tensor]:
-    """Dequantize with scales that make every step round, with zero-points, and with the bytes as 2-bit codes."""
+    """Dequantize with scales that make every step round, with zero-points, and with the bytes as other codes."""
     data, n, k = sample.plain.to(device), sample.n, sample.k
     values = []
+    finite = (sample.plain & 0xFB | 1).to(device)  # No float8 type has a NaN among these.
     for scale in (sample.scale / 3, sample.scale.float() / 3):
+        for key in (format.key for format in PLAIN.values() if format.bits == 8):
+            values.append(ops.dequantize(finite, key, scale[: n // 2].to(device), None, n // 2, k, 1))
         for shift in (sample.shift.to(scale.dtype) / 7, (sample.shift % 16).to(torch.uint8)):
             sides = scale.to(device), shift.to(device)
             values.append(ops.dequantize(data, PLAIN["qint4"].key, *sides, n, k, sample.groups))
