@@ -15,7 +15,7 @@ from .._core.torch_private import context_decorator
 from .._tensor.attributes import build_stock
 from .._tensor.cell import read, why_unreadable
 from .overrides import Layer, Override
-from .quanto import CREATE_PARAMETERS, build_plain
+from .quanto_tensors import CREATE_PARAMETERS, build_plain
 
 _Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
