@@ -53,16 +53,20 @@ def flux(tmp_path_factory):
     return pipeline, root / "quantized", root / "float"
 
 
-@pytest.mark.parametrize(("build", "weights"), [(tiny_flux_pipeline, FLUX), (tiny_sdxl_pipeline, SDXL)])
-def test_saved_reloaded_moved_and_offloaded(tmp_path, build, weights):
+@pytest.mark.parametrize(
+    ("build", "weights", "budget"), [(tiny_flux_pipeline, FLUX, "160KB"), (tiny_sdxl_pipeline, SDXL, "100KB")]
+)
+def test_saved_reloaded_moved_and_offloaded(tmp_path, build, weights, budget):
     qrepack.save(original := quantized(build(), weights), tmp_path / "first")
     assert {path.parent.name for path in tmp_path.glob("first/*/quanto_qmap.json")} == set(weights)
     pipeline = qrepack.from_pretrained(type(original), tmp_path / "first")
     assert_same(pipeline, original)
     assert pipeline.config.get("force_zeros_for_empty_prompt") == original.config.get("force_zeros_for_empty_prompt")
     assert qrepack.to_device(pipeline, "cpu") is pipeline
-    with qrepack.offload(pipeline, "cpu", max_memory="600KB"):
+    with qrepack.offload(pipeline, "cpu", max_memory=budget) as handle:
+        placed = handle.bytes_moved
         assert torch.equal(image_of(pipeline), image_of(original))
+        assert handle.bytes_moved > placed
         qrepack.save(pipeline, tmp_path / "second")
     with pytest.raises(ValueError, match=r"qrepack\.patch"):
         DiffusionPipeline.from_pretrained(tmp_path / "second")
