@@ -16,8 +16,8 @@ KINDS = [("qint8", "bfloat16"), ("qint4", "bfloat16"), ("qint4", "float16"), ("q
 
 
 def mapped(checkpoint, folder):
-    with qrepack.disable_optimizations():  # The CPU's own layout would take qint4 out of the file.
-        qrepack.load(model := on_meta(Stack), write_folder(folder, checkpoint), mmap=True)
+    # The CPU's own layout would take qint4 out of the file.
+    qrepack.load(model := on_meta(Stack), write_folder(folder, checkpoint), mmap=True, layout="plain")
     return model.requires_grad_(False)
 
 
