@@ -5,6 +5,8 @@ import torch
 
 from qrepack import PackedWeight
 from qrepack._core import devices, ops
+from qrepack._core.formats import PLAIN
+from qrepack._core.torch_quantize import quantize_rows
 from tests.support.weights import (
     FOUR_BIT_FORMATS,
     assert_every_target_packs_sample,
@@ -57,6 +59,16 @@ def test_small_marlin8(gpu, qtype, dtype):
 def test_small_plain_dequantize(gpu, bits, dtype, shape, group_size):
     weight = sample(shape, group_size, dtype, bits=bits).weight
     assert_same_bits(weight.to(gpu, "plain").dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("qtype", PLAIN)
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, torch.float32])
+def test_small_quantize_equals_torchs_operators(gpu, qtype, dtype):
+    format = PLAIN[qtype]
+    for shape in [(67, 128), (6, 75), (3, 4104)]:
+        values = (torch.randn(shape) * torch.rand(shape[0], 1)).to(gpu, dtype)
+        for found, expected in zip(ops.quantize(values, format.key), quantize_rows(values, format), strict=True):
+            assert_same_bits(found, expected)
 
 
 def test_small_unaligned_and_strided_codes(gpu):
