@@ -18,7 +18,7 @@ Kernel = Callable[[Tensor, Weight], Tensor]
 
 _SHAPE, _GROUP_SIZE = torch.Size([256, 512]), 128
 # Each kernel has variants for different numbers of rows.
-_ROW_COUNTS = (1, 24, 100, 300)
+_ROW_COUNTS = (1, 24, 100, 150, 300)
 # A 16-bit matmul is well within this share of the product's norm. A misplaced code or scale is far outside it.
 _TOLERANCE = 0.02
 

@@ -3,6 +3,7 @@
 Note [quanto's broken kernels]
 - For 1 to 7 rows, AWQ runs a GEMV that stores into shared memory and is launched with none, which can poison the CUDA
   context. For 8 to 32 rows its GEMM synchronises on memory that it never initialises. So it gets 33 rows at least.
+- For 65 to 128 rows, that GEMM fetches 384 columns before it looks at how many there are.
 - Marlin's int4 kernel gives corrupt outputs beyond 32 rows, so it gets no more.
 """
 
@@ -22,16 +23,21 @@ from .attributes import marlin_workspace
 from .extension import Kernel, is_sound
 
 _AWQ_FEWEST_ROWS, _MARLIN_MOST_ROWS = 33, 32
+_AWQ_PREFETCHING_ROWS, _AWQ_PREFETCHED_COLUMNS = range(65, 129), 384
 
 
-def kernel_for(rows: int, weight: Weight) -> Kernel | None:
-    """Return the kernel that multiplies that many rows by the weight, or None if there is no sound one."""
-    layout, (n, k) = weight.layout, weight.shape
+def kernel_for(input: Tensor, weight: Weight) -> Kernel | None:
+    """Return the kernel that multiplies a matrix by the weight, or None if there is no sound one."""
+    rows, layout, (n, k) = len(input), weight.layout, weight.shape
+    if input.device != weight.device:  # quanto's kernels would take its address as it is. torch's matmul raises.
+        return None
     if not 0 < rows <= MAX_ELEMENTS // max(n, k) or n * k > MAX_ELEMENTS:
         return None
     if layout == "tinygemm_cuda":  # The device's first-use check has covered it.
         return _tinygemm
     if layout == "marlin" and rows > _MARLIN_MOST_ROWS:
+        return None
+    if layout == "awq" and k < _AWQ_PREFETCHED_COLUMNS and rows in _AWQ_PREFETCHING_ROWS:
         return None
     if layout == "awq" and torch.cuda.is_current_stream_capturing():  # The default stream cannot be captured.
         if not describe(weight.device).has_qrepack_kernels:

@@ -63,7 +63,7 @@ def _tinygemm_cpu(rows: Tensor, weight: Weight) -> Tensor:
 
 def _on_a_gpu(rows: Tensor, weight: Weight) -> Tensor:
     """Use the layout's kernel if it is sound for this call, and otherwise dequantize the same bytes."""
-    return (kernel_for(len(rows), weight) or _dequantized)(rows, weight)
+    return (kernel_for(rows, weight) or _dequantized)(rows, weight)
 
 
 _KERNELS: dict[str, Callable[[Tensor, Weight], Tensor]] = {

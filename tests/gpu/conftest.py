@@ -21,7 +21,8 @@ def gpu():
     if not torch.cuda.is_available():
         (pytest.fail if os.environ.get("QREPACK_TEST_GPU") == "required" else pytest.skip)("there is no CUDA device")
     yield torch.device("cuda", torch.cuda.current_device())
-    torch.cuda.synchronize()  # What a test leaves in its streams must not be blamed on the next.
+    for index in range(torch.cuda.device_count()):  # What a test leaves in a stream must not be blamed on the next.
+        torch.cuda.synchronize(index)
     if rehearsal.IS_ACTIVE:
         assert not set(controls.take_faults())
 

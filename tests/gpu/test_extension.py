@@ -8,7 +8,7 @@ from torch.utils import cpp_extension
 
 from qrepack import QRepackWarning
 from qrepack._tensor import extension
-from tests.support.weights import assert_same_bits
+from tests.support.weights import assert_same_bits, sample
 
 from .test_models import assert_close, weight_in
 
@@ -53,6 +53,24 @@ def test_awq_never_gets_under_33_rows(gpu, first_use, calls):
         assert_right_product(weight, rows_for(weight, count))
         assert calls[-1] == (KERNELS["awq"], max(count, 33))
     assert all(name == KERNELS["awq"] and rows >= 33 for name, rows in calls)  # Those of the check too.
+
+
+def test_awq_never_reads_past_a_narrow_weight(gpu, quanto_kernels, calls):
+    weight = sample((256, 256), dtype=torch.float16).weight.to(gpu, "awq")
+    assert_right_product(weight, rows_for(weight, 1))  # The first-use check comes first.
+    calls.clear()
+    for count in (64, 65, 128, 129):
+        assert_right_product(weight, rows_for(weight, count))
+    assert [rows for _, rows in calls] == [64, 129]
+
+
+@pytest.mark.parametrize("layout", KERNELS)
+@pytest.mark.parametrize("place", ["cpu", "cuda:0"])
+def test_an_input_on_another_device_reaches_no_kernel(second_gpu, calls, layout, place):
+    weight = weight_in(layout, second_gpu)
+    with pytest.raises(RuntimeError, match="same device"):
+        functional.linear(rows_for(weight, 4).to(place), weight.to_quanto())
+    assert calls == []
 
 
 def test_marlin_never_gets_over_32_rows(gpu, first_use, calls):
@@ -113,6 +131,7 @@ def test_a_layout_that_was_asked_for_runs_without_a_compiler(gpu, first_use, mon
     [
         (lambda output: output.roll(1, -1), "results differ"),
         (lambda output: output * (1 if len(output) < 200 else torch.nan), "results differ"),
+        (lambda output: -output if 128 < len(output) <= 192 else output, "results differ"),
         (lambda output: output.view(7, -1), "RuntimeError.*invalid for input"),
     ],
 )

@@ -84,6 +84,7 @@ def test_every_operator_reads_its_own_block(gpu, uploads):
 
 def test_the_next_block_is_on_its_way_and_the_host_never_waits(gpu, stand_in):
     rig = Rig(gpu, resident=[2])
+    rig.read(4)  # Both streams are busy from here on.
     starts = [stream.record_event() for stream in (torch.cuda.current_stream(), rig.scheduler._side)]
     rig.step(order := [4, 0, 2, 5, 1])
     rig.scheduler.begin_step("model")

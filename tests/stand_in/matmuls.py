@@ -61,6 +61,8 @@ def _int4_product(layout, input, data, scale, shift):
 
 def _awq(input, data, scale, shift):
     assert input.numel() > 32 * input.shape[-1], "quanto's AWQ GEMM races for up to 32 rows"
+    rows, k = input.numel() // input.shape[-1], input.shape[-1]
+    assert k >= 384 or not 64 < rows <= 128, "quanto's AWQ GEMM reads past both operands"
     return _int4_product("awq", input, data, scale, shift)
 
 

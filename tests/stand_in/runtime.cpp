@@ -102,7 +102,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   const Lock lock;
   Stream& stream = stream_of(handle);
   const auto time = std::make_shared<std::chrono::steady_clock::time_point>();
+  const bool is_idle = stream.queue.empty();
   enqueue(stream, [=] { *time = std::chrono::steady_clock::now(); });
+  // Otherwise an event on a stream that nobody waits for again would hold up torch's pinned allocator for ever.
+  if (is_idle) run_until(end_of(stream));
   *event = {end_of(stream), stream.clock, time};
   return cudaSuccess;
 }
