@@ -9,6 +9,7 @@ they do for any other caller, so FSDP2 is handed a `_Rows` in the parameter's pl
 import inspect
 from abc import ABC
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from .._core import torch_private
 from .._core.choice import only_plain
 from .._core.rows import has_own_scales_per_row, rows_of, stacked
-from .._core.torch_private import Operator, map_arguments, storage_id, without_torch_function, wrapper_tensor
+from .._core.torch_private import Operator, inference, map_arguments, storage_id, without_torch_function, wrapper_tensor
 from .._core.weight import Weight
 from .._errors import LayoutError, QRepackError
 from .._libraries import is_instance_of
@@ -59,12 +60,18 @@ class Shard(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # torch refuses an inference tensor as a view of a normal one.
+        with inference(isinstance(args[0], Shard) and args[0].is_inference()) if op.is_view else nullcontext():
+            return cls._run(op, args, kwargs or {})
+
+    @staticmethod
+    def _run(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         # FSDP2 keeps views of the whole shard for good, and a weight's own views would keep its dequantized values.
         if op in (aten.view.default, aten.slice.Tensor):
             rows, shape = args[0].rows, op(torch.empty(args[0].shape, device="meta"), *args[1:]).shape
             if shape in (rows.shape, (rows.numel(),)):
                 return Shard.over(rows, is_flat=len(shape) == 1)
-        inner_args, inner_kwargs = map_arguments(Shard._unwrapped, Shard, (args, kwargs or {}))
+        inner_args, inner_kwargs = map_arguments(Shard._unwrapped, Shard, (args, kwargs))
         with only_plain():
             result = op(*inner_args, **inner_kwargs)
         if inner_args and result is inner_args[0]:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import traceback
+import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -68,9 +69,9 @@ def batch(step=0, dtype=torch.bfloat16):
 
 
 def train(model, dtype=torch.bfloat16):
-    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.5)
+    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.02)
     for step in range(3):
-        model(batch(step, dtype)).float().square().mean().backward()
+        model(batch(step, dtype)).float().square().mean().log().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -85,7 +86,18 @@ def trains_like_ddp(qtype, dtype=torch.bfloat16, **options):
     train(shard(model, **options), dtype)
     for name, parameter in expected.named_parameters():
         assert_same_bits(model.get_parameter(name).full_tensor(), parameter.detach() + 0, name)
+        assert parameter.isfinite().all()
         assert torch.equal(parameter, start.get_parameter(name)) != parameter.requires_grad
+
+
+def trains_the_quantized_weights_like_ddp(qtype):
+    model, expected = shard(quantized(qtype)), quantized(qtype)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", qrepack.QRepackWarning)  # Rounding erases much of each step.
+        train(model)
+        train(nn.parallel.DistributedDataParallel(expected, init_sync=False))
+    runs_like(model, expected, batch())
+    assert not torch.equal(expected[-1].weight, quantized(qtype)[-1].weight)
 
 
 def holds_half(qtype):
@@ -114,6 +126,18 @@ def mixed_precision(qtype):
     model = shard(with_lora(qtype, torch.float32), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     runs_like(model, with_lora(qtype, torch.float32).bfloat16(), batch())
     train(model)
+
+
+def inference_after_a_cast(qtype):
+    model, expected = shard(quantized(qtype)).float(), quantized(qtype).float()
+    with torch.inference_mode():
+        runs_like(model, expected, batch(dtype=torch.float32))
+
+
+def filled_after_sharding(qtype):
+    model, expected = shard(quantized(qtype).to("meta")).to_empty(device="cpu"), shard(quantized(qtype))
+    model.load_state_dict(expected.state_dict())
+    runs_like(model, expected, batch())
 
 
 def stock_weights_and_convolutions():
@@ -188,12 +212,13 @@ def refusals():
 
 CHECKS = {
     **{f"{check.__name__}-{q}": partial(check, q) for check in (trains_like_ddp, holds_half) for q in QTYPES},
+    "trains_the_quantized_weights_like_ddp": partial(trains_the_quantized_weights_like_ddp, "qint8"),
     "trains_like_ddp-float32": partial(trains_like_ddp, "qint4", torch.float32),
     "trains_like_ddp-no_reshard": partial(trains_like_ddp, "qint4", reshard_after_forward=False),
     "trains_like_ddp-offload": partial(trains_like_ddp, "qint4", offload_policy=CPUOffloadPolicy(pin_memory=False)),
     **{
         f"{check.__name__}-{qtype}": partial(check, qtype)
-        for check in (mixed_precision, distributed_checkpoint)
+        for check in (mixed_precision, inference_after_a_cast, filled_after_sharding, distributed_checkpoint)
         for qtype in ("qint8", "qint4")
     },
     **{check.__name__: check for check in (stock_weights_and_convolutions, tied_embedding, bad_shapes, refusals)},
