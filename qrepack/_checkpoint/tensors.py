@@ -18,7 +18,7 @@ from .file_contents import Header
 from .file_names import is_index
 from .index import read_index
 from .location import Location
-from .streaming import Request, Stream
+from .reading import ReadAhead, Request
 from .weight_files import WeightFile, open_weight_file
 
 
@@ -33,7 +33,7 @@ class StoredTensors(FileBacked):
             self._gather_keys()
         self._claimable = WeakValueDictionary[int, Tensor]()
         self._uses: Mapping[str, Use] = {}
-        self._stream: Stream | None = None
+        self._read_ahead: ReadAhead | None = None
         self._bar: Any = None
 
     def _gather_keys(self) -> None:
@@ -85,8 +85,8 @@ class StoredTensors(FileBacked):
         if stored_key not in file.extents:
             return file.objects[stored_key]
         use = self._uses.get(key, "keep")
-        if self._stream is not None and key in self._stream:
-            tensor = self._stream.take(key)
+        if self._read_ahead is not None and key in self._read_ahead:
+            tensor = self._read_ahead.take(key)
             if self._bar is not None:
                 self._bar.update(file.extents[stored_key].nbytes)
         elif use == "leave" and file.can_map(stored_key):
@@ -116,11 +116,11 @@ class StoredTensors(FileBacked):
         is_shown = total and sys.stderr is not None and sys.stderr.isatty()
         bar = tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False) if is_shown else nullcontext()
         try:
-            with Stream(requests) as self._stream, bar as self._bar:
+            with ReadAhead(requests) as self._read_ahead, bar as self._bar:
                 self._uses = uses
                 yield
         finally:
-            self._uses, self._stream, self._bar = {}, None, None
+            self._uses, self._read_ahead, self._bar = {}, None, None
         self.location.check_unchanged()
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import qrepack
 from qrepack._checkpoint import location, replacing
@@ -165,3 +166,13 @@ def test_a_load_waits_for_a_save_that_is_moving_its_files_in(tmp_path, monkeypat
     with ThreadPoolExecutor(1) as pool:
         saved(checkpoints["cut"], tmp_path)
         loads[0].result()
+
+
+def test_a_save_that_format_1_left_half_moved_in_opens_and_is_finished(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "format_1_interrupted", tmp_path / "out")
+    model = torch.nn.Sequential(torch.nn.Linear(16, 4, bias=False), torch.nn.Linear(4, 16, bias=False))
+    with pytest.warns(qrepack.QRepackWarning, match="cut short once its files were written"):
+        qrepack.load(model, folder)
+    assert all((layer.weight.dequantize() == 254).all() for layer in model)
+    qrepack.save(model, folder)
+    assert names_in(folder) == ["model.safetensors", "quanto_qmap.json"]

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import qrepack
-from qrepack._checkpoint import file_access, mapped_files, streaming
+from qrepack._checkpoint import file_access, mapped_files, reading
 from qrepack._checkpoint.location import locate
 from qrepack._checkpoint.tensors import StoredTensors
 from qrepack._checkpoint.weight_files import open_weight_file
@@ -28,9 +28,9 @@ FILES = ["model.safetensors", "model.pt"]
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """Small models then take the paths of large ones."""
-    monkeypatch.setattr(streaming, "_SMALL_BYTES", 2048)
-    monkeypatch.setattr(streaming, "_PIECE_BYTES", 4096)
-    monkeypatch.setattr(streaming, "_AHEAD_BYTES", (1, 1 << 20))
+    monkeypatch.setattr(reading, "_SMALL_BYTES", 2048)
+    monkeypatch.setattr(reading, "_PIECE_BYTES", 4096)
+    monkeypatch.setattr(reading, "_AHEAD_BYTES", (1, 1 << 20))
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_what_is_repacked_passes_through_the_memory_of_one_layer(tmp_path, reads
 @pytest.mark.parametrize("order", [range(6), [3, 0, 5, 4, 1, 2]])
 @pytest.mark.parametrize("held", [0, 1, 6])
 def test_staging_memory_is_not_reused_while_it_is_held(tmp_path, monkeypatch, order, held):
-    monkeypatch.setattr(streaming, "_AHEAD_BYTES", (20_000, 1 << 20))
+    monkeypatch.setattr(reading, "_AHEAD_BYTES", (20_000, 1 << 20))
     state = {str(number): torch.randn(1000 + 700 * (number % 3)) for number in range(6)}
     tensors, views = StoredTensors(locate(write_weights(tmp_path / FILES[0], state))), {}
     with tensors.reading(dict.fromkeys(state, "convert")):
@@ -111,14 +111,14 @@ def test_a_file_that_changes_in_the_middle_of_a_load(tmp_path, monkeypatch, name
     if sys.platform == "win32" and change != "shrinks":
         pytest.skip("Windows removes no open file, and keeps no time of a change that a program cannot set")
     path, other = (write_folder(tmp_path / part, checkpoint_of(layers(), qtype), name) / name for part in "ab")
-    model, take, count = loaded(before := checkpoint_of(layers()), layers), streaming.Stream.take, iter(range(99))
+    model, take, count = loaded(before := checkpoint_of(layers()), layers), reading.ReadAhead.take, iter(range(99))
 
     def take_after_change(stream, key):
         if next(count) == moment:
             CHANGES[change](path, other)
         return take(stream, key)
 
-    monkeypatch.setattr(streaming.Stream, "take", take_after_change)
+    monkeypatch.setattr(reading.ReadAhead, "take", take_after_change)
     with pytest.raises(qrepack.CheckpointError, match=f"{name} changed while it was read"):
         qrepack.load(model, path)
     assert_holds(model, before)

@@ -68,7 +68,7 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-class Stream:
+class ReadAhead:
     """Gives each requested tensor once. It is fastest in the order of the requests."""
 
     def __init__(self, requests: Mapping[str, Request]) -> None:
