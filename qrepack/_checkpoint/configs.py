@@ -149,9 +149,12 @@ def weights_stem(model: nn.Module) -> str:
     return DIFFUSERS_STEM if _libraries.diffusers.is_model(model) else TRANSFORMERS_STEM
 
 
-def write_config(model: Any, folder: Path, is_untied: bool) -> list[str]:
-    """Write the model's configs, and name the files. `is_untied` says that a declared tie no longer holds."""
-    is_marked = any(map(is_qmodule, model.modules()))
+def write_config(model: Any, folder: Path, is_untied: bool, is_shared: bool) -> list[str]:
+    """Write the model's configs, and name the files.
+
+    `is_untied` says that a declared tie no longer holds, and `is_shared` that float variants need the config as it is.
+    """
+    is_untied, is_marked = is_untied and not is_shared, not is_shared and any(map(is_qmodule, model.modules()))
     if _libraries.diffusers.is_model(model):
         return _libraries.diffusers.write_config(model, folder, is_marked)
     if _libraries.transformers.is_model(model):

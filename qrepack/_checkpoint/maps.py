@@ -50,7 +50,7 @@ def require_quanto(tensors: StoredTensors, or_floats: bool = False) -> None:
     if not or_floats:
         raise CheckpointError(
             f"{path} holds no quantized weights. Pass `weights`, such as weights='qint8', to quantize and freeze it "
-            "while it loads, or run `qrepack quantize`. To load adapters into a quantized model, pass strict=False."
+            "while it loads, or run `qrepack quantize`. `load` takes adapters for a quantized model with strict=False."
         )
 
 

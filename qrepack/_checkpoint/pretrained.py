@@ -80,6 +80,8 @@ def from_pretrained(
         )
     if isinstance(include, Mapping) or isinstance(exclude, Mapping):
         raise TypeError("include and exclude are dicts only for a pipeline. For one model, pass a list of patterns.")
+    for hint in ("low_cpu_mem_usage", "use_safetensors"):  # qrepack does both unasked.
+        overrides.pop(hint, None)
     wanted = Wanted.of(quantization_map, weights, include, exclude, one_dtype(dtype, torch_dtype), layout)
     tensors = StoredTensors(locate(source, subfolder, variant, **hub), mmap)
     with tensors.location.blaming_changes():

@@ -15,7 +15,7 @@ from .._model.wrappers import bare_name, module_inside, unwrapped
 from .._sizes import parse_size
 from .._tensor.stored import tensor_key
 from .configs import weights_stem, write_config
-from .file_names import QUANTO_MAP
+from .file_names import QUANTO_MAP, is_weights
 from .folder import Folder
 from .json_files import write_json
 from .location import PathLike
@@ -81,15 +81,18 @@ def _plan_save(model: nn.Module, shard_bytes: int, fetchers: Fetchers | None = N
             "The model has adapters. Their tensors are saved, but load only into a model that has the same adapters "
             "already. For a model of its own, merge them first."
         )
+    variants: list[str] = []  # The folder's other checkpoints of this model, which share its config.
 
     def write(target: Path) -> list[str]:
         if entries:
             write_json(target / QUANTO_MAP, entries)
-        configs = write_config(unwrapped(model), target, contents.is_untied)
+        configs = write_config(unwrapped(model), target, contents.is_untied, bool(variants))
         return [*configs, *([QUANTO_MAP] if entries else []), *contents.write(target, stem, shard_bytes)]
 
     def superseded(folder: Folder) -> set[str]:
-        return superseded_files(folder, stem, entries) | (set() if entries else folder.files.keys() & {QUANTO_MAP})
+        old = superseded_files(folder, stem, entries) | (set() if entries else folder.files.keys() & {QUANTO_MAP})
+        variants[:] = [name for name in folder.files.keys() - old if is_weights(name) and name.startswith(f"{stem}.")]
+        return old
 
     return SavePlan(write, superseded)
 

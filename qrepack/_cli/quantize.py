@@ -74,12 +74,13 @@ def _relative_error(found: Tensor, wanted: Tensor) -> float:
 
 def _outline(tensors: StoredTensors, wanted: Wanted, dtype: torch.dtype | None) -> nn.Module:
     """Build the empty model from its config. Without one, each weight that `--include` names is taken for a layer."""
-    if has_config(tensors):
-        return build_empty(class_named_by(read_config(tensors)), tensors, dtype)
+    config = read_config(tensors) if has_config(tensors) else {}
+    if config.get("architectures") or "_class_name" in config:
+        return build_empty(class_named_by(config), tensors, dtype)
     if wanted.include is None:
         raise CheckpointError(
-            f"{tensors.location.path} has no {CONFIG}, and its tensors do not show which are Linear or Conv2d layers "
-            "and which are embeddings. Name the layers with --include, such as --include '*blocks.*'."
+            f"{tensors.location.path} has no {CONFIG} that names its class, and its tensors do not show which are "
+            "Linear or Conv2d layers and which are embeddings. Name the layers with --include, such as '*blocks.*'."
         )
     headers = {key: header for key in tensors if (header := tensors.header_of(key))}
     layers = {

@@ -75,6 +75,8 @@ def prepare_stand_in(model: Any, is_marked: bool) -> None:
     """Give a shallow copy of a model the config that its files need. See Note [The marker]."""
     if is_marked and not _follows_its_quanto_config(model):
         model.register_to_config(quantization_config={"quant_method": MARKER})
+    elif not is_marked and MARKER in str(model.config.get("quantization_config")):
+        model._internal_dict = type(model.config)({k: v for k, v in model.config.items() if k != "quantization_config"})
 
 
 def _follows_its_quanto_config(model: Any) -> bool:

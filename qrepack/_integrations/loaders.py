@@ -18,6 +18,7 @@ from .._checkpoint.tensors import StoredTensors
 from .._errors import CheckpointError, warn
 from .._tensor.stored import tensor_key
 from .diffusers_pipelines import dtype_argument
+from .transformers_configs import without_marker
 
 _Method = Callable[..., Any]
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -57,6 +58,8 @@ def load_transformers_model(
                     listing = _listing(source := str(config.get("base_model_name_or_path")), options)
             tensors = _quantized_checkpoint("transformers", listing, options)
     if tensors is None:
+        if "config" in options:
+            options["config"] = without_marker(options["config"])
         return original(cls, pretrained_model_name_or_path, *args, **options)
     model, info = _load(cls, source, tensors, args, rest)
     if adapter is not None:

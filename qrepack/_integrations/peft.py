@@ -87,8 +87,10 @@ def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], so
     if any(key in source for slot in slots + copies for key in (slot.key, *slot.frozen_keys())):
         return set()
     for slot in copies:
-        if (original := _COPY.sub(".original_module.", slot.key)) in source:
-            source.duplicate(original, slot.key)
+        original = _COPY.sub(".original_module.", slot.key)
+        tied = (other.key for group in groups if any(s.key == original for s in group) for other in group)
+        if stored := next((key for key in (original, *tied) if key in source), None):
+            source.duplicate(stored, slot.key)
     for slot in slots:
         if slot.tensor.is_meta and (initialize := _INITIALIZERS.get(kinds[id(slot.table)])):
             values: Tensor = initialize(torch.empty_like(slot.tensor, device="cpu"))

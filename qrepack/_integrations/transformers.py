@@ -80,6 +80,12 @@ def _conversions(model: nn.Module, kind: str) -> list[Any]:
     return [step for step in steps if isinstance(step, getattr(core_model_loading, kind))]
 
 
+def base_prefix(model: nn.Module) -> str:
+    """Return what a model with a head puts before the keys of its base model. Each loads the other's checkpoint."""
+    name = getattr(inner, "base_model_prefix", "") if is_model(inner := unwrapped(model)) else ""
+    return name and f"{name}."
+
+
 def renamings(model: nn.Module) -> list[Callable[[str], tuple[str, object]]]:
     """List the functions that turn a saved key into the model's. Many models are still saved under their old names."""
     return [step.rename_source_key for step in _conversions(unwrapped(model), "WeightRenaming")]

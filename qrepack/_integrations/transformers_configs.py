@@ -142,6 +142,14 @@ def prepare_stand_in(model: Any, is_marked: bool) -> None:
     """Change a shallow copy of a quantized model so that `save_pretrained` writes what a load needs."""
     tensors = dict(model.named_parameters(remove_duplicate=False))
     is_untied = any(tensors.get(leader) is not tensors.get(follower) for leader, follower in declared_ties({"": model}))
-    model.config = _config_to_save(model, is_untied, is_marked)
+    model.config = _config_to_save(model, is_untied and is_marked, is_marked)  # A variant's float twin needs its tie.
     model.hf_quantizer = None  # The one behind `QuantoConfig` refuses to save.
     model._keys_to_ignore_on_save = None
+
+
+def without_marker(config: Any) -> Any:
+    """Return the config, or a copy of it without the marker, which would otherwise follow it to float weights."""
+    if MARKER not in str(getattr(config, "quantization_config", None)):
+        return config
+    del (config := deepcopy(config)).quantization_config
+    return config

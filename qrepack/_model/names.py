@@ -53,12 +53,14 @@ class Names:
 
     def _translate(self, key: str) -> str:
         walked = self._walk(key)
-        if self._renamings and not self._has_place(walked):
-            for renaming in self._renamings:
-                key, _ = renaming(key)
-            if self._has_place(candidate := self._walk(key)):
-                return candidate
-        return walked
+        if self._has_place(walked):
+            return walked
+        renamed_key = key
+        for renaming in self._renamings:
+            renamed_key, _ = renaming(renamed_key)
+        prefix = _libraries.transformers.base_prefix(self._model)
+        candidates = (new for old in (renamed_key, key) for new in (old, prefix + old, old.removeprefix(prefix)))
+        return next(filter(self._has_place, map(self._walk, dict.fromkeys(candidates))), walked)
 
     def _walk(self, key: str) -> str:
         """Follow a key down the model for as long as it names modules. Load hooks may make sense of the rest."""

@@ -47,7 +47,10 @@ def quantize(
         exclude: Shell patterns for the names of layers that stay float.
         device: Where the whole model goes. By default each layer stays where it is.
     """
-    root, qtype = module_inside(model, "quantize takes a torch.nn.Module"), qtype_named(weights)
+    root, qtype = (
+        module_inside(model, "quantize takes a torch.nn.Module, such as a pipeline's `transformer`"),
+        qtype_named(weights),
+    )
     target = None if device is None else resolve_device(device)
     _libraries.fsdp.refuse_sharded(root, "Quantize")
     layers: dict[str, Any] = chosen_layers(root, include, exclude)

@@ -10,6 +10,7 @@ from .. import _libraries
 from .._errors import QRepackError
 from .inventory import modules_in
 from .qmodules import QTYPE_NAMES, has_quantizable_weight
+from .wrappers import bare_name
 
 Weights = Literal["qint2", "qint4", "qint8", "qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"]
 Patterns = str | Sequence[str] | None
@@ -32,11 +33,14 @@ def _listed(patterns: Patterns) -> list[str]:
     return list(map(str, listed))
 
 
-def matching_modules(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[nn.Module, list[str]]:
+def matching_modules(
+    model: nn.Module, include: Patterns, exclude: Patterns, or_bare: bool = False
+) -> dict[nn.Module, list[str]]:
     """Return the modules that the patterns choose, each with all its names.
 
     A module that is registered twice is chosen if one of its names is included and none is excluded. An adapter's
-    layers must train, so only a pattern that does not also match the layer under the adapter includes them.
+    layers must train, so only a pattern that does not also match the layer under the adapter includes them. With
+    `or_bare`, a pattern may also match the name that a module would have without wrappers and adapters.
     """
     included, excluded = ["*"] if include is None else _listed(include), [] if exclude is None else _listed(exclude)
     modules, names_of = modules_in(model), dict[nn.Module, list[str]]()
@@ -44,20 +48,22 @@ def matching_modules(model: nn.Module, include: Patterns, exclude: Patterns) -> 
         names_of.setdefault(module, []).append(name)
     bases = _libraries.peft.bases_of_adapters(modules)
 
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatch(name, pattern) or (or_bare and fnmatch(bare_name(name, model), pattern))
+
     def is_included(name: str) -> bool:
-        patterns = [pattern for pattern in included if name not in bases or not fnmatch(bases[name], pattern)]
-        return any(fnmatch(name, pattern) for pattern in patterns)
+        return any(matches(name, p) and not (name in bases and matches(bases[name], p)) for p in included)
 
     return {
         module: names
         for module, names in names_of.items()
-        if any(map(is_included, names)) and not any(fnmatch(name, pattern) for name in names for pattern in excluded)
+        if any(map(is_included, names)) and not any(matches(name, pattern) for name in names for pattern in excluded)
     }
 
 
 def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[str, nn.Module]:
     """Return the matching layers whose weights quanto can quantize, each by its first name."""
-    matching = matching_modules(model, include, exclude)
+    matching = matching_modules(model, include, exclude, or_bare=True)
     if chosen := {names[0]: module for module, names in matching.items() if has_quantizable_weight(module)}:
         return chosen
     example = next((name for name, module in model.named_modules() if has_quantizable_weight(module)), None)

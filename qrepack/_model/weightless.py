@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .._core.torch_private import inference
+
 _default_dtype_lock = threading.RLock()
 _DRAWS = {
     *("rand", "randn", "randint", "randperm", "random", "uniform", "normal", "log_normal", "bernoulli", "binomial"),
@@ -48,7 +50,7 @@ def _is_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
 
 @contextmanager
 def weightless(dtype: torch.dtype | None) -> Iterator[None]:
-    with _default_dtype_lock, torch.device("cpu"), _WeightsOnMeta():
+    with inference(False), _default_dtype_lock, torch.device("cpu"), _WeightsOnMeta():
         previous = torch.get_default_dtype()
         torch.set_default_dtype(dtype or previous)
         try:

@@ -3,6 +3,7 @@
 import json
 
 import diffusers
+import peft
 import pytest
 import torch
 import transformers
@@ -193,3 +194,22 @@ def test_the_command_keeps_its_source_and_refuses_a_quantized_one(floats, tmp_pa
     write_folder(tmp_path / "done", checkpoint_of(mlp()))
     assert main(["quantize", str(tmp_path / "done"), str(tmp_path / "out"), "--weights", "qint8"]) == 1
     assert "quantized already" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_base_model_and_one_with_a_head_load_each_others_checkpoint(tmp_path, has_head):
+    saved = tiny_llama()
+    (saved.model if has_head else saved).save_pretrained(tmp_path)
+    cls = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    expected = quantized_by_quanto(cls.from_pretrained(tmp_path), "qint8")
+    assert_like(qrepack.from_pretrained(cls, tmp_path, weights="qint8"), expected)
+
+
+def test_a_peft_model_takes_the_bare_models_patterns(tmp_path):
+    (saved := tiny_llama()).save_pretrained(tmp_path)
+    model = peft.get_peft_model(tiny_llama(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    report = qrepack.load(
+        model, tmp_path, weights="qint8", include=["*q_proj", "*k_proj", "lm_head"], exclude="lm_head"
+    )
+    assert [name.partition("self_attn.")[2] for name in report.layouts] == ["q_proj.base_layer", "k_proj"]
+    assert_same_bits(model.lm_head.modules_to_save.default.weight, saved.lm_head.weight)

@@ -326,3 +326,60 @@ def test_a_checkpoints_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch, li
     with qrepack.patch():
         copy = library.AutoModel.from_pretrained(str(tmp_path / "copy"), trust_remote_code=True)
     assert_same_state(copy.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("is_variant", [False, True])
+def test_a_quantized_save_leaves_the_float_variant_beside_it_whole(tmp_path, is_variant):
+    variants = ("q8", None) if is_variant else (None, "bf16")
+    (floats := tiny_llama().eval()).save_pretrained(tmp_path, variant=variants[1])
+    model = qrepack.from_pretrained(AutoModelForCausalLM, tmp_path, weights="qint8", variant=variants[1])
+    save(model, tmp_path, "patched", variant="q8") if is_variant else save(model, tmp_path, "qrepack")
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variants[1])), logits(floats))
+    assert torch.equal(
+        logits(qrepack.from_pretrained(AutoModelForCausalLM, tmp_path, variant=variants[0])), logits(model)
+    )
+
+
+def test_save_pretrained_keeps_a_calibration(tmp_path):
+    quanto.quantize(model := tiny_llama().eval(), weights="qint8", activations="qint8", exclude="lm_head")
+    with quanto.Calibration():
+        logits(model)
+    quanto.freeze(model)
+    save(model, tmp_path, "patched")
+    assert torch.equal(logits(qrepack.from_pretrained(AutoModelForCausalLM, tmp_path)), logits(model))
+    with pytest.raises(qrepack.CheckpointError, match=r"qrepack\.save"):
+        save(model, tmp_path, "patched", variant="calibrated")
+
+
+def test_save_pretrained_takes_a_model_on_disk(tmp_path, llama):
+    model = qrepack.from_pretrained(AutoModelForCausalLM, llama[1], device_map={"model": "disk", "lm_head": "cpu"})
+    save(model, tmp_path, "patched")
+    assert torch.equal(logits(qrepack.from_pretrained(AutoModelForCausalLM, tmp_path)), logits(llama[0]))
+
+
+@pytest.mark.parametrize("sizes", [("5GB", "200KB"), ("200KB", "5GB")])
+def test_save_pretrained_leaves_no_stale_checkpoint(tmp_path, from_pretrained, sizes):
+    for size in sizes:
+        save(model := quantized(), tmp_path, "patched", max_shard_size=size)
+    assert torch.equal(logits(from_pretrained(AutoModelForCausalLM, tmp_path)), logits(model))
+
+
+def test_the_marker_does_not_follow_a_config_to_float_weights(tmp_path, llama):
+    config = transformers.AutoConfig.from_pretrained(llama[1])
+    save(floats := AutoModelForCausalLM.from_config(config).eval(), tmp_path, "patched")
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(floats))
+    qrepack.patch()
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, config=config)), logits(floats))
+
+
+def test_the_marker_does_not_follow_a_diffusers_config_to_float_weights(tmp_path):
+    qrepack.save(quantized(tiny_flux), tmp_path / "quantized")
+    save(floats := Flux.from_config(Flux.load_config(tmp_path / "quantized")), tmp_path / "float", "patched")
+    assert_same_state(Flux.from_pretrained(tmp_path / "float").state_dict(), floats.state_dict())
+
+
+def test_a_model_that_was_loaded_in_inference_mode_trains(llama):
+    with torch.inference_mode():
+        model = qrepack.from_pretrained(AutoModelForCausalLM, llama[1], low_cpu_mem_usage=True, use_safetensors=True)
+    model(torch.arange(6)[None]).logits.sum().backward()
+    assert model.model.norm.weight.grad.any()
