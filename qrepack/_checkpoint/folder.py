@@ -4,7 +4,9 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
+from tempfile import gettempdir
 
 from .file_access import stamp_of, unreadable
 from .leftovers import WRITTEN, find_leftovers
@@ -31,7 +33,7 @@ class Folder:
 
 
 def saving_alone(path: Path) -> AbstractContextManager[None]:
-    """Saves into one folder take turns, where the system can lock a folder. That leaves no lock file behind."""
+    """Saves into one folder take turns, where the file system has locks. That leaves no lock file behind."""
     return _locked(path, is_exclusive=True)
 
 
@@ -43,7 +45,12 @@ def between_saves(path: Path) -> AbstractContextManager[None]:
 @contextmanager
 def _locked(path: Path, is_exclusive: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        if sys.platform != "win32":
+        if sys.platform == "win32":  # It cannot lock a folder, so a temporary file stands for it.
+            from filelock import FileLock
+
+            name = sha256(os.fsencode(os.path.normcase(path.resolve()))).hexdigest()[:32]
+            stack.enter_context(FileLock(Path(gettempdir(), f"qrepack-{name}.lock")))
+        else:
             import fcntl
 
             with suppress(OSError):
