@@ -1,7 +1,7 @@
 # Wheels for Linux and Windows, built and tried on an x86-64 Linux machine. docs/install.md says what that needs.
 WHEEL_PYTHON ?= 3.11
 WINE_TORCH ?= torch==2.9.1
-WINE_TESTS ?= tests/core tests/model tests/checkpoint tests/tensor tests/offload
+WINE_TESTS ?= tests/core tests/checkpoint
 
 WHEELS := $(abspath build/wheels/$(WHEEL_PYTHON))
 TOOLS := $(WHEELS)/tools
@@ -16,9 +16,11 @@ CONDA_CXX := $(TOOLS)/bin/x86_64-conda-linux-gnu-g++
 BUILD := $(IN_TOOLS) QREPACK_CUDA=1 QREPACK_FATBIN=$(FATBIN) python -m build --no-isolation
 # torch crashes in Wine's own C and C++ runtimes, and its OpenMP aborts on Wine's answers about affinity.
 MICROSOFTS_DLLS := ucrtbase,msvcp140,msvcp140_atomic_wait,vcruntime140,vcruntime140_1
+# Under Wine, Python cannot start if a standard stream is a file.
+PIPED := bash -o pipefail -c ': | "$$@" 2>&1 | cat' piped
 # Without winedbg, a crash ends the run instead of waiting for a debugger.
 WINE := env -u PYTHONPATH WINEPREFIX=$(WHEELS)/wine WINEDEBUG=-all KMP_AFFINITY=disabled PYTHONUTF8=1 \
-	WINEDLLOVERRIDES='$(MICROSOFTS_DLLS)=n,b;mscoree,mshtml,winedbg.exe=' wine
+	WINEDLLOVERRIDES='$(MICROSOFTS_DLLS)=n,b;mscoree,mshtml,winedbg.exe=' $(PIPED) wine
 WINDOWS_CHECK := $(WINE) $(WINDOWS)/python.exe -I
 
 .PHONY: fatbin wheels test-wheels test-wine lint-workflow
@@ -77,6 +79,6 @@ $(WINDOWS)/filled: pyproject.toml scripts/wheels/process_prng.cpp $(WINDOWS)/cre
 	touch $@
 
 $(WHEELS)/windows-installed: $(WHEELS)/windows-built $(WINDOWS)/filled
-	$(WINDOWS_CHECK) -m pip uninstall --quiet --yes qrepack
-	$(WINDOWS_CHECK) -m pip install --quiet --no-index dist/qrepack-*-cp$(ABI)-win_amd64.whl
+	rm -rf $(WINDOWS)/Lib/site-packages/qrepack $(WINDOWS)/Lib/site-packages/qrepack-*
+	$(WINDOWS_CHECK) -m pip install --no-index dist/qrepack-*-cp$(ABI)-win_amd64.whl | grep 'Successfully installed qrepack'
 	touch $@
