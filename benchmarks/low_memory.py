@@ -22,7 +22,7 @@ from qrepack._bench.subject import Subject
 from qrepack._bench.timing import in_new_process, seconds_of
 from qrepack._offload.offload import smallest_budget
 
-from . import Options
+from . import Options, flux
 
 DEVICES = ("cpu", "cuda")
 _SPARE_BLOCKS = 3
@@ -93,7 +93,8 @@ def _rows(subject: Subject, device: torch.device, qtype: str) -> Iterator[Row]:
 
 
 def run(options: Options) -> Iterator[Row]:
+    scale = max(options.scale, _LEAST_SCALE)
     for qtype in ("qint8", "qint4") if sys.platform == "linux" else ():
         with tempfile.TemporaryDirectory() as folder:
-            subject = presets.generate("flux", max(options.scale, _LEAST_SCALE), qtype, Path(folder))
+            subject = presets.generate("flux", scale, qtype, Path(folder), shapes=presets.flux(scale, flux.WIDTH))
             yield from _rows(subject, options.device, qtype)

@@ -97,10 +97,16 @@ def require_room(preset: str, scale: float, bits: int, folder: Path) -> None:
 
 
 def generate(
-    preset: str, scale: float, qtype: str, folder: Path, shard_bytes: int = 2 * 10**9, is_float: bool = False
+    preset: str,
+    scale: float,
+    qtype: str,
+    folder: Path,
+    shard_bytes: int = 2 * 10**9,
+    is_float: bool = False,
+    shapes: Shapes | None = None,
 ) -> Subject:
     """Writes a preset's checkpoint into a folder, in the memory of one shard. A float one is yet to get `qtype`."""
-    layers, others = PRESETS[preset](scale)
+    layers, others = shapes or PRESETS[preset](scale)
     layers = {name: layer._replace(qtype=QTYPE_NAMES[qtype]) for name, layer in layers.items()}
     shard = {key: torch.randn(header.shape, dtype=header.dtype) for key, header in others.items()}
     files, weight_map, nbytes = list[Path](), dict[str, str](), 0

@@ -1,5 +1,7 @@
 """The scheduler apart from any model. On the stand-in, a missing wait is a race, or gives a reader the wrong block."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -138,7 +140,11 @@ def test_the_buffers_of_a_dropped_scheduler_are_not_reused_before_its_uploads_en
     rig = Rig(gpu)
     rig.step([0, 1, 2])
     rig.step([0])
-    rig.scheduler._buffers.clear()
+    addresses = {buffer.memory.data_ptr() for buffer in rig.scheduler._buffers}
+    del rig.scheduler
+    gc.collect()
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    assert [block["state"] for block in blocks if block["address"] in addresses] == ["active_pending_free"] * 2
     newcomers = [torch.zeros(SIZE, dtype=torch.uint8, device=gpu) for _ in range(64)]
     rig.assert_readings_are_right()
     assert not torch.cat(newcomers).any()
@@ -151,6 +157,17 @@ def test_any_stream_may_read_the_resident_blocks(gpu):
         module._buffers.update({name: buffer.to(gpu) for name, buffer in module._buffers.items()})
     with qrepack.offload(model, gpu, max_memory="1GB"), torch.cuda.stream(torch.cuda.Stream()):
         assert torch.equal(run(model, gpu), expected)
+
+
+def test_the_repack_of_the_last_resident_block_has_ended(gpu):
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2))).bfloat16()
+
+    model = loaded(checkpoint_of(build()), build).requires_grad_(False)
+    for module in model:  # Moving a buffer would wait for the stream too.
+        module._buffers.update({name: buffer.to(gpu) for name, buffer in module._buffers.items()})
+    with qrepack.offload(model, gpu, max_memory="1GB", max_pinned=0):
+        assert torch.cuda.current_stream().query()
 
 
 def test_a_graph_cannot_capture_a_block_that_is_not_resident(gpu, monkeypatch):
