@@ -18,8 +18,8 @@ BUILD := $(IN_TOOLS) QREPACK_CUDA=1 QREPACK_FATBIN=$(FATBIN) python -m build --n
 MICROSOFTS_DLLS := ucrtbase,msvcp140,msvcp140_atomic_wait,vcruntime140,vcruntime140_1
 # Under Wine, Python cannot start if a standard stream is a file.
 PIPED := bash -o pipefail -c ': | "$$@" 2>&1 | cat' piped
-# Without winedbg, a crash ends the run instead of waiting for a debugger.
-WINE := env -u PYTHONPATH WINEPREFIX=$(WHEELS)/wine WINEDEBUG=-all KMP_AFFINITY=disabled PYTHONUTF8=1 \
+# Without winedbg, a crash ends the run instead of waiting for a debugger. Wine 8 only pretends to make symbolic links.
+WINE := env -u PYTHONPATH WINEPREFIX=$(WHEELS)/wine WINEDEBUG=-all KMP_AFFINITY=disabled PYTHONUTF8=1 HF_HUB_DISABLE_SYMLINKS=1 \
 	WINEDLLOVERRIDES='$(MICROSOFTS_DLLS)=n,b;mscoree,mshtml,winedbg.exe=' $(PIPED) wine
 WINDOWS_CHECK := $(WINE) $(WINDOWS)/python.exe -I
 

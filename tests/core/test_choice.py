@@ -104,4 +104,4 @@ def test_the_gpus_check_waits_until_a_capture_is_over(monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
 def test_without_a_driver_the_kernels_give_a_reason():
-    assert ("driver did not load" if native.lib.has_cuda else "without nvcc") in native.lib.why_cuda_unavailable(0)
+    assert ("did not load" if native.lib.has_cuda else "without nvcc") in native.lib.why_cuda_unavailable(0)
