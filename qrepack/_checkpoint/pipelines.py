@@ -36,6 +36,8 @@ class SavedPipeline:
             for name, value in read_json(self.folder / PIPELINE_INDEX).items()
             if isinstance(value, list) and list(map(type, value)) == [str, str] and not name.startswith("_")
         }
+        if not self.classes:
+            raise CheckpointError(f"{self.folder / PIPELINE_INDEX} names no component. Download or save it again.")
         if strays := [name for name in self.classes if not is_file_name(name)]:
             raise CheckpointError(
                 f"{self.folder / PIPELINE_INDEX} names the component {strays[0]!r:.200}, which is not a folder beside "
