@@ -1,4 +1,4 @@
-"""Load, move and save optimum-quanto weights at the speed of a memory copy."""
+"""Quantize, load and offload optimum-quanto models quickly, in little RAM."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

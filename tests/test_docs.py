@@ -4,10 +4,11 @@ import re
 import shutil
 
 import pytest
+import transformers
 
 import qrepack
 
-from .support.libraries import tiny_flux, tiny_llama
+from .support.libraries import from_hub, tiny_flux, tiny_llama
 from .support.models import checkpoint_of
 from .support.pipelines import tiny_flux_pipeline
 from .support.processes import ROOT
@@ -30,6 +31,8 @@ def checkpoints(tmp_path_factory):
 @pytest.mark.parametrize("page", [path for path in PAGES if EXAMPLES[path]], ids=lambda path: path.name)
 def test_the_examples_run(page, checkpoints, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(checkpoints, tmp_path / "work"))
+    for name in re.findall(r'"(google/[\w-]+)"', "".join(EXAMPLES[page])):
+        from_hub(transformers.AutoConfig, name)  # This skips the page when there is no connection.
     namespace = {}
     for example in EXAMPLES[page]:
         exec(compile(example, str(page), "exec"), namespace)

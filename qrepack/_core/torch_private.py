@@ -1,4 +1,4 @@
-"""Every use of torch's private API, apart from the tables inside `nn.Module`. A new torch breaks this file first."""
+"""Every use of torch's private modules, apart from FSDP2's. A new torch is likely to break this file first."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
