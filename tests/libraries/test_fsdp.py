@@ -2,11 +2,15 @@ import json
 import sys
 
 import pytest
+import torch
 
 from tests.support.processes import assert_succeeds
 from tests.support.sharded_training import CHECKS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the two processes are forked, and talk over `lo`")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the two processes are forked, and talk over `lo`"),
+    pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch's FSDP2 does not run on the CPU"),
+]
 
 
 @pytest.fixture(scope="module")

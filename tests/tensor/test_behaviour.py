@@ -1,5 +1,6 @@
 """Weights that qrepack built, and stock ones under `patch()`."""
 
+import contextlib
 import copy
 import gc
 import multiprocessing.reduction
@@ -67,7 +68,9 @@ def test_a_compiled_model_sees_a_write():
     model, inputs = qrepack.to_device(stock_layer("qint4"), "cpu"), torch.ones(2, SHAPE[1], dtype=torch.bfloat16)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     before = compiled(inputs)
-    model[0].weight.data.neg_()
+    lacks_guards = torch.__version__ < "2.13"
+    with pytest.warns(qrepack.QRepackWarning, match="compiled again") if lacks_guards else contextlib.nullcontext():
+        model[0].weight.data.neg_()
     assert not torch.equal(compiled(inputs), before)
     assert torch.equal(compiled(inputs), model(inputs))
 
