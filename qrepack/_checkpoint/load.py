@@ -103,5 +103,5 @@ def load_tensors(
     with requested_layout(wanted.layout):
         report = fill_model(model, source, quantizations, placement, strict, started, wanted.dtype, is_float)
     if wanted.layout is not None:
-        report.layout_refusals.update(layout_refusals(weights_in([model]), wanted.layout))
+        report.layout_refusals.update(layout_refusals(weights_in({"": model}), wanted.layout))
     return report

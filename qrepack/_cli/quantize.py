@@ -32,7 +32,7 @@ from .._model.inventory import Slot
 from .._model.plans import GroupPlan, Placement
 from .._model.qmodules import is_qmodule
 from .._model.source import Source
-from .._model.state import Fetchers
+from .._model.state import Fetcher, Fetchers
 from .._tensor.tensor import build
 
 _CHUNK = 1 << 20
@@ -51,7 +51,7 @@ class _Deferred(Placement):
         for plan in plans:
             for slot in (*plan.stored, *plan.borrowed):
                 read = source.reader(plan.borrowed.get(slot, slot).key)
-                self.fetchers[slot.key] = partial(self._fetch, slot, read, conversion)
+                self.fetchers[slot.key] = Fetcher(partial(self._fetch, slot, read, conversion), keeps_dtype=True)
 
     def _fetch(self, slot: Slot, read: Any, conversion: Conversion) -> Tensor:
         stored = read()

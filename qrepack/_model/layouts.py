@@ -1,6 +1,6 @@
 """Says which weights could not get the layout that was asked for, and why."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -12,9 +12,9 @@ from .._tensor.cell import cell_of
 from .complaints import some
 
 
-def weights_in(models: Iterable[nn.Module]) -> dict[str, Weight]:
-    """Return the models' quantized weights, by the names of their modules."""
-    modules = (item for model in models for item in model.named_modules())
+def weights_in(models: Mapping[str, nn.Module]) -> dict[str, Weight]:
+    """Return the models' quantized weights, by their module's name, which starts with that of its model."""
+    modules = (item for prefix, model in models.items() for item in model.named_modules(prefix=prefix))
     return {name: cell.weight for name, module in modules if (cell := cell_of(module._parameters.get("weight")))}
 
 

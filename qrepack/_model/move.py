@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _libraries
 from .._core.choice import requested_layout
 from .._core.devices import DeviceLike, resolve_device
 from .._core.formats import Layout
@@ -19,9 +18,10 @@ from .._tensor.tensor import moved
 from .inventory import modules_in, slots_in, tied_groups
 from .layouts import layout_refusals, warn_of_refusals, weights_in
 from .module_methods import give_methods
-from .wrappers import module_inside
+from .wrappers import models_inside
 
 _Movable = TypeVar("_Movable")
+_ACCEPTED = "to_device takes a module, a pipeline, a tensor or a PackedWeight"
 
 
 def to_device(
@@ -44,12 +44,9 @@ def to_device(
             subject = subject.to(device, non_blocking=non_blocking)
         elif isinstance(subject, Tensor):
             subject = _move_single(subject, device, non_blocking)
-        elif (models := _libraries.diffusers.models_in(subject)) is not None:
-            for model in models.values():
-                _move_module(model, device, non_blocking)
         else:
-            module = module_inside(subject, "to_device takes a module, a pipeline, a tensor or a PackedWeight")
-            _move_module(module, device, non_blocking)
+            for model in models_inside(subject, _ACCEPTED).values():
+                _move_module(model, device, non_blocking)
     if layout is not None:
         warn_of_refusals(layout_refusals(_weights_of(subject), layout), layout)
     result: _Movable = subject
@@ -61,8 +58,7 @@ def _weights_of(subject: object) -> dict[str, Weight]:
         subject = subject.to_quanto()
     if isinstance(subject, Tensor):
         return {"the weight": read(subject)} if cell_of(subject) else {}
-    models = _libraries.diffusers.models_in(subject)
-    return weights_in([module_inside(subject, "")] if models is None else models.values())
+    return weights_in(models_inside(subject, _ACCEPTED))
 
 
 def move_tensor(tensor: Tensor, device: torch.device, non_blocking: bool = False, copy: bool = False) -> Tensor:

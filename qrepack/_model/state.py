@@ -3,14 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import _libraries
 from .._core.devices import CPU, META
-from .._core.weight import on_host
+from .._core.weight import RemoteTensor, on_host
 from .._errors import CheckpointError
 from .._tensor.cell import read, why_unreadable
 from .._tensor.stored import part_keys
@@ -18,8 +18,15 @@ from .._tensor.views import values_of
 from .inventory import identity, slots_of
 from .qmodules import REMOVED_HOOKS, removed_hooks, saves_like_quanto
 
-# Each of these gets the values of a tensor that is on `meta`, by its key.
-Fetchers = dict[str, Callable[[], Tensor]]
+
+class Fetcher(NamedTuple):
+    """Gets the values of a tensor that is on `meta`."""
+
+    values: Callable[[], Tensor]
+    keeps_dtype: bool  # Otherwise only the values can tell their dtype, and they are fetched for that too.
+
+
+Fetchers = dict[str, Fetcher]  # By the tensor's key.
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Entry:
 
     tensor: Tensor
     is_frozen: bool = False
-    fetch: Callable[[], Tensor] | None = None  # This gets the values, if `tensor` is on `meta`.
+    fetch: Fetcher | None = None
 
     @property
     def identity(self) -> Hashable:
@@ -48,15 +55,15 @@ class Entry:
 
     def outlines(self, key: str) -> dict[str, Tensor]:
         """Return tensors with the shapes and dtypes of `parts`, without converting a weight."""
-        if not self.is_frozen:  # What is fetched need not have the dtype of the tensor on `meta`.
-            return {key: self.tensor if self.fetch is None else self.fetch().to(META)}
+        if not self.is_frozen:
+            return {key: self.tensor if self.fetch is None or self.fetch.keeps_dtype else self.fetch.values().to(META)}
         weight = read(self.tensor)
         weight = weight.with_tensors(torch.empty(t.shape, dtype=t.dtype, device=META) for t in weight.tensors())
         return dict(zip(self.keys(key), weight.repack("plain").tensors(), strict=True))
 
     def parts(self, key: str) -> dict[str, Tensor]:
         """Return what is saved for the entry, on the CPU and in the plain layout."""
-        tensor = self.tensor if self.fetch is None else self.fetch()
+        tensor = self.tensor if self.fetch is None else self.fetch.values()
         if not self.is_frozen:  # A float module may hold a quantized weight, through a tie.
             return {key: on_host(values_of(tensor.detach())).to(CPU)}
         return dict(zip(self.keys(key), read(tensor).to(CPU, "plain").tensors(), strict=True))
@@ -78,14 +85,10 @@ def state_of(model: nn.Module, fetchers: Fetchers | None = None) -> tuple[dict[s
 def _collect(module: nn.Module, path: str, state: Any, fetchers: Fetchers, is_hooked: bool) -> Any:
     """Add a module's subtree to `state`. A hook expects real tensors, so below one every weight is converted now."""
     prefix = path and f"{path}."
-    # The hook of `offload` would only copy what is on the host already.
-    hooks = [
-        hook
-        for hook in module._state_dict_hooks.values()
-        if getattr(hook, "__module__", "") != "qrepack._offload.offload"
-    ]
+    hooks = [hook for hook in module._state_dict_hooks.values() if hook is not copy_from_host]
     is_hooked = is_hooked or bool(hooks)
-    fetchers |= {prefix + name: fetch for name, fetch in _libraries.accelerate.offloaded_tensors(module).items()}
+    for name, values in _libraries.accelerate.offloaded_tensors(module).items():
+        fetchers[prefix + name] = Fetcher(values, keeps_dtype=False)
     metadata: dict[str, object] = {"version": module._version}
     state._metadata[path] = metadata
     if removed := removed_hooks(module):
@@ -109,3 +112,13 @@ def _collect(module: nn.Module, path: str, state: Any, fetchers: Fetchers, is_ho
     for hook in hooks:
         state = hook(module, state, prefix, metadata) or state
     return state
+
+
+def copy_from_host(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    """Put copies into an offloaded module's state dict, since a later assignment reuses a parameter's place.
+
+    `state_of` skips this hook, because a save writes each tensor at once.
+    """
+    for key in (prefix + name for name in module._parameters):
+        if isinstance(state.get(key), RemoteTensor) and not isinstance(state[key], nn.Parameter):
+            state[key] = state[key].host.clone()

@@ -58,3 +58,9 @@ def bare_name(name: str, model: nn.Module | None = None) -> str:
             kept.append(part)
         module = None if module is None else module._modules.get(part)
     return ".".join(kept)
+
+
+def models_inside(subject: object, expectation: str) -> dict[str, nn.Module]:
+    """Return a pipeline's models by their names, or the one module of anything else, under the name ""."""
+    models: dict[str, nn.Module] | None = _libraries.diffusers.models_in(subject)
+    return {"": module_inside(subject, expectation)} if models is None else models

@@ -20,7 +20,8 @@ from .._errors import QRepackError
 from .._model.inventory import modules_in, slots_in, slots_of, tied_groups
 from .._model.layouts import layout_refusals, warn_of_refusals, weights_in
 from .._model.module_methods import give_methods
-from .._model.wrappers import module_inside
+from .._model.state import copy_from_host
+from .._model.wrappers import models_inside
 from .._sizes import parse_size
 from .._tensor.cell import is_offloaded
 from .blocks import Block
@@ -63,9 +64,9 @@ def offload(
         raise QRepackError("Nothing can run on the meta device. Pass the device that should run the model.")
     budget = free_memory(device) if max_memory is None else parse_size(max_memory, "max_memory")
     pinned = None if max_pinned is None else parse_size(max_pinned, "max_pinned", may_be_zero=True)
-    handle = Offload()
+    models, handle = models_inside(model, "offload takes a module or a diffusers pipeline"), Offload()
     with inference(False), torch.no_grad(), requested_layout(layout):
-        handle._set_up(models := _models_in(model), device, budget, pinned)
+        handle._set_up(_uses_of(models), device, budget, pinned)
     if layout is not None:
         warn_of_refusals(layout_refusals(weights_in(models), layout), layout)
     return handle
@@ -171,10 +172,8 @@ def _move_the_rest_to_cpu(models: list[nn.Module]) -> None:
             move(tied, CPU)
 
 
-def _models_in(subject: object) -> dict[nn.Module, int]:
+def _uses_of(named: dict[str, nn.Module]) -> dict[nn.Module, int]:
     """Check the models to be offloaded, and return each with an estimate of how often it runs."""
-    if (named := _libraries.diffusers.models_in(subject)) is None:
-        named = {"": module_inside(subject, "offload takes a module or a diffusers pipeline")}
     for model in named.values():
         _libraries.fsdp.refuse_sharded(model, "Offload")
     for path, module in (item for model in named.values() for item in model.named_modules()):
@@ -204,7 +203,7 @@ def _attach(model: nn.Module, device: torch.device, scheduler: Scheduler, undo: 
     give_methods(model.modules())
     for module in model.modules():
         if any(isinstance(parameter, OffloadedTensor) for parameter in module._parameters.values()):
-            undo.enter_context(module._register_state_dict_hook(_save_from_host))
+            undo.enter_context(module._register_state_dict_hook(copy_from_host))
 
 
 class _Entrance:
@@ -244,10 +243,3 @@ def _refuse_moves(
         if not any(map(is_offloaded, module._parameters.values())):
             nn.Module._apply(module, change, recurse=False)
     return model
-
-
-def _save_from_host(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """Put copies into the state dict, because a later assignment to a parameter reuses its place on the host."""
-    for key in (prefix + name for name in module._parameters):
-        if isinstance(state.get(key), OffloadedTensor) and not isinstance(state[key], nn.Parameter):
-            state[key] = state[key].host.clone()

@@ -12,6 +12,7 @@ from torch import nn
 
 import qrepack
 from qrepack import CheckpointError, LayoutError, QRepackError
+from qrepack._checkpoint.file_access import FileReader
 from qrepack._cli.main import main
 from tests.support.checkpoints import write_folder, write_weights
 from tests.support.libraries import from_hub, tiny_flux, tiny_llama
@@ -186,6 +187,18 @@ def test_the_command_reports_and_needs_no_config_with_include(floats, tmp_path, 
     assert len(set(json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"].values())) > 1
     qrepack.load(model := on_meta(mlp), tmp_path / "out")
     assert_like(model, source)
+
+
+def test_the_command_reads_each_byte_once(floats, tmp_path, monkeypatch):
+    (source, path), sizes, read_into = floats, [], FileReader.read_into
+
+    def recorded(reader, memory, *place):
+        sizes.append(len(memory))
+        read_into(reader, memory, *place)
+
+    monkeypatch.setattr(FileReader, "read_into", recorded)
+    assert main(["quantize", str(path), str(tmp_path / "out"), "--weights", "qint8", "--include", "0"]) == 0
+    assert sum(sizes) == sum(tensor.nbytes for tensor in source.state_dict().values())
 
 
 def test_the_command_keeps_its_source_and_refuses_a_quantized_one(floats, tmp_path, capsys):

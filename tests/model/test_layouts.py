@@ -1,5 +1,7 @@
 """`layout=`, wherever it is taken."""
 
+from types import SimpleNamespace
+
 import diffusers
 import pytest
 import torch
@@ -91,3 +93,10 @@ def test_pipelines(tmp_path):
     assert set(layouts_in(pipeline.transformer)) == {"plain"}
     assert "tinygemm_cpu" in layouts_in(qrepack.to_device(pipeline, "cpu").transformer)
     assert set(layouts_in(qrepack.to_device(pipeline, "cpu", layout="plain").transformer)) == {"plain"}
+
+
+@pytest.mark.parametrize("call", [qrepack.to_device, qrepack.offload])
+def test_the_warning_tells_the_components_of_a_pipeline_apart(call):
+    first, second = (qrepack.quantize(mlp()[:1], "qint8").requires_grad_(False) for _ in range(2))
+    with pytest.warns(qrepack.QRepackWarning, match=r"cannot run unet\.0, vae\.0 "):
+        call(SimpleNamespace(components={"unet": first, "vae": second}), "cpu", layout="awq")
