@@ -30,7 +30,8 @@ if(QREPACK_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(qrepack_core STATIC csrc/api.cpp csrc/cpu/dispatch.cpp csrc/cpu/pages.cpp csrc/cpu/parallel.cpp)
+add_library(qrepack_core STATIC
+  csrc/api.cpp csrc/cpu/arena.cpp csrc/cpu/dispatch.cpp csrc/cpu/pages.cpp csrc/cpu/parallel.cpp)
 
 # Compiles the kernels once more, for one instruction set. Further arguments are compiler flags.
 function(add_kernels isa)

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "api.h"
+#include "cpu/arena.h"
 #include "cpu/dispatch.h"
 #include "cpu/pages.h"
 #include "cuda/runtime.h"
@@ -29,9 +30,11 @@ PYBIND11_MODULE(_native, module) {
       .value("float16", FloatType::kFloat16)
       .value("float32", FloatType::kFloat32);
 
-  py::class_<Buffer>(module, "Buffer").def(py::init([](std::uintptr_t address, Index bytes) {
-    return Buffer{reinterpret_cast<Byte*>(address), bytes};
-  }));
+  py::class_<Buffer>(module, "Buffer")
+      .def(
+          py::init([](std::uintptr_t address, Index bytes) { return Buffer{reinterpret_cast<Byte*>(address), bytes}; }))
+      .def_property_readonly("address", [](Buffer self) { return reinterpret_cast<std::uintptr_t>(self.data); })
+      .def_readonly("size", &Buffer::bytes);
   py::class_<Format>(module, "Format").def(py::init<Layout, int, CodeType, int, bool, int>());
   py::class_<Launch>(module, "Launch")
       .def_static("cpu",
@@ -48,6 +51,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("dequantize", &dequantize, without_gil);
   module.def("quantize", &quantize, without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
+  module.def("is_backed", &cpu::is_backed);
+  py::class_<cpu::Allocation>(module, "Allocation", py::buffer_protocol()).def_buffer([](cpu::Allocation& self) {
+    return py::buffer_info(self.buffer().data, self.buffer().bytes);
+  });
+  py::class_<cpu::Arena>(module, "Arena").def(py::init<>()).def("allocate", &cpu::Arena::allocate, without_gil);
+  module.def("read_cached", &cpu::read_cached, without_gil);
   module.def("read_ahead", &cpu::read_ahead, without_gil);
   module.def("supported_isas", &cpu::supported_isas);
   module.attr("has_cuda") = cuda::kIsBuilt;

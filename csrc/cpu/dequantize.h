@@ -14,14 +14,15 @@ class Dequantizer {
   Dequantizer(const DequantizeJob& job, bool streams)
       : job_(job), streams_(streams), products_(byte_products_for<T>(job.format.type, streams)) {}
 
-  void write(const TileOf<kMediumTile>& tile) const {
+  template <Index Columns>
+  void write(const TileOf<Columns>& tile) const {
     const Index end = tile.first_column + tile.columns;
     for (Index k = tile.first_column; k < end;) {
       const Index group = k / job_.group_size;
       const Index count = lesser(end, (group + 1) * job_.group_size) - k;
       for (const auto& panel : tile.panels) {
         for (Index n = panel.first_row; n < panel.end_row(); ++n) {
-          if (k == tile.first_column && !streams_) prefetch_next_tile<kMediumTile, kBytes>(output(n, k));
+          if (k == tile.first_column && !streams_) prefetch_next_tile<Columns, kBytes>(output(n, k));
           write_run(n * job_.groups + group, panel.row(n) + (k - tile.first_column), count, output(n, k));
         }
       }
@@ -84,10 +85,12 @@ inline bool streams(const DequantizeJob& job) {
 
 template <class T, class From>
 void dequantize_tiles(From from, const DequantizeJob& job, int threads) {
-  using Reader = Tiles<From, kMediumTile>;
+  // A row of 8-bit codes has one scale, so a longer run of it shares the work of setting up.
+  constexpr Index kColumns = std::is_same_v<From, Marlin8> ? kWideTile : kMediumTile;
+  using Reader = Tiles<From, kColumns>;
   const Dequantizer<T> dequantizer(job, streams(job));
   // Floats can be written in any order, so the reader gets the tiles that suit it.
-  for_each_tile<kMediumTile, PastTheCache>(job.shape, Reader::second_half(from), threads, [=](auto& tile) {
+  for_each_tile<kColumns, PastTheCache>(job.shape, Reader::second_half(from), threads, [=](auto& tile) {
     Reader::read(from, job.source, tile);
     dequantizer.write(tile);
   });

@@ -2,8 +2,12 @@
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
 
 #include "cpu/parallel.h"
 #endif
@@ -14,6 +18,7 @@ namespace qrepack::cpu {
 namespace {
 
 const Index page = sysconf(_SC_PAGESIZE);
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from Linux 5.14. Older headers lack the name.
 
 bool is_resident(std::intptr_t address) {
   unsigned char state = 0;
@@ -26,54 +31,69 @@ double thread_seconds() {
   return double(now.tv_sec) + double(now.tv_nsec) * 1e-9;
 }
 
-// Backs whole units of memory, and returns the time that one of them took.
-double populate(std::intptr_t begin, std::intptr_t end, Index unit, int threads) {
-  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from Linux 5.14. Older headers lack the name.
-  double seconds = 0;
-  if (begin >= end) return seconds;
-  parallel_for((end - begin) / unit, end - begin, threads, [&](Index first, Index last) {
-    const double start = thread_seconds();
-    madvise(reinterpret_cast<void*>(begin + first * unit), (last - first) * unit, kPopulateWrite);
-    if (first == 0) seconds = (thread_seconds() - start) / double(last);
-  });
-  return seconds;
+void advise(std::intptr_t begin, std::intptr_t end, int advice) {
+  madvise(reinterpret_cast<void*>(begin), end - begin, advice);
 }
 
 // Note [Huge pages]
-// A huge page is usually backed several times faster than the same bytes in small ones. But it is several times slower
-// if the kernel has to compact memory for it, or if a virtual machine has returned its free huge pages to the host.
-// Nothing tells of either beforehand, so they are timed. Runs of huge pages double while they keep up with small ones,
-// and one that does not is followed by a pause of small pages, which grows if that happens again.
+// A huge page is usually backed ten times faster than the same bytes in small ones. But it is several times slower if
+// the kernel has to compact memory for it, or if a virtual machine has returned its free huge pages to the host.
+// Nothing tells of either beforehand, so each is timed. A slow one is followed by a pause of small pages, which grows
+// if that happens again. Threads share what they find, so it is atomic, but a lost update does no harm.
 class PageSizes {
  public:
-  static constexpr Index kHuge = 2 << 20;
+  bool next_is_huge() { return small_left_ <= 0 || small_left_-- <= 0; }
 
-  // Takes multiples of kHuge.
-  void back(std::intptr_t begin, std::intptr_t end, int threads) {
-    while (begin < end) {
-      const Index bytes = lesser(left_, end - begin);
-      if (is_huge_) madvise(reinterpret_cast<void*>(begin), bytes, MADV_HUGEPAGE);
-      const double seconds = populate(begin, begin + bytes, kHuge, threads);
-      begin += bytes, left_ -= bytes;
-      if (!is_huge_) small_seconds_ = seconds;
-      if (seconds > kTolerance * small_seconds_) {
-        is_huge_ = false;
-        left_ = pause_ = lesser(4 * pause_, kLongestRun);
-      } else if (left_ == 0) {
-        if (is_huge_) pause_ = kHuge;
-        left_ = run_ = is_huge_ ? lesser(2 * run_, kLongestRun) : kHuge;
-        is_huge_ = true;
-      }
+  void record(bool is_huge, double seconds) {
+    if (!is_huge) {
+      small_seconds_ = seconds;
+    } else if (small_seconds_ > 0 && seconds > kTolerance * small_seconds_) {
+      small_left_ = pause_.load();
+      pause_ = lesser(4 * pause_, kLongestPause);
+    } else {
+      pause_ = ceil_div(pause_, 2);
     }
   }
 
  private:
-  static constexpr Index kLongestRun = 128 << 20;
+  static constexpr Index kLongestPause = 64;
   static constexpr double kTolerance = 1.5;  // Where the system ignores the advice, both sizes take about as long.
 
-  bool is_huge_ = false;
-  Index run_ = kHuge, pause_ = kHuge, left_ = kHuge;  // In bytes.
-  double small_seconds_ = 0;
+  std::atomic<Index> small_left_{1}, pause_{1};  // These count units of kHugePage bytes.
+  std::atomic<double> small_seconds_{0};
+};
+
+PageSizes page_sizes;
+
+// Backs a range of memory, a huge page's bytes at a time. Each thread takes the next ones that are left, since their
+// times differ a hundredfold.
+class Backing {
+ public:
+  Backing(std::intptr_t begin, std::intptr_t end) : begin_(begin), end_(end), next_(begin - begin % kHugePage) {}
+
+  void work() {
+    for (std::intptr_t start; (start = next_.fetch_add(kHugePage)) < end_;) {
+      const std::intptr_t begin = std::max(start, begin_), end = std::min(start + kHugePage, end_);
+      // No huge page reaches past the range, so freeing the range frees them all.
+      end - begin == kHugePage ? back_timed(begin) : advise(begin, end, kPopulateWrite);
+    }
+  }
+
+ private:
+  void back_timed(std::intptr_t begin) {
+    // Advice waits for every other thread's request, so it is given for all the rest at once.
+    const bool is_huge = page_sizes.next_is_huge();
+    if (is_advised_.exchange(is_huge) != is_huge) {
+      advise(begin, end_ - end_ % kHugePage, is_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    }
+    const double start = thread_seconds();
+    advise(begin, begin + kHugePage, kPopulateWrite);
+    page_sizes.record(is_huge, thread_seconds() - start);
+  }
+
+  const std::intptr_t begin_, end_;
+  std::atomic<std::intptr_t> next_;
+  std::atomic<bool> is_advised_{false};
 };
 
 }  // namespace
@@ -83,16 +103,35 @@ void prefault([[maybe_unused]] Buffer buffer, [[maybe_unused]] int threads) {
 #if defined(__linux__)
   const auto address = reinterpret_cast<std::intptr_t>(buffer.data);
   const std::intptr_t begin = round_up(address, page), end = (address + buffer.bytes) / page * page;
-  // Memory that the allocator reuses is backed already.
-  if (begin >= end || is_resident(address + buffer.bytes / 2)) return;
+  if (begin >= end || is_backed(buffer)) return;
+  Backing backing(begin, end);
+  parallel_for(ceil_div(end - begin, kHugePage), end - begin, threads, [&](Index, Index) { backing.work(); });
+#endif
+}
 
-  // No huge page reaches past the buffer, so freeing the buffer frees them all.
-  const std::intptr_t huge_begin = lesser(round_up(begin, PageSizes::kHuge), end);
-  const std::intptr_t huge_end = end - (end - huge_begin) % PageSizes::kHuge;
-  thread_local PageSizes sizes;
-  populate(begin, huge_begin, page, threads);
-  sizes.back(huge_begin, huge_end, threads);
-  populate(huge_end, end, page, threads);
+bool is_backed([[maybe_unused]] Buffer buffer) {
+#if defined(__linux__)
+  return is_resident(reinterpret_cast<std::intptr_t>(buffer.data) + buffer.bytes / 2);
+#else
+  return false;
+#endif
+}
+
+bool read_cached([[maybe_unused]] int file, [[maybe_unused]] Index offset, [[maybe_unused]] Buffer buffer,
+                 [[maybe_unused]] int threads) {
+#if defined(RWF_NOWAIT)
+  std::atomic<bool> is_whole{true};
+  parallel_for(buffer.bytes, buffer.bytes, threads, [&](Index begin, Index end) {
+    while (begin < end && is_whole) {
+      const iovec place{buffer.data + begin, size_t(end - begin)};
+      const Index count = preadv2(file, &place, 1, offset + begin, RWF_NOWAIT);
+      if (count <= 0) is_whole = false;
+      begin += count;
+    }
+  });
+  return is_whole;
+#else
+  return false;
 #endif
 }
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 from typing_extensions import Self
 
+from .._core.native import lib, threads
 from .._errors import CheckpointError
 
 _WINDOWS_OUT_OF_MEMORY = (8, 14, 1450, 1455)
@@ -73,18 +74,28 @@ class FileReader:
 
     def read_into(self, memory: memoryview, path: Path, offset: int) -> None:
         try:
-            if self._file is None or path is not self._path:
-                self.close()
-                self._file, self._path = FileIO(path), path
-            self._file.seek(offset)
+            (file := self._opened(path)).seek(offset)
             while len(memory):
-                if not (count := self._file.readinto(memory)):
+                if not (count := file.readinto(memory)):
                     raise changed(path)
                 memory = memory[count:]
         except FileNotFoundError:
             raise changed(path) from None
         except OSError as error:
             raise unreadable(path, error) from error
+
+    def read_if_cached(self, place: lib.Buffer, path: Path, offset: int) -> bool:
+        """Read on all of torch's threads, unless that would wait for the disk or fail. Tell whether it is done."""
+        try:
+            return lib.read_cached(self._opened(path).fileno(), offset, place, threads())
+        except OSError:
+            return False
+
+    def _opened(self, path: Path) -> FileIO:
+        if self._file is None or path is not self._path:
+            self.close()
+            self._file, self._path = FileIO(path), path
+        return self._file
 
     def __enter__(self) -> Self:
         return self

@@ -1,11 +1,13 @@
-"""Reads the tensors of a load on several threads, ahead of their use.
+"""Reads the tensors of a load on several threads.
 
 Note [Reading a checkpoint]
 Touching a mapped page of a file that has shrunk kills the process, so a load reads instead, and each byte once:
 - A tensor that the model keeps as it is goes straight into its final memory.
 - One that is repacked, cast, quantized or uploaded goes into staging memory, which is reused: new pages cost more than
   the read. A place is free again when the last tensor over it is gone, so whoever holds one never sees it change.
-The staging memory also bounds how far the threads run ahead. The files are checked for changes after the last read.
+What the system has cached is read when it is taken, by the threads of the kernels, which other threads would only
+hinder. What must come from the disk is read ahead by a pool, as far as the staging memory allows. The files are checked
+for changes after the last read.
 """
 
 import threading
@@ -21,6 +23,8 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._core.devices import CPU
+from .._core.memory import Arena
+from .._tensor.stored import tensor_key
 from .file_access import FileReader
 from .weight_files import WeightFile
 
@@ -79,6 +83,8 @@ class ReadAhead:
         staged = [_aligned(requests[name].nbytes) for name in self._waiting if not requests[name].is_kept]
         ahead = min(max(sum(staged) // _AHEAD_SHARE, _AHEAD_BYTES[0]), _AHEAD_BYTES[1])
         self._staging = _Staging(min(sum(staged), max(staged, default=0) + ahead))
+        self._arena = Arena()
+        self._is_cached: dict[str, bool] = {}  # Each is asked about once, since asking brings a page in.
         # Two even on one core, so that the disk always has a request.
         self._pool = ThreadPoolExecutor(min(max(torch.get_num_threads(), 2), _MAX_THREADS), "qrepack-read")
         self._readers: dict[int, FileReader] = {}  # By thread.
@@ -99,9 +105,13 @@ class ReadAhead:
         request = self._requests.pop(name)
         if request.nbytes <= _SMALL_BYTES:
             return request.file.read(request.key, self._reader())
-        if name not in self._started:  # It is asked for early, or the caller still holds the staging memory.
+        if name not in self._started:
             self._waiting.remove(name)
-            self._start(name, request, request.file.allocate(request.key))
+            if (tensor := self._place_for(request)) is None:  # The caller still holds the staging memory.
+                tensor = request.file.allocate(request.key)
+            if request.file.read_if_cached(request.key, tensor, self._reader()):
+                return tensor
+            self._start(name, request, tensor)
         tensor, pieces = self._started.pop(name)
         self._started_bytes -= request.nbytes
         for piece in pieces:
@@ -110,14 +120,21 @@ class ReadAhead:
 
     def _run_ahead(self) -> None:
         while self._waiting and self._started_bytes < _AHEAD_BYTES[1]:
-            file, key, is_kept = request = self._requests[self._waiting[0]]
-            if is_kept:
-                tensor = file.allocate(key)
-            elif (flat := self._staging.lend(request.nbytes, file.headers[key].dtype)) is not None:
-                tensor = file.shaped(key, flat)
-            else:
+            request = self._requests[name := self._waiting[0]]
+            if name not in self._is_cached:
+                self._is_cached[name] = request.file.seems_cached(request.key, self._reader())
+            if self._is_cached[name] or (tensor := self._place_for(request)) is None:
                 return
             self._start(self._waiting.popleft(), request, tensor)
+
+    def _place_for(self, request: Request) -> Tensor | None:
+        file, key, is_kept = request
+        header = file.headers[key]
+        if not is_kept:
+            flat = self._staging.lend(request.nbytes, header.dtype)
+            return None if flat is None else file.shaped(key, flat)
+        is_plain_part = tensor_key(key) != key and file.extents[key].stride is None
+        return self._arena.empty(header.shape, header.dtype) if is_plain_part else file.allocate(key)
 
     def _start(self, name: str, request: Request, tensor: Tensor) -> None:
         # The pieces end at round addresses, so that none splits a huge page.

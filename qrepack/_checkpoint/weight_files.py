@@ -1,5 +1,6 @@
 """One file of tensors: safetensors, or what `torch.save` writes. Opening one reads its description alone."""
 
+import ctypes
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._core.devices import CPU
-from .._core.native import lib
+from .._core.memory import LARGE_BYTES
+from .._core.native import lib, threads
 from .._errors import CheckpointError
 from .file_access import FileReader, Stamp, changed, memory_of, stamp_of
 from .file_contents import Contents, Header
@@ -19,8 +21,6 @@ from .pickled_files import describe_pickle
 from .safetensors_files import describe_safetensors
 
 __all__ = ["Header", "WeightFile", "open_weight_file"]
-
-_PREFAULT_BYTES = 128 << 10
 
 
 class WeightFile:
@@ -56,9 +56,19 @@ class WeightFile:
 
     def read_piece(self, key: str, tensor: Tensor, start: int, end: int, reader: FileReader) -> None:
         """Fill the bytes from `start` to `end` of a tensor."""
-        if end - start >= _PREFAULT_BYTES:
+        if end - start >= LARGE_BYTES:
             lib.prefault(lib.Buffer(tensor.data_ptr() + start, end - start), 1)
         reader.read_into(memory_of(tensor, end)[start:], self.path, self.extents[key].offset + start)
+
+    def seems_cached(self, key: str, reader: FileReader) -> bool:
+        """Judge by the last byte, which the system's own reading ahead reaches last."""
+        extent, byte = self.extents[key], ctypes.c_byte()
+        last = extent.offset + extent.nbytes - 1
+        return reader.read_if_cached(lib.Buffer(ctypes.addressof(byte), 1), self.path, last)
+
+    def read_if_cached(self, key: str, tensor: Tensor, reader: FileReader) -> bool:
+        lib.prefault(place := lib.Buffer(tensor.data_ptr(), self.extents[key].nbytes), threads())
+        return reader.read_if_cached(place, self.path, self.extents[key].offset)
 
     def can_map(self, key: str) -> bool:
         """Not every writer aligns its tensors."""

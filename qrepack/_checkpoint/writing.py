@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._core.devices import CPU
+from .._core.native import sparing_a_core
 from .._errors import CheckpointError
 from .file_access import memory_of
 from .file_contents import Header
@@ -42,7 +43,7 @@ def save_file(batches: Sequence[Batch], path: Path, notes: Mapping[str, str]) ->
     """Write the batches' tensors into a file. A second thread writes each batch while the next one is made."""
     start, offsets = _lay_out({key: header for batch in batches for key, header in batch.headers.items()}, notes)
     waiting: deque[tuple[Future[None], int]] = deque()
-    with FileIO(path, "w") as file, ThreadPoolExecutor(1, "qrepack-write") as writer:
+    with FileIO(path, "w") as file, ThreadPoolExecutor(1, "qrepack-write") as writer, sparing_a_core():
         _write(file, 0, memoryview(start))
         for headers, make in batches:
             tensors = {

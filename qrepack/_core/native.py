@@ -1,7 +1,7 @@
 """Loads the native module, and describes tensors and threads to it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -26,7 +26,6 @@ FLOAT_TYPES = {
     torch.float32: lib.FloatType.float32,
 }
 _ISA_VARIABLE = "QREPACK_CPU_ISA"
-_PREFAULT_BYTES = 128 << 10
 _NO_BUFFER = lib.Buffer(0, 0)
 
 
@@ -40,6 +39,7 @@ def _initial_isa() -> str:
 
 _default_isa = _initial_isa()
 _forced_isa: ContextVar[str | None] = ContextVar("qrepack_isa", default=None)
+_spared_cores = ContextVar("qrepack_spared_cores", default=0)
 
 
 def current_isa() -> str:
@@ -60,8 +60,23 @@ def forced_isa(isa: str) -> Iterator[None]:
         _forced_isa.reset(token)
 
 
+def threads() -> int:
+    """Count the threads that a CPU kernel may use here."""
+    return max(1, torch.get_num_threads() - _spared_cores.get())
+
+
+@contextmanager
+def sparing_a_core() -> Iterator[None]:
+    """Leave a core to another busy thread. OpenMP's would otherwise spin on it, and wait for the one displaced."""
+    token = _spared_cores.set(1)
+    try:
+        yield
+    finally:
+        _spared_cores.reset(token)
+
+
 def cpu_launch() -> lib.Launch:
-    return lib.Launch.cpu(current_isa(), torch.get_num_threads())
+    return lib.Launch.cpu(current_isa(), threads())
 
 
 def cuda_launch(device: torch.device) -> lib.Launch:
@@ -83,21 +98,3 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def buffer(tensor: torch.Tensor | None) -> lib.Buffer:
     """The memory of a contiguous tensor, which the caller keeps alive."""
     return _NO_BUFFER if tensor is None else lib.Buffer(tensor.data_ptr(), tensor.nbytes)
-
-
-def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor that is about to be filled completely."""
-    return _prefaulted(torch.empty(size, dtype=dtype, device=device))
-
-
-def copy_to(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
-    """A copy that shares no memory with `tensor`, and keeps its memory format."""
-    if tensor.nbytes >= _PREFAULT_BYTES and tensor.is_cpu and device.type == "cpu" and tensor.layout == torch.strided:
-        return _prefaulted(torch.empty_like(tensor, device=device)).copy_(tensor)
-    return tensor.to(device, non_blocking=non_blocking, copy=True)
-
-
-def _prefaulted(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes >= _PREFAULT_BYTES:
-        lib.prefault(buffer(tensor), torch.get_num_threads())
-    return tensor

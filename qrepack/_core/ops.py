@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import LayoutError
-from . import native
+from . import memory, native
 from .formats import FORMATS
 from .native import buffer, lib
 
@@ -81,7 +81,7 @@ def _scales(scale: Tensor, scale_format: str, shift: Tensor | None, shift_format
 
 
 def _allocate_codes(data: Tensor, source: str, target: str, n: int, k: int) -> Tensor:
-    return native.empty(*FORMATS[target].storage(n, k), data.device)
+    return memory.empty(*FORMATS[target].storage(n, k), data.device)
 
 
 def _fill_codes(launch: lib.Launch, output: Tensor, data: Tensor, source: str, target: str, n: int, k: int) -> None:
@@ -98,7 +98,7 @@ def _allocate_scales(
 ) -> list[Tensor]:
     format = FORMATS[target]
     count = 1 if shift is None or format.interleaves_scales else 2
-    return [native.empty(format.scale_shape(n, groups), scale.dtype, scale.device) for _ in range(count)]
+    return [memory.empty(format.scale_shape(n, groups), scale.dtype, scale.device) for _ in range(count)]
 
 
 def _fill_scales(
@@ -129,7 +129,7 @@ convert_scales = _define(
 def _allocate_floats(
     data: Tensor, format: str, scale: Tensor, shift: Tensor | None, n: int, k: int, groups: int
 ) -> Tensor:
-    return native.empty((n, k), scale.dtype, data.device)
+    return memory.empty((n, k), scale.dtype, data.device)
 
 
 def _fill_floats(
@@ -157,8 +157,8 @@ dequantize = _define(
 
 def _allocate_quantized(values: Tensor, target: str) -> list[Tensor]:
     format, (n, k) = FORMATS[target], values.shape
-    sides = [native.empty((n, 1), values.dtype, values.device) for _ in range(1 if format.bits == 8 else 2)]
-    return [native.empty(*format.storage(n, k), values.device), *sides]
+    sides = [memory.empty((n, 1), values.dtype, values.device) for _ in range(1 if format.bits == 8 else 2)]
+    return [memory.empty(*format.storage(n, k), values.device), *sides]
 
 
 def _fill_quantized(launch: lib.Launch, output: list[Tensor], values: Tensor, target: str) -> None:

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from . import native
+from . import memory, native
 
 
 class Transfer:
@@ -23,7 +23,7 @@ class Transfer:
         # Copies to a GPU arrive in order, so waiting for the last waits for all.
         early = self._non_blocking or (device.type == "cuda" and all(tensor.is_cpu for tensor in tensors))
         last = len(tensors) - 1
-        return [native.copy_to(t, device, early if i < last else self._non_blocking) for i, t in enumerate(tensors)]
+        return [memory.copy_to(t, device, early if i < last else self._non_blocking) for i, t in enumerate(tensors)]
 
     def settle(self, device: torch.device) -> None:
         """Wait for the repack that follows a blocking upload, since any stream may read the result next."""

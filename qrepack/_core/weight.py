@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._errors import LayoutError
-from . import native, ops
+from . import memory, native, ops
 from .choice import WeightTraits, wanted_format, why_not_held
 from .devices import CPU, META, DeviceLike, describe, resolve_device
 from .formats import FORMATS, Format, find_format
@@ -235,7 +235,7 @@ class Weight:
         if may_share:
             return repacked
         shared = set(map(id, arrived.tensors()))
-        return repacked.with_tensors(native.copy_to(t, device) if id(t) in shared else t for t in repacked.tensors())
+        return repacked.with_tensors(memory.copy_to(t, device) if id(t) in shared else t for t in repacked.tensors())
 
     def scales_in(self, format: Format) -> tuple[Tensor, Tensor | None]:
         """Return the scales and the shifts as another format stores them."""

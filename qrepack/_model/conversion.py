@@ -1,15 +1,16 @@
 """Casts and quantizes float tensors on their way into a model."""
 
 from collections.abc import Mapping, Set
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._core.choice import requested_layout
+from .._core.choice import requested_layout, wanted_format
 from .._core.devices import CPU, META, describe
+from .._core.memory import taken_from
 from .._core.quantize import quantized
 from .._core.transfer import Transfer
 from .._core.weight import Weight
@@ -26,11 +27,13 @@ def quantize_onto(name: str, values: Tensor, spec: WeightSpec, device: torch.dev
     if values.device != device and (device == META or describe(device).has_qrepack_kernels):
         with suppress(torch.OutOfMemoryError):  # The codes may still fit, if they are made where the floats are.
             return quantize_onto(name, transfer.send([values], device, to_repack=True)[0], spec, device, transfer)
+    format = wanted_format(spec.traits(values.shape, values.dtype), describe(device))
     try:
-        weight = quantized(values, spec.qtype, spec.group_size, activations=spec.activation_qtype)
+        with nullcontext() if format is format.plain else taken_from(None):  # Codes that are repacked do not last.
+            weight = quantized(values, spec.qtype, spec.group_size, activations=spec.activation_qtype)
     except LayoutError as error:
         raise LayoutError(f"Cannot quantize {name}. {error}") from None
-    return weight.converted(weight.format_for(device), device, transfer=transfer)
+    return weight.converted(format, device, transfer=transfer)
 
 
 def checked_dtype(dtype: object) -> torch.dtype | None:
@@ -52,11 +55,15 @@ class Conversion:
     @classmethod
     def of(cls, modules: Mapping[str, nn.Module], dtype: torch.dtype | None, frozen: Set[nn.Module]) -> "Conversion":
         kept: dict[str, torch.dtype] = {}
-        for path, module in modules.items():
-            for library in (_libraries.transformers, _libraries.diffusers) if dtype else ():
+        for path, module in modules.items() if dtype else ():
+            for library in (_libraries.transformers, _libraries.diffusers):
                 keys = library.float32_keys(module, dtype) if library.is_model(module) else ()
                 kept |= {f"{path}.{key}" if path else key: torch.float32 for key in keys}
         return cls(dtype, frozen, kept)
+
+    @property
+    def changes_anything(self) -> bool:
+        return self.dtype is not None or bool(self.frozen_layers)
 
     def dtype_for(self, slot: Slot, stored: torch.dtype) -> torch.dtype:
         """Return the dtype that the slot gets from a tensor which is stored in `stored`."""
@@ -84,6 +91,8 @@ class Conversion:
 
     def cast(self, slot: Slot, stored: Weight | Tensor) -> Weight | Tensor:
         dtype = self.dtype_for(slot, stored.dtype)
+        if dtype == stored.dtype:
+            return stored
         return stored.cast(dtype) if isinstance(stored, Weight) else stored.to(dtype)
 
     def applied(self, slot: Slot, stored: Weight | Tensor) -> Weight | Tensor:

@@ -6,11 +6,12 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from .._core.memory import Arena, taken_from
 from .._core.transfer import Transfer, transfer_for_load
 from .._core.weight import Weight, same_bytes
 from .._tensor.attributes import QUANTIZED_WEIGHTS
 from .._tensor.cell import read, why_unreadable
-from .._tensor.tensor import as_parameter, wrap
+from .._tensor.tensor import as_parameter, build
 from .conversion import Conversion, quantize_onto
 from .inventory import Slot
 from .move import move_tensor
@@ -27,6 +28,7 @@ class Filler:
         self._source, self._placement, self._stack = source, placement, stack
         self._conversion = conversion
         self._transfers: dict[torch.device, Transfer] = {}
+        self._arena = Arena()
         self._values: dict[Slot, Tensor] = {}
         self.layouts: dict[str, str] = {}
         self.bytes = 0
@@ -100,15 +102,17 @@ class Filler:
         if device.type == "meta" and isinstance(stored, Tensor) and self._conversion.changes(slot, stored.dtype):
             stored = stored.to(device)  # Only its shape is needed, so it is not read.
         stored = self._conversion.cast(slot, stored)
-        if spec is not None and isinstance(stored, Tensor):
-            weight = quantize_onto(_module_name(slot), stored, spec, device, self._transfer_to(device))
+        if spec is not None or isinstance(stored, Weight):
+            transfer = self._transfer_to(device)
+            with taken_from(self._arena if device.type == "cpu" else None):
+                if isinstance(stored, Weight):
+                    copy = not self._source.claim(stored.tensors())
+                    weight = stored.converted(stored.format_for(device), device, copy, transfer)
+                else:
+                    assert spec is not None
+                    weight = quantize_onto(_module_name(slot), stored, spec, device, transfer)
             self.layouts[_module_name(slot)] = weight.layout
-            self._assign(slot, wrap(weight))
-        elif isinstance(stored, Weight):
-            copy = not self._source.claim(stored.tensors())
-            weight = stored.converted(stored.format_for(device), device, copy, self._transfer_to(device))
-            self.layouts[_module_name(slot)] = weight.layout
-            self._assign(slot, wrap(weight))
+            self._assign(slot, build(weight))
         elif isinstance(stored, QUANTIZED_WEIGHTS):
             self._assign(slot, move_tensor(stored, device, copy=True))
         else:

@@ -115,7 +115,8 @@ def fill_model(
         slots = [slot for slot in slots_in(modules) if slot.is_persistent]
         groups = tied_groups(slots, [*_libraries.transformers.declared_ties(modules), *source.ties.items()])
         skip_tied_copies(groups, source)
-        add_activation_scales(groups, source, conversion)
+        if is_float:
+            add_activation_scales(groups, source, conversion)
         fill_in_abandoned_ties(modules, groups, source)
         excused = _libraries.peft.unsaved_adapters(modules, groups, source)
         plans = [plan_group(group, source, excused) for group in groups]

@@ -45,6 +45,7 @@ class Source:
                 "To load a file, use `qrepack.load`."
             )
         self._mapping = state_dict
+        self._files = state_dict if isinstance(state_dict, FileBacked) else None
         keys = list(state_dict)
         if strangers := [key for key in keys if not isinstance(key, str)]:
             raise CheckpointError(f"The state dict: expected names as keys, found {strangers[0]!r}. Remove that entry.")
@@ -52,7 +53,7 @@ class Source:
         self.origins = renamed(keys, translate)
         self._unread = dict.fromkeys(self.origins)
         self._rewritten: dict[str, Any] = {}
-        ties = state_dict.ties if isinstance(state_dict, FileBacked) else {}
+        ties = {} if self._files is None else self._files.ties
         self.ties = {translate(key): translate(kept) for key, kept in ties.items()}
         self.metadata = renamed_metadata(getattr(state_dict, "_metadata", None) or {}, translate)
 
@@ -73,17 +74,17 @@ class Source:
         )
 
     def size_of(self, key: str) -> int:
-        if key not in self._rewritten and isinstance(self._mapping, FileBacked):
-            return self._mapping.size_of(self.origins[key])
+        if key not in self._rewritten and self._files is not None:
+            return self._files.size_of(self.origins[key])
         return getattr(
             self._rewritten[key] if key in self._rewritten else self._mapping[self.origins[key]], "nbytes", 0
         )
 
     def dtype_in_file(self, key: str) -> torch.dtype | None:
         """Return a tensor's dtype without reading it, or None for a value that is in memory."""
-        if key in self._rewritten or key not in self.origins or not isinstance(self._mapping, FileBacked):
+        if key in self._rewritten or key not in self.origins or self._files is None:
             return None
-        return self._mapping.dtype_of(self.origins[key])
+        return self._files.dtype_of(self.origins[key])
 
     def dtype_of(self, key: str) -> torch.dtype | None:
         """Return the dtype of a tensor that is in a file, or that the load has made."""
@@ -96,13 +97,13 @@ class Source:
 
     def reading(self, uses: Iterable[tuple[str, Use]]) -> AbstractContextManager[None]:
         """Announce the keys that the `with` block will take, in order. A wrong use costs time, and changes no value."""
-        if not isinstance(self._mapping, FileBacked):
+        if self._files is None:
             return nullcontext()
-        return self._mapping.reading({self.origins[key]: use for key, use in uses if key not in self._rewritten})
+        return self._files.reading({self.origins[key]: use for key, use in uses if key not in self._rewritten})
 
     def claim(self, tensors: Iterable[Tensor]) -> bool:
         """Tell whether the model may keep these tensors, which were taken, instead of copies. Only one claim holds."""
-        return isinstance(self._mapping, FileBacked) and all(map(self._mapping.claim, tensors))
+        return self._files is not None and all(map(self._files.claim, tensors))
 
     def duplicate(self, key: str, as_key: str) -> None:
         self.put(dict.fromkeys((key, as_key), self.take(key)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._core.choice import WeightTraits, wanted_format
+from .._core.choice import wanted_format
 from .._core.devices import CPU, describe
 from .._tensor.stored import SCALE, SHIFT
 from .conversion import Conversion
@@ -20,21 +20,18 @@ def uses_of(
     for plan in plans:
         for slot, keys in plan.stored.items():
             use = _use_of(slot, placement.device_of(slot.key), source)
-            dtype = source.dtype_in_file(slot.key) or source.dtype_in_file(slot.key + SCALE)
-            if use == "keep" and dtype is not None and conversion.changes(slot, dtype):
-                use = "convert"
+            if use == "keep" and conversion.changes_anything:
+                dtype = source.dtype_in_file(slot.key) or source.dtype_in_file(slot.key + SCALE)
+                use = "convert" if dtype is not None and conversion.changes(slot, dtype) else use
             yield from ((key, use) for key in keys)
 
 
 def _use_of(slot: Slot, device: torch.device, source: Source) -> Use:
     if device != CPU:
         return "leave" if device.type == "meta" else "convert"
-    scale, shift = source.dtype_in_file(slot.key + SCALE), source.dtype_in_file(slot.key + SHIFT)
-    if slot.spec is None or scale is None:
+    if slot.spec is None or (scale := source.dtype_in_file(slot.key + SCALE)) is None:
         return "keep"
-    spec, has_zero_points = slot.spec, shift is not None and not shift.is_floating_point
-    traits = WeightTraits(
-        spec.qtype, slot.tensor.shape, spec.group_size, scale, has_zero_points, spec.activation_qtype is not None
-    )
+    shift = source.dtype_in_file(slot.key + SHIFT)
+    traits = slot.spec.traits(slot.tensor.shape, scale, shift is not None and not shift.is_floating_point)
     format = wanted_format(traits, describe(device))
     return "keep" if format is format.plain else "convert"

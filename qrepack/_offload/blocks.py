@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .._checkpoint.mapped_files import is_mapped
-from .._core import native
+from .._core import memory, native
 from .._core.devices import CPU, META, describe
 from .._core.torch_private import inference
 from .._core.weight import Weight
@@ -109,7 +109,7 @@ class Piece:
         """Return it as an ordinary CPU model has it, and let go of its pinned memory, whatever aliases remain."""
         if self._original is None:
             stored = self._stored
-            self._original = stored.to(CPU, copy=True) if isinstance(stored, Weight) else native.copy_to(stored, CPU)
+            self._original = stored.to(CPU, copy=True) if isinstance(stored, Weight) else memory.copy_to(stored, CPU)
         self._stored, self._is_own = self._original, False
         return self._stored
 
@@ -127,7 +127,7 @@ class Piece:
         if isinstance(stored, Weight) and isinstance(self.outline, Weight):
             return stored.converted(self.outline.format, device, copy).with_plain_shift()
         assert isinstance(stored, Tensor)
-        return native.copy_to(stored, device) if copy else stored
+        return memory.copy_to(stored, device) if copy else stored
 
 
 @dataclass(eq=False)

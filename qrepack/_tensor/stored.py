@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .._core.choice import WeightTraits
 from .._core.formats import PLAIN
 from .._core.weight import Weight
 from .._errors import CheckpointError
@@ -87,6 +88,9 @@ class WeightSpec:
 
     def keys(self, key: str) -> tuple[str, ...]:
         return part_keys(key, PLAIN[self.qtype].bits)
+
+    def traits(self, shape: torch.Size, dtype: torch.dtype, zero_points: bool = False) -> WeightTraits:
+        return WeightTraits(self.qtype, shape, self.group_size, dtype, zero_points, self.activation_qtype is not None)
 
     def assemble(self, key: str, tensors: Mapping[str, Tensor], skeleton: Tensor) -> Weight:
         """Build a plain weight over the checkpoint's own tensors, once they are found to fit the skeleton."""

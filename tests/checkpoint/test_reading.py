@@ -33,16 +33,38 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(reading, "_AHEAD_BYTES", (1, 1 << 20))
 
 
+@pytest.fixture(params=["cached", "on disk", "cached in part"])
+def cache(request, monkeypatch):
+    """What the system says when it is asked for cached bytes. In part, it has every last byte and no whole tensor."""
+    if request.param == "cached" and sys.platform != "linux":
+        pytest.skip("only Linux tells what it has cached")
+
+    def answered(reader, place, path, offset):
+        return request.param == "cached in part" and place.size == 1
+
+    if request.param != "cached":
+        monkeypatch.setattr(file_access.FileReader, "read_if_cached", answered)
+    return request.param
+
+
 @pytest.fixture
-def reads(monkeypatch):
-    """The thread, the address and the size of each read."""
-    seen, read_into = [], file_access.FileReader.read_into
+def reads(monkeypatch, cache):
+    """The thread, the address and the size of each read of a tensor."""
+    seen, read_into, read_if_cached = [], file_access.FileReader.read_into, file_access.FileReader.read_if_cached
 
     def recorded(reader, memory, path, offset):
         seen.append((threading.get_ident(), torch.frombuffer(memory, dtype=torch.uint8).data_ptr(), len(memory)))
         read_into(reader, memory, path, offset)
 
+    def recorded_if_cached(reader, place, path, offset):
+        if (is_done := read_if_cached(reader, place, path, offset)) and place.size > 1:
+            seen.append((threading.get_ident(), place.address, place.size))
+        elif not is_done and cache == "cached":
+            pytest.skip("this file system does not tell what it has cached")
+        return is_done
+
     monkeypatch.setattr(file_access.FileReader, "read_into", recorded)
+    monkeypatch.setattr(file_access.FileReader, "read_if_cached", recorded_if_cached)
     return seen
 
 
@@ -58,13 +80,13 @@ def codes_of(layer):
 @pytest.mark.parametrize(
     ("qtype", "dtype"), [("qint8", torch.bfloat16), ("qfloat8", torch.float16), ("qint4", torch.float32)]
 )
-def test_what_needs_no_repack_is_read_once_into_its_final_memory(tmp_path, reads, name, qtype, dtype):
+def test_what_needs_no_repack_is_read_once_into_its_final_memory(tmp_path, cache, reads, name, qtype, dtype):
     checkpoint = checkpoint_of(layers(dtype), qtype)
     qrepack.load(model := on_meta(layers), write_folder(tmp_path, checkpoint, name))
     assert_holds(model, checkpoint)
     threads = {address: thread for thread, address, _ in reads}
     for layer in model:
-        assert threads[codes_of(layer).data_ptr()] != threading.get_ident()
+        assert (threads[codes_of(layer).data_ptr()] == threading.get_ident()) == (cache == "cached")
         assert layer.bias.data_ptr() in threads
     assert sum(size for *_, size in reads) == sum(tensor.nbytes for tensor in checkpoint.state.values())
 
@@ -73,13 +95,13 @@ def test_what_is_repacked_passes_through_the_memory_of_one_layer(tmp_path, reads
     checkpoint = checkpoint_of(layers())
     qrepack.load(model := on_meta(layers), write_folder(tmp_path, checkpoint))
     assert_holds(model, checkpoint)
-    staged = {address for thread, address, _ in reads if thread != threading.get_ident()}
+    staged = {address for _, address, size in reads if size > reading._SMALL_BYTES}
     assert max(staged) - min(staged) < codes_of(model[0]).nbytes
 
 
 @pytest.mark.parametrize("order", [range(6), [3, 0, 5, 4, 1, 2]])
 @pytest.mark.parametrize("held", [0, 1, 6])
-def test_staging_memory_is_not_reused_while_it_is_held(tmp_path, monkeypatch, order, held):
+def test_staging_memory_is_not_reused_while_it_is_held(tmp_path, cache, monkeypatch, order, held):
     monkeypatch.setattr(reading, "_AHEAD_BYTES", (20_000, 1 << 20))
     state = {str(number): torch.randn(1000 + 700 * (number % 3)) for number in range(6)}
     tensors, views = StoredTensors(locate(write_weights(tmp_path / FILES[0], state))), {}
@@ -87,6 +109,18 @@ def test_staging_memory_is_not_reused_while_it_is_held(tmp_path, monkeypatch, or
         for key in map(str, order):
             views = dict([*views.items(), (key, tensors[key][1:])][-held - 1 :])
             assert all(torch.equal(view, state[name][1:]) for name, view in views.items())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux drops a file from its cache")
+@pytest.mark.parametrize("qtype", ["qint4", "qint8"])
+@pytest.mark.parametrize("start", [0, 20_000, 50_000])
+def test_a_file_that_really_left_the_cache(tmp_path, qtype, start):
+    path = write_folder(tmp_path, checkpoint := checkpoint_of(layers(), qtype)) / FILES[0]
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+    qrepack.load(model := on_meta(layers), path)
+    assert_holds(model, checkpoint)
 
 
 def shrink(path, _):
@@ -107,7 +141,7 @@ CHANGES = {"shrinks": shrink, "rewritten": rewrite_in_place, "removed": lambda p
 @pytest.mark.parametrize("qtype", ["qint4", "qint8"])
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("moment", [0, 12, 29])
-def test_a_file_that_changes_in_the_middle_of_a_load(tmp_path, monkeypatch, name, qtype, change, moment):
+def test_a_file_that_changes_in_the_middle_of_a_load(tmp_path, cache, monkeypatch, name, qtype, change, moment):
     if sys.platform == "win32" and change != "shrinks":
         pytest.skip("Windows removes no open file, and keeps no time of a change that a program cannot set")
     path, other = (write_folder(tmp_path / part, checkpoint_of(layers(), qtype), name) / name for part in "ab")

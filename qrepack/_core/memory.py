@@ -1,0 +1,73 @@
+"""Allocates tensors that are about to be filled. Backing their new pages costs more than any kernel."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from .native import buffer, lib, threads
+
+LARGE_BYTES = 64 << 10  # Smaller tensors are left to the allocator, and to a fault on each page.
+
+
+class Arena:
+    """Host memory for the parts of many weights, which will last. See Note [The arena of a load].
+
+    Its storages cannot be resized, so it gives none to a tensor that becomes a parameter itself.
+    """
+
+    def __init__(self) -> None:
+        self._native: lib.Arena | None = None
+
+    def empty(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        nbytes = math.prod(size) * dtype.itemsize
+        native = self._native if nbytes >= LARGE_BYTES else None
+        if native is not None and (allocation := native.allocate(nbytes, threads())) is not None:
+            return torch.frombuffer(allocation, dtype=dtype).view(size).data  # As a view, it would show a base.
+        tensor = torch.empty(size, dtype=dtype, device="cpu")
+        # Memory that the process has freed but still holds costs nothing, so the arena starts once that has run out.
+        if self._native is None and _is_large_and_on_host(tensor) and not lib.is_backed(buffer(tensor)):
+            self._native = lib.Arena()
+            return self.empty(size, dtype)
+        return tensor
+
+
+_arena: ContextVar[Arena | None] = ContextVar("qrepack_arena", default=None)
+
+
+@contextmanager
+def taken_from(arena: Arena | None) -> Iterator[None]:
+    """Have `empty` and `copy_to` take host memory from an arena, or from none, in this thread or task."""
+    token = _arena.set(arena)
+    try:
+        yield
+    finally:
+        _arena.reset(token)
+
+
+def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "cpu" and (arena := _arena.get()) is not None:
+        return _prefaulted(arena.empty(size, dtype))
+    return _prefaulted(torch.empty(size, dtype=dtype, device=device))
+
+
+def copy_to(tensor: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
+    """Make a copy that shares no memory with `tensor`, and keeps its memory format."""
+    if device.type != "cpu" or tensor.layout != torch.strided or not _is_large_and_on_host(tensor):
+        return tensor.to(device, non_blocking=non_blocking, copy=True)
+    if _arena.get() is not None and tensor.is_contiguous():
+        return empty(tensor.shape, tensor.dtype, device).as_strided_(tensor.shape, tensor.stride()).copy_(tensor)
+    return _prefaulted(torch.empty_like(tensor, device=device)).copy_(tensor)
+
+
+def _is_large_and_on_host(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= LARGE_BYTES
+
+
+def _prefaulted(tensor: Tensor) -> Tensor:
+    if _is_large_and_on_host(tensor):
+        lib.prefault(buffer(tensor), threads())
+    return tensor

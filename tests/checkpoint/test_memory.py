@@ -1,0 +1,100 @@
+"""Where the weights of a load lie. They are large here, since small ones are left to torch's allocator."""
+
+import copy
+import io
+import sys
+
+import pytest
+import torch
+from optimum.quanto import quantization_map
+from torch import nn
+
+import qrepack
+from qrepack._core import memory
+from tests.core.test_pages import is_mapped
+from tests.support.checkpoints import assert_holds, write_folder, write_weights
+from tests.support.models import QTYPES, Checkpoint, on_meta, output_of, quantized_by_quanto
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an arena")
+WAYS = ["load", "requantize", "quantize"]
+
+
+@pytest.fixture(autouse=True)
+def nothing_to_reuse(monkeypatch):
+    monkeypatch.setattr(memory.lib, "is_backed", lambda _: False)
+
+
+def layers():
+    return nn.Sequential(nn.Linear(1024, 1280), nn.Linear(1280, 1024), nn.Linear(1024, 256)).bfloat16()
+
+
+def filled(way, qtype, folder):
+    """Gives a model whose last layer is float, and the checkpoint that it should equal."""
+    floats, model = layers(), on_meta(layers)
+    path = write_weights(folder / "floats.safetensors", floats.state_dict())
+    quantized_by_quanto(floats, qtype, exclude="2")
+    checkpoint = Checkpoint(floats.state_dict(), quantization_map(floats))
+    if way == "quantize":
+        qrepack.load(model, path, weights=qtype, exclude="2")
+    elif way == "load":
+        qrepack.load(model, write_folder(folder / "quantized", checkpoint))
+    else:
+        qrepack.requantize(model, *checkpoint[:2])
+    return model, checkpoint
+
+
+def codes_of(layer):
+    return qrepack.PackedWeight.from_quanto(layer.weight).data
+
+
+def is_in_an_arena(tensor):
+    return not tensor.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_each_weight_is_freed_alone(tmp_path, way, qtype):
+    model, checkpoint = filled(way, qtype, tmp_path)
+    assert (is_in_an_arena(codes_of(model[0])), is_in_an_arena(model[2].weight)) == (True, False)
+    assert_holds(model, checkpoint)
+    address, before = codes_of(model[0]).data_ptr(), model[1].weight.dequantize()
+    assert codes_of(model[0]).untyped_storage().nbytes() == codes_of(model[0]).nbytes
+    model[0].weight = None
+    assert not is_mapped(address)
+    assert torch.equal(model[1].weight.dequantize(), before)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("qtype", ["qint4", "qint8"])
+def test_such_a_model_is_an_ordinary_one(tmp_path, way, qtype):
+    model, checkpoint = filled(way, qtype, tmp_path)
+    expected = output_of(model.requires_grad_(False))
+    torch.save(model, file := io.BytesIO())
+    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert_holds(twin, checkpoint)
+    with qrepack.offload(model, "cpu", max_pinned=0):
+        assert torch.equal(output_of(model), expected)
+    assert model.share_memory()[0].weight.is_shared()
+    assert torch.equal(output_of(model), expected)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_memory_that_the_process_holds_is_used_first(tmp_path, monkeypatch, way):
+    monkeypatch.setattr(memory.lib, "is_backed", lambda _: True)
+    model, checkpoint = filled(way, "qint8", tmp_path)
+    assert not is_in_an_arena(codes_of(model[0]))
+    assert_holds(model, checkpoint)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_system_that_refuses_the_arena(tmp_path, monkeypatch, way):
+    monkeypatch.setattr(memory.lib.Arena, "allocate", lambda *_: None)
+    assert_holds(*filled(way, "qint8", tmp_path))
+
+
+def test_a_copy_keeps_its_strides():
+    for shape in ([512, 256, 1, 1], [64, 256, 3, 3]):
+        codes = torch.randint(99, shape, dtype=torch.int8).to(memory_format=torch.channels_last)
+        with memory.taken_from(memory.Arena()):
+            found = memory.copy_to(codes, codes.device)
+        assert (found.stride(), torch.equal(found, codes)) == (codes.stride(), True)
