@@ -22,7 +22,7 @@ from qrepack._bench.timing import in_new_process, medians
 from qrepack._bench.trials import run_trial, set_page_cache
 from qrepack._core.devices import CPU
 
-from . import Options
+from . import Options, memory
 from .load import _mmgp as load_mmgp
 
 _TIME_LIMIT = 60
@@ -86,7 +86,8 @@ def _cold_rows(subject: Subject, settings: Settings, qtype: str) -> Iterator[Row
 
 
 def _save_rows(subject: Subject, settings: Settings, qtype: str) -> Iterator[Row]:
-    results = measure(subject, "save", {"floor": steps.save_floor, "qrepack": steps.save_qrepack}, settings)
+    contenders = {name: partial(memory.at_hand, steps.STEPS["save"][name]) for name in ("floor", "qrepack")}
+    results = measure(subject, "save", contenders, settings)
     what, ours = f"save, flushed, {qtype}, {subject.nbytes / 1e9:.2f} GB", results["qrepack"]
     yield time_beside(what, ours.median, "writing the tensors", results["floor"].median)
     if "host" in ours.peak_bytes:

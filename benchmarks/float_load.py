@@ -23,7 +23,7 @@ from qrepack._bench.subject import Subject
 from qrepack._core.devices import CPU
 from qrepack._model.qmodules import QTYPE_NAMES
 
-from . import Options
+from . import Options, memory
 
 _TIME_LIMIT = 120
 _QTYPES = {"qint8": "int8", "qfloat8": "float8", "qint4": "int4"}  # With transformers' names.
@@ -81,7 +81,7 @@ def _rows(subject: Subject, qtype: str, settings: Settings) -> Iterator[Row]:
         contenders["QuantoConfig"] = partial(_quanto_config, weights=_QTYPES[qtype])
     if find_spec("torchao") and qtype == "qint8":
         contenders["torchao"] = _torchao
-    results = measure(subject, "quantize", contenders, settings)
+    results = measure(subject, "quantize", {n: partial(memory.at_hand, s) for n, s in contenders.items()}, settings)
     ours, floor = results.pop("qrepack"), results.pop("floor")
     what = f"load(weights={qtype}), {subject.nbytes / 1e9:.2f} GB of bf16"
     yield time_beside(what, ours.median, "reading and cloning", floor.median)

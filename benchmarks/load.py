@@ -3,10 +3,9 @@
 mmgp and fastsafetensors are optional: `pip install '.[peers]'`.
 """
 
-import mmap
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,10 +18,11 @@ from qrepack._bench.measure import Settings, measure
 from qrepack._bench.rows import Row, faster_than, time_beside
 from qrepack._bench.steps import Prepared, Step, Task
 from qrepack._bench.stock import compile_unpacking
+from qrepack._bench.subject import Subject
 
-from . import Options
+from . import Options, memory
 
-_TIME_LIMIT = 300
+_TIME_LIMIT = 30
 
 
 def _mmgp(task: Task) -> Prepared:
@@ -46,25 +46,22 @@ def _fastsafetensors(task: Task) -> Prepared:
     return read, state
 
 
-def _in_touched_memory(step: Step, task: Task) -> Prepared:
-    """A virtual machine may have handed its free pages to the host, and then a first touch costs several times more."""
-    prepared = step(task)
-    if hasattr(mmap, "MAP_POPULATE"):
-        mmap.mmap(-1, task.subject.nbytes * 5 // 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
-    return prepared
+def _beside_the_floor(
+    what: str, subject: Subject, ours: Step, state: Callable[..., Prepared], settings: Settings
+) -> Row:
+    contenders = {"floor": partial(state, steps.load_floor), "qrepack": partial(state, ours)}
+    results = measure(subject, "load", contenders, settings)
+    return time_beside(what, results["qrepack"].median, "load_file + clone", results["floor"].median)
 
 
 def _rows(qtype: str, scale: float, repeats: int, folder: Path) -> Iterator[Row]:
     subject = presets.generate("flux", scale, qtype, folder, shard_bytes=2**62)
     shutil.copy(folder / "quanto_qmap.json", folder / f"{subject.files[0].stem}_map.json")  # mmgp's name for it.
     peers = {name: step for name, step in (("mmgp", _mmgp), ("fastsafetensors", _fastsafetensors)) if find_spec(name)}
-    contenders = {
-        **steps.STEPS["load"],
-        "requantize": partial(steps.load_quanto, requantize=qrepack.requantize),
-        **peers,
-    }
-    touched = {name: partial(_in_touched_memory, step) for name, step in contenders.items()}
-    results = measure(subject, "load", touched, Settings(torch.device("cpu"), repeats, _TIME_LIMIT, True, folder))
+    requantize = partial(steps.load_quanto, requantize=qrepack.requantize)
+    contenders = {**steps.STEPS["load"], "requantize": requantize, **peers}
+    settings = Settings(torch.device("cpu"), repeats, _TIME_LIMIT, True, folder)
+    results = measure(subject, "load", {name: partial(memory.at_hand, s) for name, s in contenders.items()}, settings)
     size = f"{qtype}, {subject.nbytes / 1e9:.2f} GB"
     for ours, what, others in (
         ("qrepack", "load", ["quanto", *peers]),
@@ -77,6 +74,10 @@ def _rows(qtype: str, scale: float, repeats: int, folder: Path) -> Iterator[Row]
                 yield Row(f"{what}, {size}", "", f"{name}: {failure}", "")
             else:
                 yield faster_than(f"{what}, {size}", seconds, name, results[name].median)
+    shares = ", ".join(f"{phase} {share:.0%}" for phase, share in results["qrepack"].phases.items())
+    yield Row(f"that load's time: {shares}", "", "", "")
+    yield _beside_the_floor(f"load, idle memory, {size}", subject, steps.load_qrepack, memory.idle, settings)
+    yield _beside_the_floor(f"requantize, reused memory, {size}", subject, requantize, memory.reused, settings)
 
 
 def run(options: Options) -> Iterator[Row]:

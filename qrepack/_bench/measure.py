@@ -60,7 +60,8 @@ def measure(subject: Subject, step: str, contenders: Mapping[str, Step], setting
     trials: dict[str, list[Trial]] = {name: [] for name in contenders}
     for name, earlier in tqdm([*trials.items()] * settings.repeats, step, unit="run", leave=False, disable=None):
         limit = None if name in ("floor", "qrepack") else settings.time_limit
-        if any(trial.failure for trial in earlier) or (limit and sum(trial.seconds for trial in earlier) > limit):
+        with_another = sum(trial.seconds for trial in [*earlier, *earlier[-1:]])
+        if any(trial.failure for trial in earlier) or (limit and with_another > limit):
             continue
         set_page_cache(subject.files, settings.is_warm or step not in ("load", "quantize"))
         with tempfile.TemporaryDirectory(dir=settings.folder) as folder:

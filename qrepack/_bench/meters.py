@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checkpoint.tensors import StoredTensors
-from .._core import native
+from .._core import memory, native
 from .._core.transfer import StagedUpload, Transfer
 from .._model.state import Entry, state_of
 from . import steps
@@ -26,9 +26,10 @@ _PHASES = {
         (StoredTensors, "__init__", "reading"),
         (StoredTensors, "__getitem__", "reading"),
         (native.lib, "prefault", "mapping new memory"),
+        (memory.Arena, "empty", "mapping new memory"),
         (native.lib, "repack", "repacking"),
         (native.lib, "convert_scales", "repacking"),
-        (native, "copy_to", "copying"),
+        (memory, "copy_to", "copying"),
         (Transfer, "send", "copying"),
         (StagedUpload, "send", "copying"),
         (StagedUpload, "finish", "copying"),

@@ -1,11 +1,13 @@
 """What `qrepack bench` times. A step prepares itself, and returns the function to time and what to check after it."""
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from optimum import quanto
@@ -19,10 +21,10 @@ from .._core.devices import CPU
 from .._integrations.optimizations import disable_optimizations
 from .._model.move import to_device
 from .._offload.offload import offload, smallest_budget
+from .._offload.tensor import OffloadedTensor
 from .._tensor.stored import tensor_key
 from .stock import leave_and_enter_layouts, make_stock
 from .subject import Subject
-from .timing import seconds_of
 
 
 @dataclass(frozen=True)
@@ -155,11 +157,21 @@ def offload_floor(task: Task) -> Prepared:
 def offload_qrepack(task: Task) -> Prepared:
     model = _loaded(task, CPU)
     model.forward = partial(_use_every_layer, model, task.device)
-    if task.device == CPU:  # Elsewhere, the matmuls overlap the copies.
-        task.phases["matmuls"] = [seconds_of(model) for _ in range(2)][-1]  # As below, the second run is timed.
     offload(model, task.device, max_memory=2 * smallest_budget(model, task.device))
     model()  # The first run shows the order.
-    return model, model
+
+    def borrow_timed(tensor: OffloadedTensor, tensors: Any, use: Callable[[Any], object]) -> object:
+        def timed(lent: Any) -> object:
+            started = time.perf_counter()
+            result = use(lent)
+            task.phases["matmuls"] = task.phases.get("matmuls", 0) + time.perf_counter() - started
+            return result
+
+        return borrow(tensor, tensors, timed)
+
+    borrow = OffloadedTensor.borrow
+    # On another device, the matmuls overlap the copies.
+    return patch.object(OffloadedTensor, "borrow", borrow_timed)(model.__call__) if task.device == CPU else model, model
 
 
 STEPS: dict[str, dict[str, Step]] = {
