@@ -22,9 +22,11 @@ void release(std::intptr_t begin, std::intptr_t end) {
   if (begin >= end) return;
   // Linux keeps all of a huge page of which only a part is unmapped, until memory runs short. This advice splits it.
   constexpr int kCold = 20;  // MADV_COLD, from Linux 5.4.
-  if (begin % kHugePage != 0) madvise(reinterpret_cast<void*>(begin), page, kCold);
-  if (end % kHugePage != 0) madvise(reinterpret_cast<void*>(end - page), page, kCold);
-  munmap(reinterpret_cast<void*>(begin), end - begin);
+  madvise(reinterpret_cast<void*>(begin), page, kCold);
+  madvise(reinterpret_cast<void*>(end - page), page, kCold);
+  // A process that has as many mappings as Linux allows cannot cut a hole into one, but can still give up its pages.
+  void* const start = reinterpret_cast<void*>(begin);
+  if (munmap(start, end - begin) != 0) madvise(start, end - begin, MADV_DONTNEED);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Note [The arena of a load]
 // A buffer from the ordinary allocator starts and ends in the middle of a huge page, and those two ends, in small
 // pages, take longer to back than all the rest. An arena lays its buffers end to end, so that they share huge pages.
-// Each buffer still goes back to the system on its own, and nothing is reused.
+// Each buffer still goes back to the system on its own, and nothing is reused. The huge pages at its ends are split
+// for that. Where they cannot be, as while a forked child shares them, Linux takes them back once memory runs short.
 #pragma once
 
 #include <memory>

@@ -71,6 +71,11 @@ class Backing {
  public:
   Backing(std::intptr_t begin, std::intptr_t end) : begin_(begin), end_(end), next_(begin - begin % kHugePage) {}
 
+  // Advice outlasts the buffer, and should not deny huge pages to what the allocator puts there later.
+  ~Backing() {
+    if (has_paused_) advise(round_up(begin_, kHugePage), end_ - end_ % kHugePage, MADV_HUGEPAGE);
+  }
+
   void work() {
     for (std::intptr_t start; (start = next_.fetch_add(kHugePage)) < end_;) {
       const std::intptr_t begin = std::max(start, begin_), end = std::min(start + kHugePage, end_);
@@ -85,6 +90,7 @@ class Backing {
     const bool is_huge = page_sizes.next_is_huge();
     if (is_advised_.exchange(is_huge) != is_huge) {
       advise(begin, end_ - end_ % kHugePage, is_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+      if (!is_huge) has_paused_ = true;
     }
     const double start = thread_seconds();
     advise(begin, begin + kHugePage, kPopulateWrite);
@@ -93,7 +99,7 @@ class Backing {
 
   const std::intptr_t begin_, end_;
   std::atomic<std::intptr_t> next_;
-  std::atomic<bool> is_advised_{false};
+  std::atomic<bool> is_advised_{false}, has_paused_{false};
 };
 
 }  // namespace

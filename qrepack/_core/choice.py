@@ -1,7 +1,7 @@
 """Which formats can hold a weight, which of them a device can run, and which one it wants."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import torch
 
 from .._errors import LayoutError
 from .formats import AWQ, FORMATS, LAYOUTS, MARLIN8, PLAIN, Format
+from .scoped import set_to
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
@@ -126,8 +127,8 @@ def optimizations_enabled() -> bool:
 def only_plain() -> Iterator[None]:
     """Make every device want the plain layout, in this thread or task."""
     scope = _Scope()
-    _plain_scopes.set((*(outer for outer in _plain_scopes.get() if outer.is_open), scope))
     try:
+        _plain_scopes.set((*(outer for outer in _plain_scopes.get() if outer.is_open), scope))
         yield
     finally:
         scope.is_open = False
@@ -136,16 +137,11 @@ def only_plain() -> Iterator[None]:
 _requested_layout: ContextVar[str | None] = ContextVar("qrepack_requested_layout", default=None)
 
 
-@contextmanager
-def requested_layout(layout: str | None) -> Iterator[None]:
+def requested_layout(layout: str | None) -> AbstractContextManager[None]:
     """Make every device want a layout for the weights that it can run in it, in this thread or task."""
     if layout is not None and layout not in LAYOUTS:
         raise LayoutError(f"There is no layout {layout!r}. Use one of {list(LAYOUTS)}.")
-    token = _requested_layout.set(layout or _requested_layout.get())
-    try:
-        yield
-    finally:
-        _requested_layout.reset(token)
+    return set_to(_requested_layout, layout or _requested_layout.get())
 
 
 def format_in_layout(layout: str, weight: WeightTraits, device: DeviceTraits) -> Format | str:

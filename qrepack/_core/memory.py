@@ -1,14 +1,15 @@
 """Allocates tensors that are about to be filled. Backing their new pages costs more than any kernel."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from .native import buffer, lib, threads
+from .scoped import set_to
 
 LARGE_BYTES = 64 << 10  # Smaller tensors are left to the allocator, and to a fault on each page.
 
@@ -38,14 +39,9 @@ class Arena:
 _arena: ContextVar[Arena | None] = ContextVar("qrepack_arena", default=None)
 
 
-@contextmanager
-def taken_from(arena: Arena | None) -> Iterator[None]:
+def taken_from(arena: Arena | None) -> AbstractContextManager[None]:
     """Have `empty` and `copy_to` take host memory from an arena, or from none, in this thread or task."""
-    token = _arena.set(arena)
-    try:
-        yield
-    finally:
-        _arena.reset(token)
+    return set_to(_arena, arena)
 
 
 def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

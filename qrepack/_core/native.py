@@ -1,13 +1,13 @@
 """Loads the native module, and describes tensors and threads to it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch  # Before the native module, which then finds torch's OpenMP runtime already loaded.
 
 from .._errors import QRepackError
+from .scoped import set_to
 
 try:
     from .. import _native as lib
@@ -51,13 +51,8 @@ def set_default_isa(isa: str) -> None:
     _default_isa = isa
 
 
-@contextmanager
-def forced_isa(isa: str) -> Iterator[None]:
-    token = _forced_isa.set(isa)
-    try:
-        yield
-    finally:
-        _forced_isa.reset(token)
+def forced_isa(isa: str) -> AbstractContextManager[None]:
+    return set_to(_forced_isa, isa)
 
 
 def threads() -> int:
@@ -65,14 +60,12 @@ def threads() -> int:
     return max(1, torch.get_num_threads() - _spared_cores.get())
 
 
-@contextmanager
-def sparing_a_core() -> Iterator[None]:
-    """Leave a core to another busy thread. OpenMP's would otherwise spin on it, and wait for the one displaced."""
-    token = _spared_cores.set(1)
-    try:
-        yield
-    finally:
-        _spared_cores.reset(token)
+def sparing_a_core() -> AbstractContextManager[None]:
+    """Leave a core to another busy thread. OpenMP's would otherwise spin on it, and wait for the one displaced.
+
+    Each of torch's own parallel operators in the block then starts a thread again, so it should have few.
+    """
+    return set_to(_spared_cores, 1)
 
 
 def cpu_launch() -> lib.Launch:

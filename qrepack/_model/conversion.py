@@ -28,8 +28,9 @@ def quantize_onto(name: str, values: Tensor, spec: WeightSpec, device: torch.dev
         with suppress(torch.OutOfMemoryError):  # The codes may still fit, if they are made where the floats are.
             return quantize_onto(name, transfer.send([values], device, to_repack=True)[0], spec, device, transfer)
     format = wanted_format(spec.traits(values.shape, values.dtype), describe(device))
+    codes_last = format is format.plain and values.is_contiguous()  # Others are repacked, or joined from slabs.
     try:
-        with nullcontext() if format is format.plain else taken_from(None):  # Codes that are repacked do not last.
+        with nullcontext() if codes_last else taken_from(None):
             weight = quantized(values, spec.qtype, spec.group_size, activations=spec.activation_qtype)
     except LayoutError as error:
         raise LayoutError(f"Cannot quantize {name}. {error}") from None

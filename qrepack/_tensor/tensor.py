@@ -1,7 +1,7 @@
 """The tensors that qrepack builds: thin subclasses of quanto's around a `Cell`. See Note [One state per weight]."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
@@ -19,15 +19,16 @@ from .._core import torch_private
 from .._core.choice import why_not_run
 from .._core.devices import CPU, describe
 from .._core.formats import Format
-from .._core.rows import has_own_scales_per_row, rows_of
+from .._core.scoped import set_to
 from .._core.torch_private import Operator, inference, without_torch_function
-from .._core.weight import TENSOR_FIELDS, RemoteTensor, Weight, on_host
+from .._core.weight import TENSOR_FIELDS, RemoteTensor, Weight
 from .._errors import LayoutError
 from .._libraries import adapt_libraries
 from .attributes import ATTRIBUTES, build_stock
 from .cell import Cell, cell_of, check_shape, in_place_of, is_offloaded, quantized_like, read, why_unreadable
 from .copies import WEIGHT_OPERATORS, clone
 from .linear import linear
+from .readers import embedding, take_apart, transpose
 from .stored import SCALE_DTYPES
 from .views import Transposed, WeightView, read_only_array, run_on_values, values_of
 
@@ -285,14 +286,9 @@ def same_weight(input: Tensor, other: Tensor) -> bool:
     return read(input).equals(read(other))
 
 
-@contextmanager
-def whole_weights() -> Iterator[None]:
+def whole_weights() -> AbstractContextManager[None]:
     """Have `state_dict()` hold qrepack's weights as they are, in this thread, for callers that want their names."""
-    token = _keeps_weights_whole.set(True)
-    try:
-        yield
-    finally:
-        _keeps_weights_whole.reset(token)
+    return set_to(_keeps_weights_whole, True)
 
 
 def _alias(tensor: Repackable, is_inference: bool | None = None) -> Tensor:
@@ -331,37 +327,10 @@ def copy_weight(target: Any, weight: Weight) -> Any:
     return target
 
 
-def _transpose(tensor: Repackable) -> Any:
-    stays_quantized = read(tensor).format.is_unpacked and tensor.ndim == 2 and not torch_private.is_traced(tensor)
-    return Transposed.of(tensor._cell, tensor.is_inference()) if stays_quantized else NotImplemented
-
-
 def _as_strided(tensor: Repackable, size: list[int], stride: list[int], offset: int | None = None) -> Any:
     """Keep a weight quantized under the view that changes nothing, which FSDP2 takes of what it has gathered."""
     is_whole = (tuple(size), tuple(stride)) == (tensor.shape, tensor.stride()) and not offset
     return _alias(tensor) if is_whole else NotImplemented
-
-
-def _embedding(table: Tensor, indices: Tensor, *_: object) -> Any:
-    """Dequantize only the rows that are looked up. Those of an offloaded table are all that is uploaded."""
-    if not cell_of(table) or table.ndim != 2 or not has_own_scales_per_row(weight := read(table)):
-        return NotImplemented
-    is_unusual = indices.dtype not in (torch.int32, torch.int64) or indices.device != weight.device
-    # Which blocks of a packed layout hold the rows depends on the values of the indices.
-    if is_unusual or (weight.layout != "plain" and (indices.is_meta or torch_private.is_traced(indices))):
-        return NotImplemented
-    if indices.numel() == 0:
-        return torch.empty(*indices.shape, weight.shape[1], dtype=weight.dtype, device=weight.device)
-    stored = weight.with_tensors(map(on_host, weight.tensors()))
-    rows = rows_of(stored, indices.flatten().to(stored.device, torch.int64))
-    return rows.converted(rows.format, weight.device).dequantize().view(*indices.shape, -1)
-
-
-def take_apart(input: Tensor, weight: Tensor, backward: bool) -> Any:
-    """Turn `qrepack::matmul` into an operator on plain tensors. See Note [Compiled linear]."""
-    if why_unreadable(weight):
-        return NotImplemented
-    return torch.ops.qrepack.packed_matmul(input, read(weight).tensors(), read(weight).signature, backward)
 
 
 _OWN_METHODS = (
@@ -378,9 +347,9 @@ OPERATORS: dict[object, Callable[..., object]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
     aten.copy_.default: _copy,
-    aten.t.default: _transpose,
+    aten.t.default: transpose,
     aten.as_strided.default: _as_strided,
-    aten.embedding.default: _embedding,
+    aten.embedding.default: embedding,
 }
 
 

@@ -98,3 +98,22 @@ def test_a_copy_keeps_its_strides():
         with memory.taken_from(memory.Arena()):
             found = memory.copy_to(codes, codes.device)
         assert (found.stride(), torch.equal(found, codes)) == (codes.stride(), True)
+
+
+def test_a_clone_can_be_resized(tmp_path):
+    model, _ = filled("load", "qint8", tmp_path)
+    assert is_in_an_arena(codes_of(model[0]))
+    assert not is_in_an_arena(codes_of(model[0]).clone())
+    assert not is_in_an_arena(codes_of(copy.deepcopy(model)[0]))
+
+
+@pytest.mark.parametrize("qtype", ["qint4", "qint8"])
+def test_the_slabs_of_strided_values_stay_out_of_the_arena(tmp_path, monkeypatch, qtype):
+    def convolution():
+        return nn.Sequential(nn.Conv2d(256, 256, 3)).to(memory_format=torch.channels_last)
+
+    torch.save(convolution().state_dict(), tmp_path / "floats.pt")
+    sizes = []
+    monkeypatch.setattr(memory.lib.Arena, "allocate", lambda _, size, threads: sizes.append(size))
+    assert qrepack.load(on_meta(convolution), tmp_path / "floats.pt", weights=qtype).layouts == {"0": "plain"}
+    assert sizes == []
