@@ -110,9 +110,10 @@ def quantize(options: Namespace) -> int:
             load_tensors(model, tensors, wanted, placement, True, started)
             save_model(model, folder, options.max_shard_size, placement.fetchers)
     weights = {name: module._parameters.get("weight") for name, module in model.named_modules()}
+    # Embeddings always stay float, so they come last in a list that may be cut short.
     skipped = [
         f"{name} ({type(module).__name__})"
-        for name, module in model.named_modules()
+        for name, module in sorted(model.named_modules(), key=lambda named: isinstance(named[1], nn.Embedding))
         if not is_qmodule(module) and (weight := weights[name]) is not None and weight.ndim > 1
     ]
     seconds, worst = time.perf_counter() - started, max(placement.errors, key=placement.errors.__getitem__)

@@ -104,3 +104,15 @@ def test_verify_compares_shards_with_the_index(tmp_path, run):
 def test_an_unreadable_file_is_a_fault_in_json_too(tmp_path, run):
     status, report = run("verify", write_weights(tmp_path / "a.safetensors", {}), "--json")
     assert (status, report["ok"]) == (1, False)
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_a_float_checkpoint_is_answered_with_a_command(tmp_path, capsys, command):
+    assert main([command, str(write_weights(tmp_path / "model.safetensors", mlp().state_dict()))]) == 1
+    assert "no quantized weights. Run `qrepack quantize`" in "".join(capsys.readouterr())
+
+
+def test_quantize_names_the_excluded_layers_before_the_embeddings(tmp_path, run):
+    tiny_llama().save_pretrained(tmp_path / "float")
+    printed = run("quantize", tmp_path / "float", tmp_path / "out", "--weights", "qint8", "--exclude", "lm_head")[1]
+    assert "Left as floats: lm_head (Linear), model.embed_tokens (Embedding)." in printed
