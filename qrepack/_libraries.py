@@ -47,12 +47,14 @@ else:
 
 
 _Object = TypeVar("_Object")
-# These modules look a quantized weight up whole, in a state dict that has only its parts, or write its raw memory.
+# These modules look a quantized weight up whole, in a state dict that has only its parts, write its raw memory, or
+# count on a write to it being lost.
 _ADAPTERS = {
     "accelerate.hooks": "accelerate:adapt_hooks",
     "diffusers.hooks.group_offloading": "diffusers:adapt_group_offloading",
     "diffusers.loaders.lora_pipeline": "diffusers:adapt_lora_loader",
     "torch.distributed.fsdp._fully_shard._fsdp_param": "fsdp:adapt_parameters",
+    "transformers.modeling_utils": "transformers:adapt_initialization",
 }
 
 

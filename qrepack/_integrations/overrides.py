@@ -19,7 +19,7 @@ _INHERITED = object()
 class Override:
     owner: Any
     name: str
-    parameters: str  # What the original must take, as names between spaces.
+    parameters: str | None  # What the original must take, as names between spaces. None if it is no function.
     make: Callable[[Any], Any]  # From the original attribute to its replacement.
 
 
@@ -89,6 +89,6 @@ def _synchronize() -> None:
     for (owner, name), override in wanted.items():
         current, original = _installed.get((owner, name)) or (None, _own_attribute(owner, name))
         if current is not override:
-            behavior = getattr(super(owner, owner), name) if original is _INHERITED else original
+            behavior = getattr(super(owner, owner), name, None) if original is _INHERITED else original
             setattr(owner, name, override.make(getattr(behavior, "__func__", behavior)))
             _installed[owner, name] = (override, original)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
 from functools import wraps
 from types import FunctionType
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from optimum.quanto.nn import QModuleMixin
 from optimum.quanto.quantize import _quantize_submodule, set_module_by_name
 
+from .._core.scoped import set_to
 from .._libraries import adapt_libraries
 from .._model.module_code import overrides_load_state_dict
 from .._model.module_methods import freeze, load_from_state_dict
@@ -21,11 +23,13 @@ from .overrides import Layer, Override, lock
 from .patched_methods import library_layer
 from .peft import warn_of_quantized_adapters
 from .quanto_tensors import TENSOR_OVERRIDES
+from .transformers import skip_next_tying
 
 _Function = Callable[..., Any]
 _QUANTIZE_PARAMETERS = "model weights activations optimizer include exclude"
 _REQUANTIZE_PARAMETERS = "model state_dict quantization_map device"
 _LOAD_PARAMETERS = "self state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs"
+_is_in_wrappers_load = ContextVar("qrepack_is_in_wrappers_load", default=False)
 
 
 def _from_module(original: _Function) -> Any:
@@ -72,6 +76,15 @@ def _pass_to_module(original: _Function) -> _Function:
     return method
 
 
+def _from_pretrained(original: _Function) -> Any:
+    @wraps(original)
+    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        with set_to(_is_in_wrappers_load, True):
+            return original(cls, *args, **kwargs)
+
+    return classmethod(from_pretrained)
+
+
 _stock_requantize = FunctionType(optimum.quanto.requantize.__code__, optimum.quanto.requantize.__globals__)
 _stock_freeze = FunctionType(optimum.quanto.freeze.__code__, optimum.quanto.freeze.__globals__)
 
@@ -79,8 +92,11 @@ _stock_freeze = FunctionType(optimum.quanto.freeze.__code__, optimum.quanto.free
 def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, device: Any) -> None:
     if overrides_load_state_dict(model):  # quanto's way calls it, and still gets the fast weights.
         _stock_requantize(model, state_dict, quantization_map, device)
-    else:
-        requantize(model, state_dict, quantization_map, device, strict=False)
+        return
+    is_whole = not requantize(model, state_dict, quantization_map, device, strict=False).missing_keys
+    # The wrapper ties the weights next, if the config says so. In a whole model that can only overwrite some.
+    if is_whole and _is_in_wrappers_load.get() and getattr(model.config, "tie_word_embeddings", True):
+        skip_next_tying(model)
 
 
 def patched_quantize(model: Any, include: Patterns, exclude: Patterns, **quantization: object) -> None:
@@ -125,7 +141,8 @@ def _freeze_trampoline(model: Any) -> None:
 
 
 # Pipelines move and hook only modules, which quanto's wrappers are not.
-_WRAPPERS = [getattr(optimum.quanto, name, None) for name in ("QuantizedDiffusersModel", "QuantizedTransformersModel")]
+_TRANSFORMERS_WRAPPER = getattr(optimum.quanto, "QuantizedTransformersModel", None)
+_WRAPPERS = [getattr(optimum.quanto, "QuantizedDiffusersModel", None), _TRANSFORMERS_WRAPPER]
 
 _OVERRIDES = [
     *(
@@ -136,6 +153,10 @@ _OVERRIDES = [
             Override(cls, "__setattr__", "self name value", _pass_to_module),
             Override(cls, "__delattr__", "self name", _pass_to_module),
         )
+    ),
+    *(
+        Override(cls, "from_pretrained", "pretrained_model_name_or_path kwargs", _from_pretrained)
+        for cls in filter(None, [_TRANSFORMERS_WRAPPER])
     ),
     *TENSOR_OVERRIDES,
     Override(QModuleMixin, "from_module", "module weights activations optimizer", _from_module),

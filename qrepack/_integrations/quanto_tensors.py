@@ -23,6 +23,7 @@ from .._tensor.linear import traced_linear
 from .._tensor.tensor import FUNCTIONS, Dequantize, Repackable, adopt, moved, same_weight
 from .._tensor.views import run_on_values
 from .overrides import Override
+from .transformers import HAS_VALUES
 
 aten = torch.ops.aten
 _Function = Callable[..., Any]
@@ -147,6 +148,7 @@ TENSOR_OVERRIDES = [
     *(Override(cls, "dequantize", "self", _if_readable(Dequantize.apply)) for cls in (WeightQBitsTensor, *_TO_PLAIN)),
     *(Override(cls, name, "self", _if_readable(Repackable.weight_qbits_tensor)) for cls, name in _TO_PLAIN.items()),
     *(Override(cls, "__repr__", "self", _if_readable(Repackable.__repr__)) for cls in CREATE_PARAMETERS),
+    *(Override(cls, HAS_VALUES, None, lambda _: True) for cls in CREATE_PARAMETERS),
     Override(QTensor, "equal", "self other", _equal),
     Override(ActivationQBytesTensor, "__torch_dispatch__", "op types args kwargs", _dispatch_activation),
 ]

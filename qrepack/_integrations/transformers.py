@@ -1,9 +1,10 @@
-"""transformers: the ties that its models declare, and the tensors that version 5 renames or fuses."""
+"""transformers: how its models initialise and tie their weights, and the tensors that version 5 renames or fuses."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +16,20 @@ from .._model.inventory import modules_in, slots_in
 from .._model.source import Source
 from .._model.wrappers import unwrapped
 from .._tensor.stored import tensor_key
+from .._tensor.tensor import Repackable
+
+# The library draws random values for each tensor that lacks this mark, also after a load. It does not mark what a
+# `QuantoConfig` froze, which goes unnoticed only because quanto loses the write.
+HAS_VALUES = "_is_hf_initialized"
+
+
+def adapt_initialization(_: ModuleType) -> None:
+    setattr(Repackable, HAS_VALUES, True)
+
+
+def skip_next_tying(model: nn.Module) -> None:
+    """Have `tie_weights` do nothing once. A load has made the checkpoint's ties, and flan-T5 declares one too many."""
+    vars(model)["tie_weights"] = partial(vars(model).pop, "tie_weights")
 
 
 def is_model(module: nn.Module) -> bool:

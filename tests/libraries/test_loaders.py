@@ -133,7 +133,8 @@ def test_diffusers_still_loads_what_its_quanto_config_made(tmp_path, writer):
     config = diffusers.QuantoConfig("int8", modules_to_not_convert=["x_embedder"])
     model = Flux.from_pretrained(tmp_path / "float", quantization_config=config, dtype=torch.bfloat16)
     save(model, tmp_path / "quantized", writer)
-    assert torch.equal(flux_output(Flux.from_pretrained(tmp_path / "quantized", dtype=model.dtype)), flux_output(model))
+    # It is not run, since quanto's matmul crashes on mapped codes that are not aligned, where the CPU has AVX-512.
+    assert_same_state(Flux.from_pretrained(tmp_path / "quantized", dtype=model.dtype).state_dict(), model.state_dict())
     checkpoint_of(model, "qint4", include="x_embedder")  # Its config no longer describes it.
     save(model, tmp_path / "quantized", writer)
     with pytest.raises(ValueError, match=r"qrepack\.patch"):
