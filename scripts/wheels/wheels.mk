@@ -19,8 +19,9 @@ MICROSOFTS_DLLS := ucrtbase,msvcp140,msvcp140_atomic_wait,vcruntime140,vcruntime
 # Under Wine, Python cannot start if a standard stream is a file.
 PIPED := bash -o pipefail -c ': | "$$@" 2>&1 | cat' piped
 # Without winedbg, a crash ends the run instead of waiting for a debugger. Wine 8 only pretends to make symbolic links.
+# Windows' sockets refuse the longest timeouts that Linux takes, so the hub's is not inherited.
 WINE := env -u PYTHONPATH WINEPREFIX=$(WHEELS)/wine WINEDEBUG=-all KMP_AFFINITY=disabled PYTHONUTF8=1 HF_HUB_DISABLE_SYMLINKS=1 \
-	WINEDLLOVERRIDES='$(MICROSOFTS_DLLS)=n,b;mscoree,mshtml,winedbg.exe=' $(PIPED) wine
+	HF_HUB_ETAG_TIMEOUT=600 WINEDLLOVERRIDES='$(MICROSOFTS_DLLS)=n,b;mscoree,mshtml,winedbg.exe=' $(PIPED) wine
 WINDOWS_CHECK := $(WINE) $(WINDOWS)/python.exe -I
 
 .PHONY: fatbin wheels test-wheels test-wine lint-workflow

@@ -31,7 +31,8 @@ def test_the_check_uses_real_tensors_wherever_it_runs(context):
 
 
 def test_a_wrong_guess_warns_once_and_takes_the_variant_that_matches(monkeypatch):
-    monkeypatch.setattr(first_use, "_expected_variant", lambda: "avx512_msvc")
+    wrong = "avx2" if first_use._expected_variant() == "avx512_msvc" else "avx512_msvc"
+    monkeypatch.setattr(first_use, "_expected_variant", lambda: wrong)
     source = sample((128, 256))
     with pytest.warns(QRepackWarning, match="do not match torch") as caught:
         weights = [source.weight.repack("tinygemm_cpu") for _ in range(2)]

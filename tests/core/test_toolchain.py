@@ -1,9 +1,13 @@
 """Looking for a compiler, and torch's own lock on a build folder."""
 
+import sys
+
 import pytest
 from torch.utils import cpp_extension
 
 from qrepack._core import toolchain
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="quanto's GPU matmuls are built only on Linux")
 
 
 @pytest.mark.parametrize("missing", [None, "nvcc", "ninja", "c++"])
