@@ -48,9 +48,11 @@ struct TileOf {
 };
 
 // A tile of a row-major matrix touches more rows than hardware prefetchers follow, so each row fetches its next piece.
+// The tensors of a mapped file start in the middle of a cache line. The next piece's first line is then here already,
+// and it is the last one that is missing, so each line is named by its last byte.
 template <Index Columns, Index ElementBytes = 1>
 QREPACK_INLINE void prefetch_next_tile(const Byte* row) {
-  prefetch_range(address_of(row) + Columns * ElementBytes, Columns * ElementBytes);
+  prefetch_range(address_of(row) + Columns * ElementBytes + kCacheLine - 1, Columns * ElementBytes);
 }
 
 // Where the second half starts for a writer that needs whole panels.
