@@ -45,6 +45,11 @@ class Result(NamedTuple):
         return statistics.median(self.seconds)
 
     @property
+    def stopped_after(self) -> float:
+        """The time limit that it ran into, or 0."""
+        return float(self.failure.split()[1]) if self.failure and self.failure.startswith("over ") else 0
+
+    @property
     def spread(self) -> float:
         return (max(self.seconds) - min(self.seconds)) / self.median
 

@@ -64,7 +64,7 @@ class Report:
     def _row(self, step: str, name: str, result: Result, floor: Result) -> str:
         mark = "?" if floor.is_noisy or (not result.failure and result.is_noisy) else ""
         if result.failure:
-            at_least = f">{self.settings.time_limit / floor.median:.0f}x" if result.failure.startswith("over") else ""
+            at_least = f">{result.stopped_after / floor.median:.0f}x" if result.stopped_after else ""
             cells = [result.failure.partition(":")[0], "", "", "", at_least, at_least and mark, ""]
         else:
             runs, ratio = len(result.seconds), f"{result.median / floor.median:.2f}x"
@@ -122,7 +122,7 @@ class Report:
         for axes, (step, results) in zip(figure.subplots(len(steps), squeeze=False)[:, 0], steps.items(), strict=True):
             for result in results:
                 name, failure = result.contender, (result.failure or "").partition(":")[0]
-                length = self.settings.time_limit * failure.startswith("over") if failure else result.median
+                length = result.stopped_after if failure else result.median
                 bars = axes.barh(name, length, color=_COLOURS[name], hatch="//" if failure else "", edgecolor="white")
                 axes.bar_label(bars, [failure or duration(length)], padding=4)
             axes.set(xticks=[], xmargin=0.15, ylim=(len(results) - 0.5, -0.5))

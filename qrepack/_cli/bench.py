@@ -21,7 +21,9 @@ from .._model.qmodules import QTYPE_NAMES
 from .._model.selection import Weights
 
 _DEFAULT_SCALE, _FALLBACK_SCALE = 0.1, 0.01
-_TIME_LIMIT, _TIME_LIMIT_OF_THE_DEMO = 30, 5
+_TIME_LIMIT = 30
+# On a CPU, quanto takes far longer for the last three, and a first run should not be spent waiting for it.
+_TIME_LIMITS_OF_THE_DEMO = {"quantize": 5, "load": 5, "move": 2, "save": 2, "offload": 2}
 
 
 def bench(options: Namespace) -> int:
@@ -30,7 +32,7 @@ def bench(options: Namespace) -> int:
         if path.is_dir() or not path.parent.is_dir():
             raise QRepackError(f"Cannot write {path}. Name a file in a folder that exists.")
     figure = options.plot and new_figure(options.plot)
-    time_limit = options.time_limit or (_TIME_LIMIT if options.source or options.preset else _TIME_LIMIT_OF_THE_DEMO)
+    time_limit = options.time_limit or _TIME_LIMIT
     try:
         with tempfile.TemporaryDirectory(prefix="qrepack-bench-", dir=options.work_dir) as folder:
             settings = Settings(device, options.repeats, time_limit, options.cache == "warm", Path(folder))
@@ -95,5 +97,7 @@ def _print_table(options: Namespace, settings: Settings) -> Report:
     for step, contenders in STEPS.items():
         if step in (options.only or STEPS) and (timed := subject.floats if step == "quantize" else subject):
             contenders = {name: run for name, run in contenders.items() if not (trouble and name == "quanto")}
+            if not (options.time_limit or options.source or options.preset):
+                settings = settings._replace(time_limit=_TIME_LIMITS_OF_THE_DEMO[step])
             print(*report.add(measure(timed, step, contenders, settings)), sep="\n", flush=True)
     return report

@@ -61,7 +61,7 @@ def _add_bench_options(command: argparse.ArgumentParser) -> None:
         "--time-limit",
         type=_positive(float),
         metavar="SECONDS",
-        help="for a step of quanto's (default: 30, and 5 for the default model)",
+        help="for a step of quanto's (default: 30, and 2 to 5 for the default model)",
     )
     add("--work-dir", metavar="FOLDER", help="where to write checkpoints (default: the temporary folder)")
     add("--json", type=Path, metavar="FILE", help="write the results there too")
