@@ -4,7 +4,7 @@ Note [Reading a checkpoint]
 Touching a mapped page of a file that has shrunk kills the process, so a load reads instead, and each byte once:
 - A tensor that the model keeps as it is goes straight into its final memory.
 - One that is repacked, cast, quantized or uploaded goes into staging memory, which is reused: new pages cost more than
-  the read. A place is free again when the last tensor over it is gone, so whoever holds one never sees it change.
+  the read.
 What the system has cached is read when it is taken, by the threads of the kernels, which other threads would only
 hinder. What must come from the disk is read ahead by a pool, as far as the staging memory allows. The files are checked
 for changes after the last read.
@@ -16,14 +16,13 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import NamedTuple
-from weakref import ref
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._core.devices import CPU
 from .._core.memory import Arena
+from .._core.scratch import Block, in_whole_pages
 from .._tensor.stored import tensor_key
 from .file_access import FileReader
 from .weight_files import WeightFile
@@ -33,7 +32,6 @@ _PIECE_BYTES = 8 << 20
 _MAX_THREADS = 8
 _AHEAD_BYTES = (32 << 20, 256 << 20)
 _AHEAD_SHARE = 64  # Of what is staged. A float checkpoint may be eight times as large as the model that it gives.
-_ALIGNMENT = 4096
 
 
 class Request(NamedTuple):
@@ -46,32 +44,6 @@ class Request(NamedTuple):
         return self.file.extents[self.key].nbytes
 
 
-class _Staging:
-    """One allocation, from which places are lent."""
-
-    def __init__(self, nbytes: int) -> None:
-        self._memory = memoryview(torch.empty(nbytes, dtype=torch.uint8, device=CPU).numpy().data)
-        self._loans: list[tuple[int, int, ref[memoryview]]] = []  # In the order of their offsets.
-
-    def lend(self, nbytes: int, dtype: torch.dtype) -> Tensor | None:
-        """A flat tensor in the first place that is free, if there is one."""
-        self._loans = [loan for loan in self._loans if loan[2]() is not None]
-        start = position = 0
-        for begin, end, _ in self._loans:
-            if begin - start >= nbytes:
-                break
-            start, position = _aligned(end), position + 1
-        if start + nbytes > len(self._memory):
-            return None
-        place = self._memory[start : start + nbytes]
-        self._loans.insert(position, (start, start + nbytes, ref(place)))
-        return torch.frombuffer(place, dtype=dtype)
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
 class ReadAhead:
     """Gives each requested tensor once. It is fastest in the order of the requests."""
 
@@ -80,9 +52,9 @@ class ReadAhead:
         self._waiting = deque(name for name, request in requests.items() if request.nbytes > _SMALL_BYTES)
         self._started: dict[str, tuple[Tensor, list[Future[None]]]] = {}
         self._started_bytes = 0
-        staged = [_aligned(requests[name].nbytes) for name in self._waiting if not requests[name].is_kept]
+        staged = [in_whole_pages(requests[name].nbytes) for name in self._waiting if not requests[name].is_kept]
         ahead = min(max(sum(staged) // _AHEAD_SHARE, _AHEAD_BYTES[0]), _AHEAD_BYTES[1])
-        self._staging = _Staging(min(sum(staged), max(staged, default=0) + ahead))
+        self._staging = Block(min(sum(staged), max(staged, default=0) + ahead))
         self._arena = Arena()
         self._is_cached: dict[str, bool] = {}  # Each is asked about once, since asking brings a page in.
         # Two even on one core, so that the disk always has a request.

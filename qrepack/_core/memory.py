@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .native import buffer, lib, threads
 from .scoped import set_to
+from .scratch import Scratch
 
 LARGE_BYTES = 64 << 10  # Smaller tensors are left to the allocator, and to a fault on each page.
 
@@ -22,6 +23,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._native: lib.Arena | None = None
+        self.scratch = Scratch()  # For what is made on the way to those parts.
 
     def empty(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
         nbytes = math.prod(size) * dtype.itemsize
@@ -36,16 +38,22 @@ class Arena:
         return tensor
 
 
-_arena: ContextVar[Arena | None] = ContextVar("qrepack_arena", default=None)
+_arena: ContextVar[Arena | Scratch | None] = ContextVar("qrepack_arena", default=None)
 
 
-def taken_from(arena: Arena | None) -> AbstractContextManager[None]:
-    """Have `empty` and `copy_to` take host memory from an arena, or from none, in this thread or task."""
+def taken_from(arena: Arena | Scratch | None) -> AbstractContextManager[None]:
+    """Have this module's functions take host memory from an arena, or from none, in this thread or task."""
     return set_to(_arena, arena)
 
 
+def temporaries() -> AbstractContextManager[None]:
+    """Keep what is allocated out of the current arena, since it will not last."""
+    arena = _arena.get()
+    return taken_from(arena.scratch if isinstance(arena, Arena) else arena)
+
+
 def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type == "cpu" and (arena := _arena.get()) is not None:
+    if device.type == "cpu" and (arena := _arena.get()) is not None and math.prod(size) * dtype.itemsize >= LARGE_BYTES:
         return _prefaulted(arena.empty(size, dtype))
     return _prefaulted(torch.empty(size, dtype=dtype, device=device))
 
@@ -57,6 +65,14 @@ def copy_to(tensor: Tensor, device: torch.device, non_blocking: bool = False) ->
     if _arena.get() is not None and tensor.is_contiguous():
         return empty(tensor.shape, tensor.dtype, device).as_strided_(tensor.shape, tensor.stride()).copy_(tensor)
     return _prefaulted(torch.empty_like(tensor, device=device)).copy_(tensor)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Give the values in another dtype, with the strides that `Tensor.to` would."""
+    is_dense = tensor.layout == torch.strided and tensor.is_contiguous()
+    if _arena.get() is None or not (is_dense and _is_large_and_on_host(tensor)):
+        return tensor.to(dtype)
+    return empty(tensor.shape, dtype, tensor.device).as_strided_(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _is_large_and_on_host(tensor: Tensor) -> bool:

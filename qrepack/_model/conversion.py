@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _libraries
+from .._core import memory
 from .._core.choice import requested_layout, wanted_format
 from .._core.devices import CPU, META, describe
-from .._core.memory import taken_from
 from .._core.quantize import quantized
 from .._core.transfer import Transfer
 from .._core.weight import Weight
@@ -28,13 +28,15 @@ def quantize_onto(name: str, values: Tensor, spec: WeightSpec, device: torch.dev
         with suppress(torch.OutOfMemoryError):  # The codes may still fit, if they are made where the floats are.
             return quantize_onto(name, transfer.send([values], device, to_repack=True)[0], spec, device, transfer)
     format = wanted_format(spec.traits(values.shape, values.dtype), describe(device))
-    codes_last = format is format.plain and values.is_contiguous()  # Others are repacked, or joined from slabs.
+    is_repacked = format is not format.plain
     try:
-        with nullcontext() if codes_last else taken_from(None):
+        # The codes of strided values are joined from slabs.
+        with memory.temporaries() if is_repacked or not values.is_contiguous() else nullcontext():
             weight = quantized(values, spec.qtype, spec.group_size, activations=spec.activation_qtype)
     except LayoutError as error:
         raise LayoutError(f"Cannot quantize {name}. {error}") from None
-    return weight.converted(format, device, transfer=transfer)
+    # A shift that the new layout keeps is copied, or it would keep all of the scratch memory alive.
+    return weight.converted(format, device, copy=is_repacked and device.type == "cpu", transfer=transfer)
 
 
 def checked_dtype(dtype: object) -> torch.dtype | None:
@@ -94,7 +96,7 @@ class Conversion:
         dtype = self.dtype_for(slot, stored.dtype)
         if dtype == stored.dtype:
             return stored
-        return stored.cast(dtype) if isinstance(stored, Weight) else stored.to(dtype)
+        return stored.cast(dtype) if isinstance(stored, Weight) else memory.cast(stored, dtype)
 
     def applied(self, slot: Slot, stored: Weight | Tensor) -> Weight | Tensor:
         """Convert on the CPU, for a tensor that is written to disk next."""

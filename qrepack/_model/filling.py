@@ -101,7 +101,8 @@ class Filler:
         device, spec = self._device_of(slot), self._conversion.spec_for(slot)
         if device.type == "meta" and isinstance(stored, Tensor) and self._conversion.changes(slot, stored.dtype):
             stored = stored.to(device)  # Only its shape is needed, so it is not read.
-        stored = self._conversion.cast(slot, stored)
+        with taken_from(self._arena.scratch if spec is not None and isinstance(stored, Tensor) else None):
+            stored = self._conversion.cast(slot, stored)
         if spec is not None or isinstance(stored, Weight):
             transfer = self._transfer_to(device)
             with taken_from(self._arena if device.type == "cpu" else None):

@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+import weakref
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from optimum.quanto import quantization_map
 from torch import nn
 
 import qrepack
-from qrepack._core import memory
+from qrepack._core import memory, scratch
 from tests.core.test_pages import is_mapped
 from tests.support.checkpoints import assert_holds, write_folder, write_weights
 from tests.support.models import QTYPES, Checkpoint, on_meta, output_of, quantized_by_quanto
@@ -117,3 +118,36 @@ def test_the_slabs_of_strided_values_stay_out_of_the_arena(tmp_path, monkeypatch
     monkeypatch.setattr(memory.lib.Arena, "allocate", lambda _, size, threads: sizes.append(size))
     assert qrepack.load(on_meta(convolution), tmp_path / "floats.pt", weights=qtype).layouts == {"0": "plain"}
     assert sizes == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_temporaries_are_reused_and_do_not_outlast_the_load(tmp_path, monkeypatch, qtype, dtype):
+    def equal_layers():
+        return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4)))
+
+    floats = equal_layers().to(dtype)
+    path = write_weights(tmp_path / "floats.safetensors", floats.state_dict())
+    quantized_by_quanto(floats.bfloat16(), qtype, exclude="3")
+    lend, loans = scratch.Scratch.empty, []
+
+    def recorded(self, size, dtype):
+        tensor = lend(self, size, dtype)
+        loans.append((tensor.data_ptr(), weakref.ref(tensor.untyped_storage())))
+        return tensor
+
+    monkeypatch.setattr(scratch.Scratch, "empty", recorded)
+    model = on_meta(equal_layers)
+    layout = qrepack.load(model, path, weights=qtype, exclude="3", dtype=torch.bfloat16).layouts["0"]
+    assert_holds(model, Checkpoint(floats.state_dict(), quantization_map(floats)))
+    per_layer = (dtype != torch.bfloat16) + 3 * (layout != "plain")  # The cast, and codes, scales and shifts.
+    assert len(loans) == 3 * per_layer
+    addresses = [address for address, _ in loans]
+    assert addresses[per_layer : 2 * per_layer] == addresses[2 * per_layer :]
+    assert not any(storage() is not None for _, storage in loans)
+
+
+def test_scratch_memory_that_is_held_is_not_lent_again():
+    lender = scratch.Scratch()
+    held = [lender.empty([size, 1000], torch.int16).fill_(size)[1:] for size in (70, 40, 300, 41, 42, 900)]
+    assert [tensor.unique().tolist() for tensor in held] == [[70], [40], [300], [41], [42], [900]]
