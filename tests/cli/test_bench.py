@@ -123,6 +123,13 @@ def test_noisy_ratios_are_marked(small, tmp_path, floor, ours, marked):
     assert any("too much to trust" in line for line in report.footnotes()) == bool(marked)
 
 
+def test_a_stopped_step_is_compared_by_its_own_time_limit(small, tmp_path):
+    floor = Result("save", "floor", None, [0.1], [], {}, {}, None, 1)
+    stopped = floor._replace(contender="quanto", failure="over 2 s", seconds=[])
+    report = Report(small(), Settings(torch.device("cpu"), 1, 30, True, tmp_path))
+    assert [*report.add({"floor": floor, "quanto": stopped})][1].split() == ["quanto", "over", "2", "s", ">20x"]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
 @pytest.mark.parametrize("options", [[], ["--json"]])
 @pytest.mark.parametrize("buffering", [1, -1])
