@@ -39,11 +39,15 @@ def test_the_examples_run(page, checkpoints, tmp_path, monkeypatch):
     assert namespace["qrepack"] is qrepack
 
 
+def anchors_of(page):
+    """GitHub drops a heading's punctuation, and joins its words with hyphens."""
+    headings = re.findall(r"^#+ (.*)", PAGES[page], re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         path = (page.parent / target).resolve() if target else page
         assert path.exists()
-        assert not anchor or anchor in [
-            line.lstrip("# ").lower().replace(" ", "-") for line in PAGES[path].splitlines()
-        ]
+        assert not anchor or anchor in anchors_of(path)
