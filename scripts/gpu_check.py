@@ -76,11 +76,13 @@ LAST_STAGES = [
 ]
 
 
-def clear_locks(device: str) -> None:
+def clear_lock(device: str) -> None:
     """Removes the lock that a killed build of quanto's leaves, on which torch before 2.14 would wait for ever."""
+    extension = "cpp" if device == "cpu" else device
     for folder in IMPORT_FOLDERS:
-        extension = "cpp" if device == "cpu" else device
-        Path(folder, "optimum/quanto/library/extensions", extension, "build/lock").unlink(missing_ok=True)
+        if (quanto := Path(folder, "optimum/quanto")).is_dir():
+            (quanto / "library/extensions" / extension / "build/lock").unlink(missing_ok=True)
+            return  # A quanto further down the path belongs to another environment, which may be building it now.
 
 
 def kill(process: subprocess.Popen[str]) -> None:
@@ -164,11 +166,11 @@ class Check:
         return "out of time" if time.monotonic() >= self.deadline else f"exit status {process.returncode}"
 
     def build_quanto(self, step: Step) -> bool:
-        clear_locks(device := step.name.removeprefix("quanto-"))
+        clear_lock(device := step.name.removeprefix("quanto-"))
         try:
             return self.run(step)
         finally:
-            clear_locks(device)
+            clear_lock(device)
 
     def run_all(self, pool: ThreadPoolExecutor) -> None:
         wheels = sorted(map(str, ROOT.glob(".wheels/*.whl")))

@@ -42,6 +42,17 @@ def test_a_step_that_is_out_of_time_keeps_its_rows_and_leaves_no_process_or_lock
     assert ((tmp_path / "began").exists(), lock.exists()) == (True, False)
 
 
+def test_only_the_quanto_that_python_imports_loses_its_lock(tmp_path, monkeypatch):
+    folders = [tmp_path / name for name in ("without-quanto", "imported", "shadowed")]
+    monkeypatch.setattr(gpu_check, "IMPORT_FOLDERS", folders)
+    locks = [folder / "optimum/quanto/library/extensions/cpp/build/lock" for folder in folders[1:]]
+    for lock in locks:
+        lock.parent.mkdir(parents=True)
+        lock.touch()
+    assert Check([], 60, "9.0").build_quanto(shell("quanto-cpu", "true"))
+    assert [lock.exists() for lock in locks] == [False, True]
+
+
 @pytest.mark.parametrize("wanted", [[], ["first"]])
 def test_the_other_steps_go_on_after_a_failure_or_run_alone(tmp_path, monkeypatch, wanted):
     monkeypatch.setattr(gpu_check, "BUILD", "")
