@@ -41,6 +41,8 @@ test-native: $(VENV)/installed
 	$(BIN)/cmake --build build/sanitized
 	build/sanitized/native_tests
 	build/sanitized/native_fuzz $(FUZZ)
+	$(CXX) -std=c++17 -O2 -march=native -ffp-contract=off -Wall -Wextra -Werror -Icsrc tests/native/division_test.cpp -o build/division_test
+	build/division_test
 
 test-neon: $(VENV)/installed
 ifeq ($(and $(shell command -v $(ARM_CXX)),$(shell command -v qemu-aarch64)),)

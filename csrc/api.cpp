@@ -9,6 +9,8 @@ namespace {
 
 // Far above any real weight, and small enough that no count of bits or bytes overflows.
 constexpr Index kMaxElements = Index{1} << 48;
+// The CUDA matmul counts columns in 32 bits.
+constexpr Index kMaxMatmulColumns = Index{1} << 30;
 
 void require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(rule);
@@ -73,8 +75,6 @@ void check_codes(const char* name, Stored codes, Shape shape) {
   });
 }
 
-Index size_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
-
 ScaleArray checked_scales(const char* name, Stored stored, Index element_bytes, Shape counts) {
   const ScaleOrder order =
       visit_layout(stored.format, counts, [&](auto layout) { return layout.scale_order(counts.n, counts.k); });
@@ -103,6 +103,19 @@ void check_launch(const Launch& launch, std::initializer_list<Buffer> buffers) {
 }
 
 Buffer shift_buffer(const Scales& scales) { return scales.shift ? scales.shift->buffer : Buffer{}; }
+
+void check_grouped_scales(const Scales& scales, const Format& codes, Shape shape, Index groups) {
+  const Shape counts{shape.n, groups};
+  check_shape(shape);
+  check_shape(counts);
+  require(groups > 0 && shape.k % groups == 0, "the number of groups must divide the number of columns", groups);
+  require(scales.shift.has_value() == (codes.bits < 8), "codes have shifts if they have under 8 bits, and only then");
+  require(
+      scales.scale.format.layout == Layout::kPlain && (!scales.shift || scales.shift->format.layout == Layout::kPlain),
+      "the scales and shifts must be in the plain layout");
+  checked_scales("scale", scales.scale, size_of(scales.type), counts);
+  checked_shifts(scales, counts);
+}
 
 }  // namespace
 
@@ -139,25 +152,15 @@ void convert_scales(const Scales& source, Stored target_scale, Buffer target_shi
 }
 
 void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape, Index groups, const Launch& launch) {
-  const Shape counts{shape.n, groups};
-  check_shape(shape);
-  check_shape(counts);
-  require(groups > 0 && shape.k % groups == 0, "the number of groups must divide the number of columns", groups);
-  require(scales.shift.has_value() == (source.format.bits < 8),
-          "codes have shifts if they have under 8 bits, and only then");
-  require(
-      scales.scale.format.layout == Layout::kPlain && (!scales.shift || scales.shift->format.layout == Layout::kPlain),
-      "dequantizing needs scales and shifts in the plain layout");
+  check_grouped_scales(scales, source.format, shape, groups);
   check_codes("source", source, shape);
-  const ScaleArray scale = checked_scales("scale", scales.scale, size_of(scales.type), counts);
-  const ScaleArray shift = checked_shifts(scales, counts);
   check_buffer("target", target, shape.n * shape.k * size_of(scales.type));
   check_apart(target, {source.buffer, scales.scale.buffer, shift_buffer(scales)});
   check_launch(launch, {source.buffer, scales.scale.buffer, shift_buffer(scales), target});
   if (target.bytes == 0) return;
   const bool zero_points = scales.shift && scales.zero_points;
-  launch.kernels->dequantize({source.buffer.data, source.format, scale.data, shift.data, scales.type, zero_points,
-                              target.data, shape, groups, shape.k / groups},
+  launch.kernels->dequantize({source.buffer.data, source.format, scales.scale.buffer.data, shift_buffer(scales).data,
+                              scales.type, zero_points, target.data, shape, groups, shape.k / groups},
                              launch);
 }
 
@@ -179,6 +182,29 @@ void quantize(Buffer source, FloatType type, Stored target, Buffer scale, Buffer
   launch.kernels->quantize(
       {source.data, type, target.buffer.data, target.format.type, target.format.bits, scale.data, shifts, shape},
       launch);
+}
+
+void matmul(Buffer input, Index rows, Stored codes, const Scales& scales, Buffer bias, Buffer target, Shape shape,
+            Index groups, const Launch& launch) {
+  check_grouped_scales(scales, codes.format, shape, groups);
+  require(shape.k > 0 && shape.k <= kMaxMatmulColumns, "a matmul must have between 1 and 2^30 columns", shape.k);
+  require(codes.format.layout == Layout::kPlain, "the matmul reads the plain layout");
+  require(codes.format.bits < 8 || groups == 1, "8-bit codes must have one group in each row", groups);
+  check_codes("codes", codes, {shape.n * groups, shape.k / groups});
+  check_shape({rows, shape.k});
+  check_shape({rows, shape.n});
+  const Index size = size_of(scales.type);
+  check_buffer("input", input, rows * shape.k * size);
+  if (bias.bytes != 0) check_buffer("bias", bias, shape.n * size);
+  check_buffer("target", target, rows * shape.n * size);
+  const Buffer scale = scales.scale.buffer, shift = shift_buffer(scales);
+  check_apart(target, {input, codes.buffer, scale, shift, bias});
+  check_launch(launch, {input, codes.buffer, scale, shift, bias, target});
+  if (target.bytes == 0) return;
+  launch.kernels->matmul({input.data, rows, codes.buffer.data, codes.format, scale.data, shift.data, scales.type,
+                          scales.shift && scales.zero_points, bias.bytes > 0 ? bias.data : nullptr, target.data, shape,
+                          groups, shape.k / groups},
+                         launch);
 }
 
 }  // namespace qrepack

@@ -40,4 +40,9 @@ void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape,
 void quantize(Buffer source, FloatType type, Stored target, Buffer scale, Buffer shift, Shape shape,
               const Launch& launch);
 
+// target = input @ weight.T + bias, for a row-major [rows, k] input and an optional bias, both of the scales' type.
+// The codes are plain and packed as quanto packs them, with one row for each group. It suits a few rows.
+void matmul(Buffer input, Index rows, Stored codes, const Scales& scales, Buffer bias, Buffer target, Shape shape,
+            Index groups, const Launch& launch);
+
 }  // namespace qrepack

@@ -50,6 +50,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("convert_scales", &convert_scales, without_gil);
   module.def("dequantize", &dequantize, without_gil);
   module.def("quantize", &quantize, without_gil);
+  module.def("matmul", &matmul, without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
   module.def("is_backed", &cpu::is_backed);
   py::class_<cpu::Allocation>(module, "Allocation", py::buffer_protocol()).def_buffer([](cpu::Allocation& self) {

@@ -38,6 +38,16 @@ using E4M3 = Float8<3, 7, 0x7F, 0x7F>;
 using E4M3Fnuz = Float8<3, 8, 0xFF, 0x80>;
 using E5M2 = Float8<2, 15, 0x7F, 0x7F>;
 
+// A float8 is decoded through an fp16, whose value must be multiplied by this.
+template <class Code>
+QREPACK_INLINE constexpr float factor_of() {
+  if constexpr (std::is_same_v<Code, Unsigned> || std::is_same_v<Code, Int8>) {
+    return 1;
+  } else {
+    return Code::kHalfFactor;
+  }
+}
+
 template <class Visitor>
 QREPACK_INLINE void visit_code_type(CodeType type, Visitor&& visitor) {
   if (type == CodeType::kUnsigned) return visitor(Unsigned{});
@@ -65,6 +75,9 @@ QREPACK_INLINE CodeRange code_range(CodeType type, int bits) {
   const float top = type == CodeType::kE4M3 ? 448.0f : type == CodeType::kE4M3Fnuz ? 240.0f : 57344.0f;
   return {-top, top};
 }
+
+// With an ordinary scale nothing overflows, no quotient is NaN, and the reciprocal is a normal float.
+QREPACK_INLINE bool is_ordinary(float scale) { return scale >= 0x1p-126f && scale <= 0x1p100f; }
 
 // Note [Rounding to float8]
 // Take the power of two at or below a magnitude, but at least the least normal float8. Floats just above 2^(23 - m)

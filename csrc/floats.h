@@ -9,6 +9,8 @@ namespace qrepack {
 
 enum class FloatType { kBFloat16, kFloat16, kFloat32 };
 
+QREPACK_INLINE constexpr Index size_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
+
 template <class To, class From>
 QREPACK_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -48,4 +48,33 @@ struct QuantizeJob {
   Shape shape;
 };
 
+// target = input @ weight.T + bias. The input, the scales, any float shifts, the bias and the target have one type.
+struct MatmulJob {
+  const Byte* input;  // Row-major, [rows, shape.k].
+  Index rows;
+  const Byte* codes;
+  Format format;
+  const Byte *scale, *shift;  // 8-bit codes have no shifts.
+  FloatType type;
+  bool zero_points;
+  const Byte* bias;  // May be null.
+  Byte* target;      // Row-major, [rows, shape.n].
+  Shape shape;
+  Index groups, group_size;
+
+  // quanto packs one row for each group, so with an odd number of features a byte's codes come from different columns.
+  QREPACK_INLINE Index plain_bytes() const { return Plain{{shape.n * groups, group_size}, format.bits}.bytes(); }
+
+  // The kernels take the features in turns: one from each part of the weight that the bytes stack, and then the next
+  // from each. So features that share their bytes are multiplied together. A turn without a feature gives shape.n.
+  QREPACK_INLINE Index turns() const { return features_per_part() << log2_of_parts(); }
+  QREPACK_INLINE Index feature_at(Index turn) const {
+    const Index part = turn & ((1 << log2_of_parts()) - 1), in_part = turn >> log2_of_parts();
+    return in_part < features_per_part() ? lesser(part * features_per_part() + in_part, shape.n) : shape.n;
+  }
+
+  QREPACK_INLINE int log2_of_parts() const { return format.bits == 8 ? 0 : format.bits == 4 ? 1 : 2; }
+  QREPACK_INLINE Index features_per_part() const { return (shape.n + (1 << log2_of_parts()) - 1) >> log2_of_parts(); }
+};
+
 }  // namespace qrepack

@@ -12,6 +12,7 @@ struct Kernels {
   void (*convert_scales)(const ScaleJob&, const Launch&);
   void (*dequantize)(const DequantizeJob&, const Launch&);
   void (*quantize)(const QuantizeJob&, const Launch&);
+  void (*matmul)(const MatmulJob&, const Launch&);
   Index alignment;  // Of every buffer, in bytes.
 };
 

@@ -53,6 +53,18 @@ def dequantize(
 def quantize(
     source: Buffer, type: FloatType, target: Stored, scale: Buffer, shift: Buffer, shape: Shape, launch: Launch, /
 ) -> None: ...
+def matmul(
+    input: Buffer,
+    rows: int,
+    codes: Stored,
+    scales: Scales,
+    bias: Buffer,
+    target: Buffer,
+    shape: Shape,
+    groups: int,
+    launch: Launch,
+    /,
+) -> None: ...
 def prefault(buffer: Buffer, threads: int, /) -> None: ...
 def is_backed(buffer: Buffer, /) -> bool: ...
 def read_cached(file: int, offset: int, buffer: Buffer, threads: int, /) -> bool: ...

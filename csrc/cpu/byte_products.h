@@ -1,7 +1,7 @@
 // A run of 8-bit codes, times their one scale, to floats.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/moves.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
 

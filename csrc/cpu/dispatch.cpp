@@ -14,18 +14,28 @@ namespace qrepack::cpu {
 namespace {
 
 #if defined(QREPACK_HAS_AVX2)
-bool runs_avx2_and_f16c() {
-  constexpr unsigned kF16c = 1u << 29;
+struct X86Features {
+  bool has_avx2, has_avx512;
+};
+
+// The AVX2 kernels also use FMA and F16C, and the AVX-512 ones its F, DQ, BW and VL parts.
+X86Features x86_features() {
+  constexpr unsigned kFmaAndF16c = 1u << 12 | 1u << 29;
 #if defined(_MSC_VER)
-  constexpr unsigned kOsSavesState = 1u << 27, kAvx2 = 1u << 5, kVectorState = 6;
+  constexpr unsigned kOsSavesState = 1u << 27, kAvx2 = 1u << 5, kAvx512 = 3u << 16 | 3u << 30;
+  constexpr unsigned kAvx2State = 0x06, kAvx512State = 0xE6;
   int basic[4], extended[4];
   __cpuid(basic, 1);
   __cpuidex(extended, 7, 0);
-  return (basic[2] & kF16c) && (basic[2] & kOsSavesState) && (_xgetbv(0) & kVectorState) == kVectorState &&
-         (extended[1] & kAvx2);
+  if ((basic[2] & kFmaAndF16c) != kFmaAndF16c || !(basic[2] & kOsSavesState)) return {false, false};
+  return {(_xgetbv(0) & kAvx2State) == kAvx2State && (extended[1] & kAvx2) != 0,
+          (_xgetbv(0) & kAvx512State) == kAvx512State && (extended[1] & kAvx512) == kAvx512};
 #else
   unsigned eax, ebx, ecx, edx;
-  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & kF16c);
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & kFmaAndF16c) != kFmaAndF16c) return {false, false};
+  return {__builtin_cpu_supports("avx2") != 0,
+          __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+              __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")};
 #endif
 }
 #endif
@@ -39,7 +49,9 @@ const std::vector<Isa>& isas() {
   static const std::vector<Isa> found = [] {
     std::vector<Isa> list;
 #if defined(QREPACK_HAS_AVX2)
-    if (runs_avx2_and_f16c()) list.push_back({"avx2", &avx2::kKernels});
+    const X86Features features = x86_features();
+    if (features.has_avx2 && features.has_avx512) list.push_back({"avx512", &avx512::kKernels});
+    if (features.has_avx2) list.push_back({"avx2", &avx2::kKernels});
 #endif
 #if defined(QREPACK_HAS_NEON)
     list.push_back({"neon", &neon::kKernels});

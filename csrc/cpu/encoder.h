@@ -9,9 +9,6 @@ QREPACK_INLINE Floats magnitude_of(Floats values) {
   return (Words::bits_of(values) & Words::all(0x7FFFFFFF)).as_floats();
 }
 
-// With an ordinary scale nothing overflows, no quotient is NaN, and the reciprocal is a normal float.
-QREPACK_INLINE bool is_ordinary(float scale) { return scale >= 0x1p-126f && scale <= 0x1p100f; }
-
 template <class T, class Code, bool IsOrdinary>
 struct Encoder {
   static constexpr Index kBytes = sizeof(typename T::Bits);

@@ -1,12 +1,24 @@
 // Compiled once per instruction set, which QREPACK_ISA names. See Note [Inlining across instruction sets].
-#include "cpu/dequantize.h"
 #include "cpu/isas.h"
+#include "cpu/matmul.h"
 #include "cpu/quantize.h"
+
+#if !defined(QREPACK_ISA_AVX512)
+#include "cpu/dequantize.h"
 #include "cpu/repack.h"
 #include "cpu/scales.h"
+#endif
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-const Kernels kKernels = {repack_codes, convert_scale_arrays, dequantize_codes, quantize_floats, /*alignment=*/1};
+#if defined(QREPACK_ISA_AVX512)
+// The kernels that only move bytes are those of AVX2.
+void repack_codes(const RepackJob& job, const Launch& launch) { avx2::kKernels.repack(job, launch); }
+void convert_scale_arrays(const ScaleJob& job, const Launch& launch) { avx2::kKernels.convert_scales(job, launch); }
+void dequantize_codes(const DequantizeJob& job, const Launch& launch) { avx2::kKernels.dequantize(job, launch); }
+#endif
+
+const Kernels kKernels = {repack_codes,    convert_scale_arrays, dequantize_codes,
+                          quantize_floats, multiply_codes,       /*alignment=*/1};
 
 }  // namespace qrepack::cpu::QREPACK_ISA

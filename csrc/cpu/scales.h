@@ -4,8 +4,8 @@
 // arithmetic works on whole vectors.
 #pragma once
 
+#include "cpu/moves.h"
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
 #include "kernels.h"
 
 namespace qrepack::cpu::QREPACK_ISA {

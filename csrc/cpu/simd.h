@@ -20,14 +20,24 @@
 //   stacked        low | high << first_bit in each byte, where no bit leaves its byte
 //   without_nans   floats with 0 for each NaN
 //   extremes_of_vectors<Bits>  the Extremes of the floats in one or more Bytes
+//
+// and, for the matmul:
+//
+//   kVectorRegisters, multiply_add, sum_of
+//   numbers_of<Code>  two Floats of 8-bit codes, as the numbers that they stand for, divided by factor_of<Code>()
+//   GroupValues       two Floats of 2-bit or 4-bit codes, as scale * code - shift
+//
+// AVX-512 has only what quantizing and the matmul use.
 #pragma once
 
-#if defined(QREPACK_ISA_AVX2)
-#include "cpu/simd/avx2_words.h"
+#if defined(QREPACK_ISA_AVX512)
+#include "cpu/simd/avx512.h"
+#elif defined(QREPACK_ISA_AVX2)
+#include "cpu/simd/avx2_sums.h"
 #elif defined(QREPACK_ISA_NEON)
-#include "cpu/simd/neon_words.h"
+#include "cpu/simd/neon_sums.h"
 #else
-#include "cpu/simd/portable_words.h"
+#include "cpu/simd/portable_sums.h"
 #endif
 
 #if defined(_MSC_VER) && defined(_M_X64)
@@ -36,7 +46,6 @@
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-constexpr int kLaneBytes = 16;
 constexpr int kCacheLine = 64;
 
 // Prefetches may pass the end of a buffer, where a pointer may not, so they take plain addresses.
@@ -50,50 +59,6 @@ QREPACK_INLINE void prefetch_range(std::uintptr_t begin, Index bytes) {
 #elif defined(_M_X64)
     _mm_prefetch(line, _MM_HINT_T1);
 #endif
-  }
-}
-
-// The two ways to write an output. An ordinary store first reads its cache line, so it moves half as many bytes again
-// as a copy. A stream does not, but it must fill each line before it goes far.
-struct Cached {
-  static QREPACK_INLINE void put(Bytes vector, Byte* to) { vector.store(to); }
-  static QREPACK_INLINE void put_lanes(Bytes vector, Byte* to, Index lane_stride) {
-    vector.store_lanes(to, lane_stride);
-  }
-  static constexpr bool kPrefetches = true;
-  static QREPACK_INLINE void finish() {}
-};
-
-template <class Vector>
-struct Streamed {
-  static QREPACK_INLINE void put(Vector vector, Byte* to) { vector.stream(to); }
-  static QREPACK_INLINE void put_lanes(Vector vector, Byte* to, Index lane_stride) {
-    vector.stream_lanes(to, lane_stride);
-  }
-  static constexpr bool kPrefetches = false;
-  static QREPACK_INLINE void finish() { Vector::finish_streams(); }
-};
-
-using PastTheCache = std::conditional_t<Bytes::kCanStream, Streamed<Bytes>, Cached>;
-
-QREPACK_INLINE constexpr int log2_of(int power_of_two) {
-  int exponent = 0;
-  while (power_of_two >>= 1) ++exponent;
-  return exponent;
-}
-
-// Interleaves the first half of the vectors with the second, `Rounds` times over. Of the m elements in each lane of all
-// the vectors, one round takes element p to 2 * p mod (m - 1). So log2(r) rounds transpose a matrix of r rows.
-template <int Rounds, int Width, int Count>
-QREPACK_INLINE void riffle(Bytes (&vectors)[Count]) {
-  if constexpr (Rounds > 0) {
-    Bytes mixed[Count];
-    for (int i = 0; i < Count / 2; ++i) {
-      mixed[2 * i] = zip_low<Width>(vectors[i], vectors[i + Count / 2]);
-      mixed[2 * i + 1] = zip_high<Width>(vectors[i], vectors[i + Count / 2]);
-    }
-    riffle<Rounds - 1, Width>(mixed);
-    for (int i = 0; i < Count; ++i) vectors[i] = mixed[i];
   }
 }
 

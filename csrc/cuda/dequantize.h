@@ -1,6 +1,9 @@
 // Any layout to floats. See Note [Phases]. A thread keeps one column of vectors, and so one group, down the tile.
 #pragma once
 
+#include <math.h>
+
+#include "cuda/decode.h"
 #include "cuda/tiles/all.h"
 #include "jobs.h"
 
@@ -10,6 +13,7 @@ template <class T>
 struct DequantizeKernel {
   using Job = DequantizeJob;
   using Shared = SharedTile;
+  static constexpr int kBlocksPerMultiprocessor = 4;
 
   static Index blocks(const Job& job) { return Tile::count(job.shape, aligned_second_half(job.shape)); }
 
@@ -19,22 +23,7 @@ struct DequantizeKernel {
 
   QREPACK_INLINE static void store(const Job& job, unsigned block, int thread, const Shared& shared) {
     const Tile tile = tile_at(job, block);
-    // Each operation is rounded, as in quanto.
-    if (job.format.type == CodeType::kInt8) {
-      write(job, tile, thread, shared, [](Byte code, Group group) { return group.scale * float(std::int8_t(code)); });
-    } else if (job.format.type == CodeType::kE4M3) {
-      write_float8<E4M3>(job, tile, thread, shared);
-    } else if (job.format.type == CodeType::kE4M3Fnuz) {
-      write_float8<E4M3Fnuz>(job, tile, thread, shared);
-    } else if (job.format.type == CodeType::kE5M2) {
-      write_float8<E5M2>(job, tile, thread, shared);
-    } else if (job.zero_points) {
-      write(job, tile, thread, shared,
-            [](Byte code, Group group) { return group.scale * float(std::int8_t(code - group.zero_point)); });
-    } else {
-      write(job, tile, thread, shared,
-            [](Byte code, Group group) { return rounded<T>(group.scale * float(code)) - group.shift; });
-    }
+    visit_code_type(job.format.type, [&](auto code) { write<decltype(code)>(job, tile, thread, shared); });
   }
 
  private:
@@ -43,7 +32,8 @@ struct DequantizeKernel {
   static constexpr int kPerVector = kVectorBytes / kBytes;
   static constexpr int kThreadsPerRow = kTileColumns / kPerVector;
   static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
-  using Codes = std::conditional_t<kPerVector == 8, std::uint64_t, Word>;
+  static constexpr int kPasses = kSlabRows / kRowsPerPass;
+  using Codes = Run<Word, kPerVector / 4>;
 
   struct Group {
     float scale, shift;
@@ -64,44 +54,72 @@ struct DequantizeKernel {
     return group;
   }
 
-  template <class Value>
-  QREPACK_INLINE static void write(const Job& job, const Tile& tile, unsigned thread, const Shared& shared,
-                                   Value value) {
-    const int column = thread % kThreadsPerRow * kPerVector;
+  template <class Code>
+  QREPACK_INLINE static void write(const Job& job, const Tile& tile, unsigned thread, const Shared& shared) {
+    const int column = thread % kThreadsPerRow * kPerVector, first_row = thread / kThreadsPerRow;
     if (column >= tile.columns) return;
-    const Index k = tile.first_column + column, group_size = job.group_size, group_of_k = k / group_size;
+    const Index k = tile.first_column + column;
     for (int index = 0; index < 2; ++index) {
       const Slab slab = tile.slab(index);
-      for (int row = thread / kThreadsPerRow; row < slab.rows; row += kRowsPerPass) {
-        const Index n = slab.first_row + row;
-        const Byte* const from = shared.codes + SharedTile::offset(slab.first_shared_row + row, column);
-        Byte* const to = job.target + (n * job.shape.k + k) * kBytes;
-        if (group_size % kPerVector == 0) {
-          write_vector(to, cuda::load<Codes>(from), group_at(job, n * job.groups + group_of_k), value);
-          continue;
+      const Index n = slab.first_row + first_row;
+      const auto codes = [&](int row) {
+        return shared.codes + SharedTile::offset(slab.first_shared_row + row, column);
+      };
+      Byte* to = job.target + (n * job.shape.k + k) * kBytes;
+      if (job.group_size % kPerVector != 0) {
+        for (int row = first_row; row < slab.rows; row += kRowsPerPass, to += kRowsPerPass * job.shape.k * kBytes) {
+          for (int i = 0; i < kPerVector && column + i < tile.columns; ++i) {
+            const Group group = group_at(job, (slab.first_row + row) * job.groups + (k + i) / job.group_size);
+            const auto values = values_of<Code>(job, Codes{{codes(row)[i]}}, group);
+            cuda::store(to + i * kBytes, Bits(values.elements[0]));
+          }
         }
-        for (int i = 0; i < kPerVector && column + i < tile.columns; ++i) {
-          cuda::store(to + i * kBytes, narrow<T>(value(from[i], group_at(job, n * job.groups + (k + i) / group_size))));
-        }
+        continue;
+      }
+      // Every scale is asked for before the first store, which the compiler would not move a load across.
+      Group groups[kPasses] = {};
+      const Index first_group = n * job.groups + (job.groups == 1 ? 0 : k / job.group_size);
+      QREPACK_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (first_row + pass * kRowsPerPass < slab.rows)
+          groups[pass] = group_at(job, first_group + pass * kRowsPerPass * job.groups);
+      }
+      QREPACK_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass, to += kRowsPerPass * job.shape.k * kBytes) {
+        const int row = first_row + pass * kRowsPerPass;
+        if (row < slab.rows) cuda::store(to, values_of<Code>(job, cuda::load<Codes>(codes(row)), groups[pass]));
       }
     }
   }
 
+  // Each operation is rounded, as in quanto.
   template <class Code>
-  QREPACK_INLINE static void write_float8(const Job& job, const Tile& tile, unsigned thread, const Shared& shared) {
-    write(job, tile, thread, shared, [](Byte code, Group group) {
-      return group.scale * (widen<Float16>(Code::as_half(code)) * Code::kHalfFactor);
-    });
-  }
-
-  template <class Value>
-  QREPACK_INLINE static void write_vector(Byte* to, Codes codes, Group group, Value value) {
-    Vector vector = {};
+  QREPACK_INLINE static auto values_of(const Job& job, Codes codes, Group group) {
+    constexpr bool kIsUnsigned = std::is_same_v<Code, Unsigned>;
+    float values[kPerVector];
     QREPACK_UNROLL
-    for (int i = 0; i < kPerVector; ++i) {
-      vector.words[i * kBytes / 4] |= Word{narrow<T>(value(Byte(codes >> 8 * i), group))} << i * kBytes % 4 * 8;
+    for (int w = 0; w < kPerVector / 4; ++w) {
+      const Word word = codes.elements[w];
+      if (kIsUnsigned && job.zero_points) {
+        // quanto subtracts in int8, which wraps around. The top bits take the borrows, so that none leaves its byte.
+        const Word zeros = group.zero_point * 0x01010101u;
+        numbers_of<Int8>(((word | 0x80808080) - (zeros & 0x7F7F7F7F)) ^ (~zeros & 0x80808080), values + 4 * w);
+      } else {
+        numbers_of<Code>(word, values + 4 * w);
+      }
+      if (const Word nans = hidden_nans<Code>(word)) {
+        QREPACK_UNROLL
+        for (int i = 0; i < 4; ++i) values[4 * w + i] = Byte(nans >> 8 * i) ? NAN : values[4 * w + i];
+      }
     }
-    cuda::store(to, vector);
+    QREPACK_UNROLL
+    for (int i = 0; i < kPerVector; ++i) values[i] = group.scale * (values[i] * factor_of<Code>());
+    if constexpr (kIsUnsigned) {  // With zero-points the shift is 0, and this changes nothing.
+      round_all<T>(values);
+      QREPACK_UNROLL
+      for (int i = 0; i < kPerVector; ++i) values[i] -= group.shift;
+    }
+    return narrowed<T>(values);
   }
 };
 

@@ -3,6 +3,7 @@
 // device functions, so tests/native runs the same source on the CPU. A kernel provides:
 //
 //   Job, Shared                               its argument, and a block's shared memory
+//   kBlocksPerMultiprocessor                  as many as fit without spilling registers, to keep the memory busy
 //   blocks(job)                               the size of the grid
 //   load(job, block, thread, shared)          global memory to shared
 //   store(job, block, thread, shared)         shared memory to global
@@ -38,6 +39,12 @@ struct alignas(kVectorBytes) Vector {
   Word words[4];
 };
 
+// Consecutive elements that are loaded or stored together.
+template <class Element, int Count>
+struct alignas(lesser(sizeof(Element) * Count, kVectorBytes)) Run {
+  Element elements[Count];
+};
+
 // One access of the whole of T, which must be aligned.
 template <class T>
 QREPACK_INLINE T load(const Byte* from) {
@@ -59,6 +66,25 @@ QREPACK_INLINE Word pick_bytes(Word a, Word b, Word selector) {
   for (int i = 0; i < 4; ++i) result |= Word(Byte(both >> 8 * (selector >> 4 * i & 7))) << 8 * i;
   return result;
 #endif
+}
+
+// Each compares two words as unsigned elements of 16 or 32 bits.
+template <class Element>
+QREPACK_INLINE Word lesser_elements(Word a, Word b) {
+  if constexpr (sizeof(Element) == sizeof(Word)) return a < b ? a : b;
+#if defined(__CUDA_ARCH__)
+  return __vminu2(a, b);
+#else
+  return Word(lesser(a >> 16, b >> 16) << 16 | lesser(a & 0xFFFF, b & 0xFFFF));
+#endif
+}
+
+template <class Element>
+QREPACK_INLINE Word greater_elements(Word a, Word b) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (sizeof(Element) < sizeof(Word)) return __vmaxu2(a, b);
+#endif
+  return ~lesser_elements<Element>(~a, ~b);
 }
 
 QREPACK_INLINE Byte byte_of(const Vector& vector, int i) { return Byte(vector.words[i / 4] >> i % 4 * 8); }
@@ -84,6 +110,53 @@ QREPACK_INLINE typename T::Bits narrow(float value) {
 template <class T>
 QREPACK_INLINE float rounded(float value) {
   return widen<T>(narrow<T>(value));
+}
+
+// Note [Conversions on a GPU]
+// A GPU converts one integer to a float, or one float to 16 bits, at an eighth of the rate at which it adds, and that
+// is slower than its memory. So floats are narrowed in pairs, which is fast, and bytes become floats by a shuffle.
+
+// The index must be a constant once loops are unrolled, so that the words stay in registers.
+template <class T, int Count>
+QREPACK_INLINE float value_in(const Run<Word, Count>& run, int index) {
+  if constexpr (std::is_same_v<T, Float32>) {
+    return bit_cast<float>(run.elements[index]);
+  } else {
+    const Word pair = run.elements[index / 2];
+    if constexpr (std::is_same_v<T, BFloat16>) return bit_cast<float>(index % 2 ? pair & 0xFFFF0000 : pair << 16);
+    return widen<T>(typename T::Bits(index % 2 ? pair >> 16 : pair));
+  }
+}
+
+template <class T, int Count>
+QREPACK_INLINE auto narrowed(const float (&values)[Count]) {
+  Run<Word, Count * sizeof(typename T::Bits) / sizeof(Word)> run;
+  QREPACK_UNROLL
+  for (int i = 0; i < int(sizeof run / sizeof(Word)); ++i) {
+    if constexpr (std::is_same_v<T, Float32>) {
+      run.elements[i] = bit_cast<Word>(values[i]);
+    } else {
+      const float low = values[2 * i], high = values[2 * i + 1];
+#if defined(__CUDA_ARCH__)
+      if constexpr (std::is_same_v<T, Float16>) run.elements[i] = bit_cast<Word>(__floats2half2_rn(low, high));
+      if constexpr (std::is_same_v<T, BFloat16>) run.elements[i] = bit_cast<Word>(__floats2bfloat162_rn(low, high));
+#else
+      run.elements[i] = T::narrow(low) | Word{T::narrow(high)} << 16;
+#endif
+    }
+  }
+  return run;
+}
+
+template <class T, int Count>
+QREPACK_INLINE void round_all(float (&values)[Count]) {
+  if constexpr (Count == 1) {
+    values[0] = rounded<T>(values[0]);
+  } else {
+    const auto run = narrowed<T>(values);
+    QREPACK_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = value_in<T>(run, i);
+  }
 }
 
 }  // namespace qrepack::cuda

@@ -3,9 +3,6 @@
 
 namespace qrepack::cuda {
 
-// Enough loads in flight to fill the memory bus, and a budget of registers that nothing spills from.
-constexpr int kBlocksPerMultiprocessor = 4;
-
 template <class Kernel>
 __device__ __forceinline__ void run_phases(const typename Kernel::Job& job) {
   __shared__ typename Kernel::Shared shared;
@@ -14,10 +11,10 @@ __device__ __forceinline__ void run_phases(const typename Kernel::Job& job) {
   Kernel::store(job, blockIdx.x, threadIdx.x, shared);
 }
 
-#define QREPACK_DEFINE_ENTRY(name, ...)                                            \
-  extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) \
-      qrepack_##name(const __VA_ARGS__::Job job) {                                 \
-    run_phases<__VA_ARGS__>(job);                                                  \
+#define QREPACK_DEFINE_ENTRY(name, ...)                                                           \
+  extern "C" __global__ void __launch_bounds__(kThreads, (__VA_ARGS__::kBlocksPerMultiprocessor)) \
+      qrepack_##name(const __VA_ARGS__::Job job) {                                                \
+    run_phases<__VA_ARGS__>(job);                                                                 \
   }
 QREPACK_CUDA_KERNELS(QREPACK_DEFINE_ENTRY)
 

@@ -9,6 +9,7 @@ namespace qrepack::cuda {
 struct RepackKernel {
   using Job = RepackJob;
   using Shared = SharedTile;
+  static constexpr int kBlocksPerMultiprocessor = 4;
 
   static Index blocks(const Job& job) { return Tile::count(job.shape, second_half(job)); }
 

@@ -12,6 +12,7 @@ template <class T>
 struct ScaleKernel {
   using Job = ScaleJob;
   using Bits = typename T::Bits;
+  static constexpr int kBlocksPerMultiprocessor = 4;
   static constexpr int kRows = ScaleOrder::kShuffledRows, kGroups = 16;
 
   struct Shared {

@@ -110,15 +110,31 @@ void fuzz_quantize(int bits, Shape shape, const Launch& launch) {
   quantize(values.buffer, type, {codes.buffer, format}, scale.buffer, shift.buffer, shape, launch);
 }
 
+void fuzz_matmul(int bits, Shape shape, Index groups, const Launch& launch) {
+  Format format = random_format(bits);
+  if (!one_in(10)) format.layout = Layout::kPlain;
+  if (bits == 8 && !one_in(10)) groups = 1;
+  const auto type = FloatType(below(3));
+  const Index width = type == FloatType::kFloat32 ? 32 : 16, rows = one_in(30) ? random_size() : below(11);
+  const bool zero_points = one_in(3), is_grouped = is_small(shape.n) && is_small(groups) && groups > 0;
+  const Memory codes(is_grouped ? shape.n * groups : shape.n, is_grouped ? shape.k / groups : shape.k, bits);
+  const Memory scale(shape.n, groups, width), shift(shape.n, groups, zero_points ? 8 : width);
+  const Memory input(rows, shape.k, width), bias(shape.n, below(2), width), target(rows, shape.n, width);
+  const Format plain{Layout::kPlain, bits, CodeType::kUnsigned, 0, false, 0};
+  Scales scales{{scale.buffer, plain}, {}, type, zero_points};
+  if (bits < 8 || one_in(20)) scales.shift = Stored{shift.buffer, plain};
+  matmul(input.buffer, rows, {codes.buffer, format}, scales, bias.buffer, target.buffer, shape, groups, launch);
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
-  const long calls = count > 1 ? std::atol(arguments[1]) : 8000;
+  const long calls = count > 1 ? std::atol(arguments[1]) : 10000;
   generator.seed(count > 2 ? std::atol(arguments[2]) : 0);
   for (const std::string& isa : cpu::supported_isas()) launches.push_back({&cpu::kernels_for(isa), 2, 0, 0});
   launches.push_back({&cuda::KernelTable<HostGrid<false>>::get(), 1, 0, 0});
 
-  long accepted[4] = {};
+  long accepted[5] = {};
   for (long call = 0; call < calls; ++call) {
     const int bits = any_of({2, 4, 4, 4, 4, 8});
     byte_type = CodeType(1 + below(4));
@@ -126,17 +142,19 @@ int main(int count, char** arguments) {
     const Index groups = one_in(10) ? random_size() : 1 + below(8);
     const Launch& launch = launches[below(launches.size())];
     try {
-      if (call % 4 == 0) fuzz_repack(bits, shape, launch);
-      if (call % 4 == 1) fuzz_scales(bits, shape.n, groups, launch);
-      if (call % 4 == 2) fuzz_dequantize(bits, shape, groups, launch);
-      if (call % 4 == 3) fuzz_quantize(bits, shape, launch);
-      ++accepted[call % 4];
+      if (call % 5 == 0) fuzz_repack(bits, shape, launch);
+      if (call % 5 == 1) fuzz_scales(bits, shape.n, groups, launch);
+      if (call % 5 == 2) fuzz_dequantize(bits, shape, groups, launch);
+      if (call % 5 == 3) fuzz_quantize(bits, shape, launch);
+      if (call % 5 == 4) fuzz_matmul(bits, shape, groups, launch);
+      ++accepted[call % 5];
     } catch (const std::invalid_argument&) {
     }
   }
   std::printf(
-      "fuzz: of %ld calls, %ld repacks, %ld conversions of scales, %ld dequantizations and %ld quantizations ran\n",
-      calls, accepted[0], accepted[1], accepted[2], accepted[3]);
+      "fuzz: of %ld calls, %ld repacks, %ld conversions of scales, %ld dequantizations, %ld quantizations and "
+      "%ld matmuls ran\n",
+      calls, accepted[0], accepted[1], accepted[2], accepted[3], accepted[4]);
   // A fuzzer whose calls are all refused tests nothing.
-  return *std::min_element(accepted, accepted + 4) < calls / 40;
+  return *std::min_element(accepted, accepted + 5) < calls / 50;
 }

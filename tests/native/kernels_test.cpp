@@ -87,6 +87,14 @@ Bytes random_floats(Index count) {
   return array;
 }
 
+template <class T>
+Bytes small_floats(Index count, float largest) {
+  Bytes array(count * sizeof(typename T::Bits));
+  for (Index i = 0; i < count; ++i)
+    store_element(array.data(), i, T::narrow(largest * (float(generator() % 2001) / 1000 - 1)));
+  return array;
+}
+
 void test_repack(const std::vector<Format>& family, Shape shape) {
   const Bytes codes = random_bytes(shape.n * shape.k, family[0].bits);
   std::vector<std::pair<Format, Bytes>> packings;
@@ -198,6 +206,77 @@ void test_all_quantizing(FloatType type, const Format& format) {
     Bytes all(2 << 16);
     for (int i = 0; i < 1 << 16; ++i) store_element(all.data(), i, std::uint16_t(i / 2 | i % 2 << 15));
     test_quantize<T>(type, format, 256, all);
+  }
+}
+
+// The weight's values in double precision, with nothing rounded, and its buffers.
+template <class T>
+struct RandomWeight {
+  Bytes packed, scale, shift;
+  std::vector<double> values;
+
+  RandomWeight(const Format& format, Shape shape, Index groups, bool zero_points) {
+    Bytes codes = random_bytes(shape.n * shape.k, format.bits);
+    for (size_t i = shape.k; format.bits == 8 && i < codes.size(); ++i) {  // Only the first feature has NaNs.
+      if (!std::isfinite(reference::float8(format.type, codes[i]))) codes[i] = 0;
+    }
+    packed = reference::pack(format, {shape.n * groups, shape.k / groups}, codes);
+    scale = small_floats<T>(shape.n * groups, format.bits == 8 ? 0x1p-13f : 1);
+    shift = zero_points ? random_bytes(shape.n * groups, format.bits) : small_floats<T>(shape.n * groups, 8);
+    for (size_t i = 0; i < codes.size(); ++i) {
+      const Index group = i / (shape.k / groups);
+      const double factor = value_at<T>(scale, group);
+      const double number = format.bits < 8                  ? codes[i]
+                            : format.type == CodeType::kInt8 ? std::int8_t(codes[i])
+                                                             : reference::float8(format.type, codes[i]);
+      values.push_back(factor * number - (format.bits == 8 ? 0
+                                          : zero_points    ? factor * shift[group]
+                                                           : value_at<T>(shift, group)));
+    }
+  }
+};
+
+template <class T>
+void test_matmul(FloatType type, const Format& format, Shape shape, Index groups, Index rows) {
+  const bool zero_points = generator() % 2;
+  RandomWeight<T> weight(format, shape, groups, zero_points);
+  Bytes input = small_floats<T>(rows * shape.k, 1), bias = small_floats<T>(generator() % 2 * shape.n, 1);
+  if (rows > 2) store_element(input.data(), shape.k, T::narrow(NAN));  // It must reach no other row.
+  Scales scales = {{buffer(weight.scale), plain(4)}, {}, type, zero_points};
+  if (format.bits < 8) scales.shift = {buffer(weight.shift), plain(4)};
+  std::vector<double> sums(rows * shape.n), magnitudes(sums.size());
+  for (Index i = 0; i < rows * shape.n; ++i) {
+    sums[i] = bias.empty() ? 0 : value_at<T>(bias, i % shape.n);
+    for (Index k = 0; k < shape.k; ++k) {
+      const double product = weight.values[i % shape.n * shape.k + k] * value_at<T>(input, i / shape.n * shape.k + k);
+      sums[i] += product, magnitudes[i] += std::abs(product);
+    }
+  }
+  const double rounding = std::is_same_v<T, BFloat16> ? 0x1p-8 : std::is_same_v<T, Float16> ? 0x1p-11 : 0x1p-24;
+  for (const Backend& backend : backends) {
+    Bytes target(sums.size() * sizeof(typename T::Bits), backend.poison);
+    matmul(buffer(input), rows, {buffer(weight.packed), format}, scales, buffer(bias), buffer(target), shape, groups,
+           backend.launch);
+    bool all = true;
+    for (size_t i = 0; i < sums.size(); ++i) {
+      const double found = value_at<T>(target, i), allowed = rounding * std::abs(sums[i]) + 2e-6 * (magnitudes[i] + 1);
+      all &= std::isfinite(sums[i]) ? std::abs(found - sums[i]) <= allowed : same(float(found), float(sums[i]));
+    }
+    expect(all, "matmul of " + std::to_string(rows) + " rows by " + name_of(format) + name_of(shape) + backend.name);
+  }
+}
+
+// Odd numbers of features, whose bytes mix columns; groups that fill no vector; and more groups than are taken at once.
+void test_all_matmuls(const Format& format) {
+  const std::pair<Shape, Index> cases[] = {{{64, 256}, 2}, {{37, 192}, 2},  {{1, 128}, 4},  {{3, 96}, 3},   {{2, 7}, 1},
+                                           {{19, 75}, 3},  {{6, 2240}, 70}, {{133, 40}, 1}, {{9, 4608}, 36}};
+  for (const auto& [shape, groups] : cases) {
+    for (const Index rows : {1, 2, 3, 4, 7, 9}) {
+      const Index count = format.bits == 8 ? 1 : groups, turn = generator() % 3;
+      if (turn == 0) test_matmul<BFloat16>(FloatType::kBFloat16, format, shape, count, rows);
+      if (turn == 1) test_matmul<Float16>(FloatType::kFloat16, format, shape, count, rows);
+      if (turn == 2) test_matmul<Float32>(FloatType::kFloat32, format, shape, count, rows);
+    }
   }
 }
 
@@ -319,6 +398,7 @@ int main() {
     test_all_quantizing<BFloat16>(FloatType::kBFloat16, family[0]);
     test_all_quantizing<Float16>(FloatType::kFloat16, family[0]);
     test_all_quantizing<Float32>(FloatType::kFloat32, family[0]);
+    test_all_matmuls(family[0]);
   }
   test_all_scales();
   for (const Format& format : {tinygemm_cpu(32, true), tinygemm_cuda(2), kAwq, kMarlin}) {

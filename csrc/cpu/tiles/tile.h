@@ -15,8 +15,8 @@
 //   template <class Output> static void write(layout, Byte* data, const Tile&)
 #pragma once
 
+#include "cpu/moves.h"
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
 

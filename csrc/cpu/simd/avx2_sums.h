@@ -1,0 +1,56 @@
+// The AVX2 operations that the matmul adds. cpu/simd.h lists them.
+#pragma once
+
+#include "cpu/simd/avx2_words.h"
+
+namespace qrepack::cpu::avx2 {
+
+constexpr int kVectorRegisters = 16;
+
+QREPACK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return {_mm256_fmadd_ps(a.v, b.v, c.v)}; }
+
+QREPACK_INLINE float sum_of(Floats floats) {
+  const __m128 four = _mm_add_ps(_mm256_castps256_ps128(floats.v), _mm256_extractf128_ps(floats.v, 1));
+  const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+template <class Code>
+QREPACK_INLINE void numbers_of(const Byte* codes, Floats (&numbers)[2]) {
+  if constexpr (std::is_same_v<Code, Int8>) {
+    for (int i = 0; i < 2; ++i) numbers[i] = Floats::from_int8(codes + i * Floats::kSize);
+  } else {
+    constexpr int kShift = 8 - Code::kHalfShift;
+    const auto all = [](int bits) { return _mm256_set1_epi16(short(bits)); };
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_lane(codes)), kShift);
+    if constexpr (Code::kHalfShift > 0) {  // Otherwise the codes are the tops of fp16s, NaNs included.
+      const __m256i nans =
+          _mm256_cmpeq_epi16(_mm256_and_si256(halves, all(Code::kNanMask << kShift)), all(Code::kNanBits << kShift));
+      halves = _mm256_or_si256(_mm256_and_si256(halves, all(0x8000 | 0x7F << kShift)), nans);
+    }
+    numbers[0].v = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    numbers[1].v = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+  }
+}
+
+// A code stays at its place in the byte, and the scale makes up for that.
+class GroupValues {
+ public:
+  QREPACK_INLINE void set(float scale, float shift, int first_bit, int bits) {
+    mask_ = _mm256_set1_epi32(((1 << bits) - 1) << first_bit);
+    scale_ = _mm256_set1_ps(scale * bit_cast<float>((127 - first_bit) << 23)), shift_ = _mm256_set1_ps(shift);
+  }
+
+  QREPACK_INLINE void look_up(const Byte* codes, Floats (&values)[2]) const {
+    for (int i = 0; i < 2; ++i) {
+      const __m256i fields = _mm256_and_si256(_mm256_cvtepu8_epi32(load_half_lane(codes + i * Floats::kSize)), mask_);
+      values[i].v = _mm256_fmsub_ps(_mm256_cvtepi32_ps(fields), scale_, shift_);
+    }
+  }
+
+ private:
+  __m256i mask_;
+  __m256 scale_, shift_;
+};
+
+}  // namespace qrepack::cpu::avx2
