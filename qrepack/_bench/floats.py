@@ -9,7 +9,7 @@ from torch import nn
 from .._checkpoint.configs import build_empty, class_named_by, read_config
 from .._checkpoint.load import load
 from .._checkpoint.location import Location, locate
-from .._checkpoint.maps import is_quantos
+from .._checkpoint.maps import is_quantized
 from .._checkpoint.save import save
 from .._checkpoint.tensors import StoredTensors
 from .._errors import CheckpointError
@@ -21,7 +21,7 @@ from .subject import Layer, Subject, from_checkpoint
 def from_float_checkpoint(location: Location, qtype: str) -> Subject | None:
     """Describes a checkpoint whose layers are to be quantized, or returns None if it is not a float one."""
     tensors = StoredTensors(location)
-    if is_quantos(tensors):
+    if is_quantized(tensors):
         return None
     weights = {
         key: header

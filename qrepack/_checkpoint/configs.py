@@ -21,7 +21,6 @@ from torch import nn
 from .. import _libraries
 from .._errors import CheckpointError
 from .._model.conversion import checked_dtype
-from .._model.qmodules import is_qmodule
 from .._tensor.stored import ACTIVATION_SCALES, SCALE, SCALE_DTYPES
 from .file_names import CONFIG, DIFFUSERS_STEM, GENERATION_CONFIG, TRANSFORMERS_STEM
 from .json_files import read_json
@@ -149,14 +148,14 @@ def weights_stem(model: nn.Module) -> str:
     return DIFFUSERS_STEM if _libraries.diffusers.is_model(model) else TRANSFORMERS_STEM
 
 
-def write_config(model: Any, folder: Path, is_untied: bool, is_shared: bool) -> list[str]:
-    """Write the model's configs, and name the files.
+def is_marked(config: object) -> bool:
+    return MARKER in str(getattr(config, "quantization_config", None))
 
-    `is_untied` says that a declared tie no longer holds, and `is_shared` that float variants need the config as it is.
-    """
-    is_untied, is_marked = is_untied and not is_shared, not is_shared and any(map(is_qmodule, model.modules()))
+
+def write_config(model: Any, folder: Path, is_untied: bool, is_quantized: bool) -> bool:
+    """Write the model's configs. Tell whether they still declare ties, though `is_untied` says that one is gone."""
     if _libraries.diffusers.is_model(model):
-        return _libraries.diffusers.write_config(model, folder, is_marked)
-    if _libraries.transformers.is_model(model):
-        return _libraries.transformers_configs.write_config(model, folder, is_untied, is_marked)
-    return []
+        _libraries.diffusers.write_config(model, folder, is_quantized)
+    return _libraries.transformers.is_model(model) and _libraries.transformers_configs.write_config(
+        model, folder, is_untied, is_quantized
+    )

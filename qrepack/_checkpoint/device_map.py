@@ -124,6 +124,7 @@ class _Spread(Placement):
         self._offloaded.leave_on_disk(slot.key, self._conversion.applied(slot, stored))
 
     def finish(self, model: nn.Module) -> None:
+        self._offloaded.map_copies()
         if self._needs_hooks():
             # accelerate knows these two only by name, and offloads them unless the CPU runs the model.
             places = {

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from .._core.torch_private import inference
-from .._core.weight import Weight
+from .._core.weight import Weight, parts_of, with_parts
 from .._errors import CheckpointError
 from .._tensor.tensor import build
+from .file_access import memory_of
 from .location import PathLike
-from .weight_files import open_weight_file
-from .writing import Batch, save_file
+from .mapped_files import MappedFile
+
+_FILE, _ALIGNMENT = "weights", 64
 
 
 class OffloadedWeights(Mapping[str, Tensor]):
@@ -24,40 +26,56 @@ class OffloadedWeights(Mapping[str, Tensor]):
     def __init__(self, device: torch.device, folder: PathLike | None) -> None:
         self._device, self._folder = device, folder
         self._own_folder: TemporaryDirectory[str] | None = None  # It goes when the model does.
-        self._mapped: dict[str, Weight | Tensor] = {}
+        self._stored: dict[str, Weight | Tensor] = {}
+        self._offsets: dict[str, list[int]] = {}  # In the one file of copies, for tensors that are not mapped yet.
         self.in_memory: dict[str, Tensor] = {}
 
     def leave_on_disk(self, key: str, stored: Weight | Tensor) -> None:
         if self._folder is not None:
-            copies = self._copied(stored.tensors() if isinstance(stored, Weight) else [stored], self._folder)
-            stored = stored.with_tensors(copies) if isinstance(stored, Weight) else copies[0]
-        self._mapped[key] = stored
+            self._offsets[key] = self._append(parts_of(stored), self._folder)
+            stored = with_parts(stored, [torch.empty(t.shape, dtype=t.dtype, device="meta") for t in parts_of(stored)])
+        self._stored[key] = stored
 
-    def _copied(self, tensors: list[Tensor], folder: PathLike) -> list[Tensor]:
+    def _append(self, tensors: list[Tensor], folder: PathLike) -> list[int]:
+        """All copies share one file, because each mapping keeps its file open."""
         try:
             if self._own_folder is None:
                 os.makedirs(folder := os.path.expanduser(folder), exist_ok=True)
                 self._own_folder = TemporaryDirectory(prefix="qrepack-", dir=folder, ignore_cleanup_errors=True)
-            path = Path(self._own_folder.name, f"{len(self._mapped)}.safetensors")
-            named = {str(number): tensor for number, tensor in enumerate(tensors)}
-            save_file([Batch.like(named, lambda: named)], path, {})
-            file = open_weight_file(path)
-            return [file.mapped(key, is_writable=False) if t.numel() else t for key, t in named.items()]
+            with Path(self._own_folder.name, _FILE).open("ab") as file:
+                offsets = []
+                for tensor in (tensor.contiguous() for tensor in tensors):
+                    file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+                    offsets.append(file.tell())
+                    file.write(memory_of(tensor, tensor.nbytes))
+                return offsets
         except OSError as error:
             raise CheckpointError(f"Cannot offload into {folder}: {error}. Name a folder with enough room.") from error
+
+    def map_copies(self) -> None:
+        """Call it once, after the last tensor."""
+        if self._own_folder is None:
+            return
+        file = MappedFile(Path(self._own_folder.name, _FILE), is_writable=False)
+        for key, offsets in self._offsets.items():
+            parts = [
+                file.tensor(offset, t.nbytes, t.dtype).view(t.shape) if t.numel() else torch.empty_like(t, device="cpu")
+                for offset, t in zip(offsets, parts_of(self._stored[key]), strict=True)
+            ]
+            self._stored[key] = with_parts(self._stored[key], parts)
 
     def __getitem__(self, key: str) -> Any:
         if key in self.in_memory:
             return self.in_memory[key]
         with inference(False):
-            copy = self._mapped[key].to(self._device, copy=True)
+            copy = self._stored[key].to(self._device, copy=True)
             return build(copy) if isinstance(copy, Weight) else copy
 
     def __contains__(self, key: object) -> bool:
-        return key in self.in_memory or key in self._mapped
+        return key in self.in_memory or key in self._stored
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self.in_memory, *self._mapped])
+        return iter([*self.in_memory, *self._stored])
 
     def __len__(self) -> int:
-        return len(self.in_memory) + len(self._mapped)
+        return len(self.in_memory) + len(self._stored)

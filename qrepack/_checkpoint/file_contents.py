@@ -7,6 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._errors import CheckpointError
+
+MAX_RANK, MAX_KEY_LENGTH = 64, 1024
+
+
+def refuse_oversized(origin: object, key: str, rank: int = 0) -> None:
+    """Refuse a key or a shape that no model has, since the work on either grows faster than its length."""
+    if len(key) > MAX_KEY_LENGTH or rank > MAX_RANK:
+        raise CheckpointError(
+            f"{origin} has an entry {key!r:.60} of {len(key):,} characters and {rank:,} dimensions. The limits are "
+            f"{MAX_KEY_LENGTH:,} and {MAX_RANK}. Is it the right file?"
+        )
+
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
@@ -33,6 +46,7 @@ class Contents:
     objects: dict[str, Any] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # Tied keys that were left out, and the key that holds each.
     module_metadata: Mapping[str, Any] = field(default_factory=dict)
+    checksums: str | None = None  # See Note [Checksums].
     embedded_map: Any = None
     embedded_config: dict[str, Any] | None = None
     ties: dict[str, str] = field(default_factory=dict)  # The aliases that are to load as one tensor, by whole weights.

@@ -8,7 +8,9 @@ from .._model.complaints import some
 
 TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 QUANTO_MAP, CONFIG, GENERATION_CONFIG = "quanto_qmap.json", "config.json", "generation_config.json"
-PIPELINE_INDEX = "model_index.json"
+# A checkpoint that quanto would misread has its map under this name, which quanto does not look for.
+OWN_MAP = "qrepack_qmap.json"
+PIPELINE_INDEX, ADAPTER_CONFIG = "model_index.json", "adapter_config.json"
 SAFETENSORS_SUFFIXES, PICKLE_SUFFIXES = ("safetensors", "sft"), ("bin", "pt", "pth", "ckpt")
 _STANDARD_STEMS = (TRANSFORMERS_STEM, DIFFUSERS_STEM, "pytorch_model")
 _INDEX_PARTS = ("safetensors", "bin", "index")
@@ -26,12 +28,24 @@ def is_index(name: str) -> bool:
 
 
 def is_weights(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in (*SAFETENSORS_SUFFIXES, *PICKLE_SUFFIXES)
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and suffix.lower() in (*SAFETENSORS_SUFFIXES, *PICKLE_SUFFIXES)
+
+
+def is_library_checkpoint(name: str) -> bool:
+    """Tell whether transformers or diffusers could load this weights file or index with the folder's config."""
+    return (is_weights(name) or is_index(name)) and stem_of(name).partition(".")[0] in _STANDARD_STEMS
 
 
 def is_written_by_save(name: str, stem: str) -> bool:
-    """Extensions count in any case, as they do for a load."""
-    return re.fullmatch(rf"{stem}(?i:({_SHARD.pattern})?\.safetensors|\.safetensors\.index\.json)", name) is not None
+    """Tell whether a file belongs to the safetensors checkpoint `stem`. Extensions count in any case, as for a load."""
+    return (is_weights(name) or is_index(name)) and stem_of(name) == stem and "safetensors" in name.lower().split(".")
+
+
+def index_name(stem: str) -> str:
+    """The libraries put a variant after the word `index`."""
+    base, dot, variant = stem.partition(".")
+    return f"{base}.safetensors.index{dot}{variant}.json"
 
 
 def stem_of(name: str) -> str:
@@ -76,8 +90,9 @@ def map_names(names: Collection[str], entry: str) -> list[str]:
     def is_its_map(name: str) -> bool:
         base, _, extension = name.rpartition(".")
         return extension.lower() == "json" and (
-            base in ("quanto_qmap", "quantization_map", *(f"{own}_map" for own in own_stems))
+            base in ("quanto_qmap", "qrepack_qmap", "quantization_map", *(f"{own}_map" for own in own_stems))
             or (base.endswith("_quantization_map") and base.removesuffix("_quantization_map") not in other_stems)
         )
 
-    return sorted(filter(is_its_map, names))
+    # A variant's own map wins over that of the checkpoint beside it.
+    return [own] if "." in stem and (own := f"{stem}_map.json") in names else sorted(filter(is_its_map, names))

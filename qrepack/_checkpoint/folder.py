@@ -4,10 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from hashlib import sha256
 from pathlib import Path
 from tempfile import gettempdir
 
+from .._core.scoped import set_to
 from .file_access import stamp_of, unreadable
 from .leftovers import WRITTEN, find_leftovers
 
@@ -42,18 +44,44 @@ def between_saves(path: Path) -> AbstractContextManager[None]:
     return _locked(path, is_exclusive=False)
 
 
+_held = ContextVar[frozenset[Path]]("qrepack_locked_folders", default=frozenset())
+_descriptors: set[int] = set()
+
+
 @contextmanager
 def _locked(path: Path, is_exclusive: bool) -> Iterator[None]:
+    if (path := Path(os.path.realpath(path))) in _held.get():
+        yield
+        return
     with ExitStack() as stack:
         if sys.platform == "win32":  # It cannot lock a folder, so a temporary file stands for it.
             from filelock import FileLock
 
-            name = sha256(os.fsencode(os.path.normcase(path.resolve()))).hexdigest()[:32]
+            name = sha256(os.fsencode(os.path.normcase(path))).hexdigest()[:32]
             stack.enter_context(FileLock(Path(gettempdir(), f"qrepack-{name}.lock")))
         else:
             import fcntl
 
             with suppress(OSError):
-                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                stack.callback(_unlock, descriptor := os.open(path, os.O_RDONLY))
+                _descriptors.add(descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH)
-        yield
+        with set_to(_held, _held.get() | {path}):
+            yield
+
+
+def _unlock(descriptor: int) -> None:
+    if descriptor in _descriptors:
+        _descriptors.remove(descriptor)
+        os.close(descriptor)
+
+
+def _forget_locks() -> None:
+    """A lock lasts while any process has its descriptor, so a forked worker closes those that it has inherited."""
+    _held.set(frozenset())
+    for descriptor in list(_descriptors):
+        _unlock(descriptor)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_locks)

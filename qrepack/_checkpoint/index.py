@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from .._errors import CheckpointError
+from .file_contents import refuse_oversized
 from .file_names import is_file_name
 from .json_files import read_json
 
@@ -13,6 +14,7 @@ def read_index(path: Path) -> dict[str, str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{path}: expected a 'weight_map' from keys to shards, found none. Download it again.")
     for key, name in weight_map.items():
+        refuse_oversized(path, key)
         if not is_file_name(name):
             raise CheckpointError(
                 f"{path} puts {key!r} in {name!r:.200}, which is not a file name inside its folder. Put the shards "

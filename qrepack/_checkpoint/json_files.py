@@ -37,8 +37,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_bytes(path, MAX_BYTES + 1), str(path))
 
 
+def read_json_value(path: Path) -> object:
+    return _parse_value(read_bytes(path, MAX_BYTES + 1), str(path))
+
+
 def parse_json(content: bytes, name: str) -> dict[str, Any]:
     """`content` must hold an object."""
+    if not isinstance(value := _parse_value(content, name), dict):
+        raise CheckpointError(f"{name}: expected a JSON object, found {value!r:.60}. Is it the right file?")
+    return value
+
+
+def _parse_value(content: bytes, name: str) -> object:
     refuse_lfs_pointer(content, name)
     if len(content) > MAX_BYTES:
         raise CheckpointError(f"{name} is over the limit of {MAX_BYTES >> 20} MB for JSON. Is it the right file?")
@@ -52,9 +62,7 @@ def parse_json(content: bytes, name: str) -> dict[str, Any]:
         raise CheckpointError(f"{name} is not Unicode text ({error}). Save it as UTF-8.") from None
     except ValueError as error:
         raise CheckpointError(f"{name} is not valid JSON: {error}. Correct it, or download it again.") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{name}: expected a JSON object, found {value!r:.60}. Is it the right file?")
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
         level = [child for child in children if isinstance(child, dict | list)]

@@ -14,14 +14,16 @@ from .file_access import Stamp, stamp_of
 from .file_names import is_file_name, is_index, is_weights, is_written_by_save, stem_of
 from .json_files import read_json, write_json
 
-WRITTEN, CHANGES = ".qrepack-written", "changes.json"
+WRITING, WRITTEN, CHANGES = ".qrepack-writing", ".qrepack-written", "changes.json"
 
 
-def record_changes(folder: Path, writing: Path, added: list[str], removed: Collection[str]) -> None:
+def record_changes(folder: Path, added: list[str], removed: Collection[str], subfolders: list[str]) -> None:
+    writing = folder / WRITING
+
     def stamps(place: Path, names: Iterable[str]) -> dict[str, Stamp]:
         return {name: stamp for name in names if (stamp := stamp_of(place / name))}
 
-    changes = {"added": added, "removed": sorted(removed)}
+    changes = {"added": added, "removed": sorted(removed), "subfolders": subfolders}
     write_json(writing / CHANGES, changes | {"old": stamps(folder, [*added, *removed]), "new": stamps(writing, added)})
 
 
@@ -31,10 +33,13 @@ class Leftovers:
     def __init__(self, folder: Path, changes: dict[str, Any], present: Mapping[str, Stamp | None]) -> None:
         self._folder, written = folder, folder / WRITTEN
         lists = changes.get("added"), changes.get("removed")
-        # The first format has no stamps.
+        # The first format has no stamps, and the second no subfolders.
+        self.subfolders: list[str] = changes.get("subfolders", [])
         self._old, self._new = changes.get("old", {}), changes.get("new", {})
         if not (
             all(isinstance(names, list) and all(map(is_file_name, names)) for names in lists)
+            and isinstance(self.subfolders, list)
+            and all(isinstance(path, str) and all(map(is_file_name, path.split("/"))) for path in self.subfolders)
             and all(isinstance(table, dict) and all(map(_is_stamp, table.values())) for table in (self._old, self._new))
         ):
             raise CheckpointError(
@@ -44,7 +49,7 @@ class Leftovers:
         self.removed: list[str] = changes["removed"]
         self.waiting = {name: stamp for name in self.added if (stamp := stamp_of(written / name))}
         self.intruder = next((name for name, stamp in sorted(present.items()) if self._intrudes(name, stamp)), None)
-        # Not once a whole other checkpoint has taken the save's place.
+        # A load warns of the interrupted save, unless another checkpoint has replaced every weights file of it.
         self.is_worth_a_warning = self.intruder is None or any(
             is_weights(name) and self._was_written(name, stamp) for name, stamp in present.items()
         )

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .._tensor.stored import tensor_key
 from .file_names import CONFIG, DIFFUSERS_STEM, GENERATION_CONFIG, TRANSFORMERS_STEM, is_index, map_names
 from .folder import Folder
 from .hub import Repository
 from .index import read_index
-from .location import HUB_ID, PathLike, locate
+from .location import PathLike, is_hub_id, locate, settled
+from .maps import has_quanto_keys, is_quantized
 from .tensors import StoredTensors
 
 
@@ -27,7 +27,7 @@ class Listing:
     ) -> None:
         self.source, self._root = source, Path(os.path.expanduser(source))
         self._repository: Repository | None = None
-        self.is_local = not isinstance(source, str) or os.path.lexists(self._root) or not HUB_ID.fullmatch(source)
+        self.is_local = not is_hub_id(source)
         if not self.is_local:
             options: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
             repository = Repository(str(source), options, bool(local_files_only))
@@ -39,13 +39,22 @@ class Listing:
     def names(self, subfolder: str) -> Collection[str]:
         if self._repository is not None:
             return [path.name for path in self._repository.paths or () if path.parent == PurePosixPath(subfolder)]
-        return Folder(self._root / subfolder).files if os.path.isdir(self._root / subfolder) else ()
+        return settled(self._root / subfolder).files if os.path.isdir(self._root / subfolder) else ()
 
     def fetch(self, subfolder: str, names: Collection[str]) -> Path:
         """Return the local folder that has those files, as far as the source has them."""
         if self._repository is None:
             return self._root / subfolder
         return self._repository.fetch([PurePosixPath(subfolder, name) for name in names]) / subfolder
+
+    def is_quantized(self, subfolder: str, entries: Sequence[str]) -> bool:
+        """Tell whether the first of these weights files or indexes is quanto's, without fetching any shard."""
+        names = self.names(subfolder)
+        entry = next((entry for entry in entries if entry in names), None)
+        if entry is None or not is_index(entry):
+            return (tensors := self.checkpoint(subfolder, entries)) is not None and is_quantized(tensors)
+        index = read_index(Folder(self.fetch(subfolder, [entry])).files[entry])
+        return has_quanto_keys(index, bool(map_names(names, entry)))
 
     def checkpoint(self, subfolder: str, entries: Sequence[str]) -> StoredTensors | None:
         """Fetch and open the first of these weights files or indexes that is there, with its config and its map."""
@@ -72,14 +81,6 @@ def library_entries(library: str, variant: str | None, use_safetensors: bool | N
             file, index = f"{stem}{tag}.{suffix}", f"{stem}.{suffix}.index{tag}.json"
             entries += [index, file] if is_diffusers else [file, index]
     return entries
-
-
-def is_quantized(tensors: StoredTensors) -> bool:
-    """Tell whether a checkpoint is quanto's. Scales alone do not show that, since other formats have them too."""
-    if any(tensor_key(key) != key for key in tensors):
-        return True
-    has_map = map_names(tensors.location.folder.files, tensors.location.entry)
-    return bool(has_map) and any(key.endswith(".output_scale") for key in tensors)
 
 
 def file_of(tensors: StoredTensors) -> Path:

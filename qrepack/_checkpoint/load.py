@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _libraries
 from .._core.choice import requested_layout
 from .._core.devices import DeviceLike
 from .._core.formats import Layout
@@ -15,10 +16,11 @@ from .._model.qmodules import is_qmodule
 from .._model.requantize import LoadReport, fill_model
 from .._model.selection import Patterns, Weights
 from .._model.source import Source
-from .._model.wrappers import module_inside
+from .._model.wrappers import module_inside, unwrapped
+from .companions import note_origin, origin_of
 from .device_map import DeviceMap, MaxMemory, choose_placement
 from .location import PathLike, locate
-from .maps import is_quantos, require_quanto
+from .maps import is_quantized, require_quanto
 from .tensors import StoredTensors
 from .wanted import Wanted
 
@@ -79,9 +81,18 @@ def load(
     model = module_inside(model, "load takes a torch.nn.Module")
     wanted = Wanted.of(quantization_map, weights, include, exclude, dtype, layout)
     placement = choose_placement(model, device, device_map, max_memory, offload_folder)
-    tensors = StoredTensors(locate(source, subfolder, variant, revision, token, cache_dir, local_files_only), mmap)
+    hub: dict[str, Any] = {
+        "revision": revision,
+        "token": token,
+        "cache_dir": cache_dir,
+        "local_files_only": local_files_only,
+    }
+    tensors = StoredTensors(locate(source, subfolder, variant, **hub), mmap)
     with tensors.location.blaming_changes():
-        return load_tensors(model, tensors, wanted, placement, strict, started)
+        report = load_tensors(model, tensors, wanted, placement, strict, started)
+    if report.layouts:
+        note_origin(unwrapped(model), origin_of(source, tensors, subfolder, hub))
+    return report
 
 
 def load_tensors(
@@ -91,15 +102,18 @@ def load_tensors(
     placement: Placement,
     strict: bool,
     started: float,
+    has_adapter_files: bool = False,
 ) -> LoadReport:
     # Adapters are floats too, and load into a quantized model as they are.
     may_be_adapters = not strict and wanted.qtype is None and any(map(is_qmodule, model.modules()))
     if not may_be_adapters:
         require_quanto(tensors, or_floats=wanted.takes_floats)
     names = Names(model)
-    source = Source(tensors, names)
+    is_float = wanted.takes_floats and not is_quantized(tensors) and not may_be_adapters
+    source = Source(tensors, names, is_float)
     quantizations = wanted.quantizations(model, tensors, names, source)
-    is_float = wanted.takes_floats and not is_quantos(tensors) and not may_be_adapters
+    if not _libraries.peft.has_adapters(model):
+        _libraries.peft.skip_adapter_keys(model, source, is_allowed=has_adapter_files, strict=strict)
     with requested_layout(wanted.layout):
         report = fill_model(model, source, quantizations, placement, strict, started, wanted.dtype, is_float)
     if wanted.layout is not None:

@@ -16,9 +16,17 @@ from .file_access import changed
 from .file_names import CONFIG, GENERATION_CONFIG, choose_entry, is_index, is_weights, map_names
 from .folder import Folder, between_saves
 from .hub import download
+from .replacing import finish_save_around
 
 PathLike = str | os.PathLike[str]
-HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def is_hub_id(source: PathLike) -> bool:
+    """Tell whether a source names a repository. One that ends like a file does only if its folder does not exist."""
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or os.path.lexists(source):
+        return False
+    return not (is_weights(source) or is_index(source)) or not Path(source).parent.is_dir()
 
 
 class Location:
@@ -68,16 +76,18 @@ def locate(
     path, entry = Path(os.path.expanduser(source)), None
     if os.path.isdir(path):
         path /= subfolder or ""
-    elif os.path.lexists(path) or is_weights(path.name) or is_index(path.name):
+    elif not is_hub_id(source) and (os.path.lexists(path) or is_weights(path.name) or is_index(path.name)):
         if subfolder or variant:
             raise CheckpointError(f"{path} is one file, and has no subfolder or variant. Pass its folder instead.")
         path, entry = path.parent, path.name
-    elif isinstance(source, str) and HUB_ID.fullmatch(source):
+    elif is_hub_id(source):
         options = {"revision": revision, "token": token, "cache_dir": cache_dir}
-        path, entry = download(source, subfolder or "", variant, options, local_files_only)
+        path, entry = download(str(source), subfolder or "", variant, options, local_files_only)
     else:
         raise CheckpointError(f"{path} does not exist. Pass a checkpoint's file or folder, or a hub id.")
-    folder = _settled(path)
+    with finishing(path):
+        finish_save_around(path)
+    folder = settled(path)
     if folder.leftovers is not None and folder.leftovers.is_worth_a_warning:
         warn(folder.leftovers.explanation())
     try:
@@ -91,7 +101,18 @@ def locate(
     return Location(folder, entry)
 
 
-def _settled(path: Path) -> Folder:
+@contextmanager
+def finishing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"The last save into {path} was cut short, and cannot be finished: {error}. Load it once as a user who may "
+            "write there, or from a copy of the whole pipeline."
+        ) from error
+
+
+def settled(path: Path) -> Folder:
     """Lists a folder. If a save is moving its files in, which takes a moment, it waits for that."""
     folder = Folder(path)
     if folder.leftovers is None and Folder(path).files == folder.files:

@@ -14,6 +14,7 @@ from .._model.qmodules import Quantization, is_qmodule, quantization_of
 from .._model.quantization_map import parse_map
 from .._model.wrappers import bare_name
 from .._tensor.stored import ACTIVATION_SCALES, SCALE, StoredParts, tensor_key
+from .file_contents import refuse_oversized
 from .file_names import map_names
 from .json_files import read_json
 from .location import PathLike
@@ -33,13 +34,22 @@ class FoundMap(NamedTuple):
     origin: str
 
 
-def is_quantos(tensors: StoredTensors) -> bool:
-    return any(tensor_key(key) != key or key.endswith("output_scale") for key in tensors)
+def is_quantized(tensors: StoredTensors) -> bool:
+    return has_quanto_keys(tensors, bool(map_names(tensors.location.folder.files, tensors.location.entry)))
+
+
+def has_quanto_keys(keys: Collection[str], has_map: bool) -> bool:
+    """Tell whether a checkpoint is quanto's. One whose layers are not frozen shows that only by their two scales."""
+    if any(tensor_key(key) != key for key in keys):
+        return True
+    # Other formats have such scales too, but no map, and a scale for the weight beside them.
+    has_scales = any(key.removesuffix("output_scale") + "input_scale" in keys for key in _scale_keys(keys))
+    return has_scales and (has_map or not any(pattern.search(k) for pattern in _FOREIGN_KEYS.values() for k in keys))
 
 
 def require_quanto(tensors: StoredTensors, or_floats: bool = False) -> None:
     """Refuse a checkpoint that another library quantized, and unless `or_floats`, a float one."""
-    if is_quantos(tensors):
+    if is_quantized(tensors):
         return
     path = tensors.location.path
     for library, pattern in _FOREIGN_KEYS.items():
@@ -56,7 +66,10 @@ def require_quanto(tensors: StoredTensors, or_floats: bool = False) -> None:
 
 def parse_from(content: Any, origin: object) -> FoundMap:
     try:
-        return FoundMap(parse_map(content), str(origin))
+        quantizations = parse_map(content)
+        for name in quantizations:
+            refuse_oversized("The map", str(name))
+        return FoundMap(quantizations, str(origin))
     except CheckpointError as error:
         raise CheckpointError(f"{origin}: {error}") from None
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from .._errors import CheckpointError
 from .file_names import CONFIG
-from .listing import is_quantized
+from .maps import is_quantized
 from .pipelines import SavedPipeline, saved_dtype
 from .survey import inspect
 from .verify import float_faults, verify

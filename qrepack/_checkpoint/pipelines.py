@@ -3,20 +3,25 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import _libraries
 from .._core.devices import DeviceLike
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._model.move import to_device
-from .configs import one_dtype, record_source
+from .._model.selection import idle_patterns, listed_patterns, refuse_idle_patterns
+from .configs import build_empty, one_dtype, record_source
 from .device_map import STRATEGIES, DeviceMap
 from .file_names import PIPELINE_INDEX, is_file_name
 from .json_files import read_json
-from .listing import Listing, file_of, is_quantized, library_entries
-from .location import PathLike
+from .listing import Listing, file_of, library_entries
+from .location import PathLike, finishing
+from .maps import is_quantized
+from .pipeline_recovery import finish_pipeline_save, whole_pipeline
 from .tensors import StoredTensors
 
 
@@ -31,6 +36,8 @@ class SavedPipeline:
                 "path, or pass a model's class."
             )
         self.folder = listing.fetch(subfolder, [PIPELINE_INDEX])
+        with finishing(self.folder):
+            finish_pipeline_save(self.folder)
         self.classes: dict[str, tuple[str, str]] = {
             name: (value[0], value[1])
             for name, value in read_json(self.folder / PIPELINE_INDEX).items()
@@ -48,10 +55,13 @@ class SavedPipeline:
         return self._listing.names(os.path.join(self._subfolder, name))
 
     def checkpoint(self, name: str, variant: str | None, use_safetensors: bool | None = None) -> StoredTensors | None:
-        """Open a component's weights, if it has any. As in diffusers, not every component needs to have the variant."""
-        libraries = ("diffusers", "transformers")
-        entries = [library_entries(library, tag, use_safetensors) for tag in (variant, None) for library in libraries]
-        return self._listing.checkpoint(os.path.join(self._subfolder, name), [e for group in entries for e in group])
+        """Open a component's weights, if it has any."""
+        return self._listing.checkpoint(os.path.join(self._subfolder, name), _entries(variant, use_safetensors))
+
+    def is_quantized(self, passed: Collection[str], variant: str | None, use_safetensors: bool | None) -> bool:
+        """Tell whether any component that is not passed in is quantized, without fetching a shard."""
+        folders = (os.path.join(self._subfolder, name) for name in self.classes if name not in passed)
+        return any(self._listing.is_quantized(folder, _entries(variant, use_safetensors)) for folder in folders)
 
     def checkpoints(
         self, pipeline_class: type, passed: Collection[str], variant: str | None, use_safetensors: bool | None
@@ -62,6 +72,19 @@ class SavedPipeline:
             is_wanted = name not in passed and (taken is None or name in taken)
             if is_wanted and (tensors := self.checkpoint(name, variant, use_safetensors)) is not None:
                 yield name, tensors
+
+
+def without_saves(listing: Listing, subfolder: str = "") -> AbstractContextManager[None]:
+    is_folder = listing.is_local and PIPELINE_INDEX in listing.names(subfolder)
+    return whole_pipeline(listing.fetch(subfolder, [])) if is_folder else nullcontext()
+
+
+def _entries(variant: str | None, use_safetensors: bool | None) -> list[str]:
+    """As in diffusers, not every component needs to have the variant."""
+    libraries = ("diffusers", "transformers")
+    return [
+        e for tag in (variant, None) for library in libraries for e in library_entries(library, tag, use_safetensors)
+    ]
 
 
 def saved_dtype(tensors: StoredTensors) -> torch.dtype | None:
@@ -106,27 +129,54 @@ def load_pipeline(
     listing = Listing(source, **hub)
     if subfolder and not listing.is_local:
         raise CheckpointError("diffusers finds a pipeline only at a repository's top. Download it, and pass its path.")
-    saved = SavedPipeline(listing, subfolder or "")
-    checkpoints = dict(saved.checkpoints(pipeline_class, arguments, variant, arguments.get("use_safetensors")))
-    _check_settings(settings, saved.classes.keys() | arguments.keys(), checkpoints)
-    components, dtypes = {}, {"default": _settings_of("default", settings)["dtype"]}
-    for name, tensors in checkpoints.items():
-        own = _settings_of(name, settings)
-        if own["weights"] is not None or is_quantized(tensors):
-            model_class = adapter.component_class(name, *saved.classes[name])
-            own = own if own["weights"] is not None else {"dtype": own["dtype"]}
-            components[name] = load_model(model_class, file_of(tensors), device=device, **own)
-            record_source(components[name], str(tensors.location.folder.path))
-        else:
-            dtypes[name] = own["dtype"] or saved_dtype(tensors)
-    where = str(saved.folder) if listing.is_local else source
-    options = hub | arguments | components | {"variant": variant} | adapter.dtype_argument(dtypes)
-    pipeline = pipeline_class.from_pretrained(where, **options)
+    with without_saves(listing, subfolder or ""):
+        saved = SavedPipeline(listing, subfolder or "")
+        checkpoints = dict(saved.checkpoints(pipeline_class, arguments, variant, arguments.get("use_safetensors")))
+        _check_settings(settings, saved.classes.keys() | arguments.keys(), checkpoints)
+        own_settings = {name: _settings_of(name, settings) for name in checkpoints}
+        classes = {
+            name: adapter.component_class(name, *saved.classes[name])
+            for name, tensors in checkpoints.items()
+            if own_settings[name]["weights"] is not None or is_quantized(tensors)
+        }
+        _share_out_patterns(settings, own_settings, lambda name: build_empty(classes[name], checkpoints[name]))
+        components, dtypes = {}, {"default": _settings_of("default", settings)["dtype"]}
+        for name, tensors in checkpoints.items():
+            if (own := own_settings[name])["weights"] is not None or is_quantized(tensors):
+                own = own if own["weights"] is not None else {"dtype": own["dtype"]}
+                components[name] = load_model(classes[name], file_of(tensors), device=device, **own)
+                record_source(components[name], str(tensors.location.folder.path))
+            else:
+                dtypes[name] = own["dtype"] or saved_dtype(tensors)
+        where = str(saved.folder) if listing.is_local else source
+        options = hub | arguments | components | {"variant": variant} | adapter.dtype_argument(dtypes)
+        pipeline = pipeline_class.from_pretrained(where, **options)
     adapter.check_arguments(type(pipeline), arguments)  # A generic class shows them only now.
     for name, model in (_libraries.diffusers.models_in(pipeline) or {}).items():
         if device is not None and name not in components:
             to_device(model, device)
     return pipeline
+
+
+def _share_out_patterns(
+    settings: dict[str, Any], own_settings: dict[str, dict[str, Any]], skeleton_of: Callable[[str], nn.Module]
+) -> None:
+    """Give each component only those of the shared patterns that match it. Every pattern must match some component."""
+    shared = {o: None if isinstance(settings[o], Mapping) else settings[o] for o in ("include", "exclude")}
+    if all(patterns is None for patterns in shared.values()):
+        return
+    quantized = {name: own for name, own in own_settings.items() if own["weights"] is not None}
+    idle = {name: idle_patterns(skeleton_of(name), **shared) for name in quantized}
+    everywhere = [
+        pattern for pattern in next(iter(idle.values()), {}) if all(pattern in found for found in idle.values())
+    ]
+    refuse_idle_patterns({pattern: [n for found in idle.values() for n in found[pattern]] for pattern in everywhere})
+    for name, own in quantized.items():
+        for option in (option for option, patterns in shared.items() if patterns is not None):
+            own[option] = [pattern for pattern in listed_patterns(own[option]) if (option, pattern) not in idle[name]]
+        if own["include"] == []:
+            warn(f"No pattern of include matches a layer of {name}, so it stays float.")
+            own["weights"] = None
 
 
 def _settings_of(name: str, settings: dict[str, Any]) -> dict[str, Any]:

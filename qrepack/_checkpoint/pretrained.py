@@ -12,11 +12,14 @@ from .._core.devices import DeviceLike
 from .._core.formats import Layout
 from .._model.layouts import warn_of_refusals
 from .._model.selection import Patterns, Weights
+from .adapters import base_and_adapter
+from .companions import note_origin, origin_of
 from .configs import build_empty, default_dtype, one_dtype, record_source, remote_code
 from .device_map import DeviceMap, MaxMemory, choose_placement
+from .library_options import drop_library_options
 from .load import load_tensors
 from .location import PathLike, locate
-from .maps import is_quantos, require_quanto
+from .maps import is_quantized, require_quanto
 from .pipelines import load_pipeline, one_device
 from .tensors import StoredTensors
 from .wanted import Wanted
@@ -80,18 +83,23 @@ def from_pretrained(
         )
     if isinstance(include, Mapping) or isinstance(exclude, Mapping):
         raise TypeError("include and exclude are dicts only for a pipeline. For one model, pass a list of patterns.")
-    for hint in ("low_cpu_mem_usage", "use_safetensors"):  # qrepack does both unasked.
-        overrides.pop(hint, None)
+    drop_library_options(overrides, source)
+    adapter = None
+    if _libraries.transformers.is_model_class(model_class) and not os.path.isfile(os.path.expanduser(source)):
+        source, adapter = base_and_adapter(source, subfolder or "", hub)
     wanted = Wanted.of(quantization_map, weights, include, exclude, one_dtype(dtype, torch_dtype), layout)
     tensors = StoredTensors(locate(source, subfolder, variant, **hub), mmap)
     with tensors.location.blaming_changes():
         require_quanto(tensors, or_floats=wanted.takes_floats)
-        if wanted.dtype is None and not is_quantos(tensors):  # The libraries give a float model one dtype.
+        if wanted.dtype is None and not is_quantized(tensors):  # The libraries give a float model one dtype.
             wanted = replace(wanted, dtype=default_dtype(tensors))
         remote = remote_code(source, tensors, subfolder, hub) if trust_remote_code else None
         model: Any = build_empty(model_class, tensors, wanted.dtype, overrides, remote)
         placement = choose_placement(model, device, device_map, max_memory, offload_folder)
-        report = load_tensors(model, tensors, wanted, placement, strict, time.perf_counter())
+        report = load_tensors(model, tensors, wanted, placement, strict, time.perf_counter(), adapter is not None)
+    note_origin(model, origin_of(source, tensors, subfolder, hub))
+    if adapter is not None:
+        _libraries.peft.load_adapter(model, adapter)
     if layout is not None:
         warn_of_refusals(report.layout_refusals, layout)
     record_source(model, os.fspath(source))

@@ -1,74 +1,123 @@
-"""Replaces several files of a folder as one step.
+"""Replaces several files of a folder, and of the folders inside it, as one step. Every save ends here.
 
 Note [Saving as one step]
 The libraries fix the file names, so a new checkpoint has to overwrite the old one's files, which takes many steps.
-1. The new files are written into `.qrepack-writing`, with a list of what to add and what to remove, and flushed.
-2. That folder is renamed to `.qrepack-written`. This is the one step: from here on, `Folder` shows the new files.
-3. The old files are removed, and the new ones moved in, so that other readers miss a file rather than get a mix.
+1. The new files are written into `.qrepack-writing`, with a list of what to add and what to remove, and flushed. The
+   files of a subfolder, such as a pipeline's component, then move into a `.qrepack-writing` of that subfolder's own.
+2. The top `.qrepack-writing` is renamed to `.qrepack-written`. This is the one step: from here on, `Folder` shows the
+   new files, and the subfolders that the list names belong to the new save.
+3. The old files are removed, and the new ones moved in, so that other readers miss a file rather than get a mix. The
+   subfolders take steps 2 to 4 in between, while the file that a reader opens first is absent.
 4. The list is removed.
-The next save discards what step 1 left, and repeats steps 3 and 4, which are safe to repeat.
+The next save discards what step 1 left, and repeats steps 3 and 4, which are safe to repeat. So does the load of a
+pipeline, because diffusers reads some of its components.
 """
 
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from uuid import uuid4
 
 from .._errors import CheckpointError
-from .file_names import is_weights
+from .file_names import PIPELINE_INDEX, is_index, is_weights
 from .folder import Folder, saving_alone
-from .leftovers import CHANGES, WRITTEN, record_changes
+from .leftovers import CHANGES, WRITING, WRITTEN, record_changes
 
-_WRITING, _SET_ASIDE = ".qrepack-writing", ".qrepack-old-"
+_SET_ASIDE = ".qrepack-old-"
 _OPEN_FILES_STAY = sys.platform == "win32"
 
+Superseded = Callable[[Folder], Iterable[str]]
+"""Names the files of a folder that must go even if no new file has their name. It raises to refuse the save."""
 
-def replace_files(
-    path: Path, write: Callable[[Path], list[str]], superseded: Callable[[Folder], Iterable[str]]
-) -> None:
-    """`write` fills an empty folder, and lists its files in the order in which they should appear."""
+
+def replace_files(path: Path, write: Callable[[Path], object], superseded: Mapping[str, Superseded]) -> None:
+    """`write` fills an empty folder. `superseded` is by subfolder, where "" is the folder itself."""
+    finish_save_around(path)
     path.mkdir(parents=True, exist_ok=True)
-    with saving_alone(path):
-        _tidy(path)
-        old_names = set(superseded(Folder(path)))
-        _refuse_files_in_use(path, old_names)  # It may spare a long wait.
-        (writing := path / _WRITING).mkdir()
-        try:
+    with saving_alone(path), ExitStack() as locks:
+        old_names: dict[Path, set[str]] = {}
+
+        def prepare(subfolder: str) -> None:
+            if (folder := path / subfolder) not in old_names and folder.is_dir():
+                locks.enter_context(saving_alone(folder))
+                finish_save(folder)
+                old_names[folder] = set(superseded.get(subfolder, lambda _: ())(Folder(folder)))
+                _refuse_files_in_use(folder, old_names[folder])  # It may spare a long wait.
+
+        for subfolder in ("", *superseded):
+            prepare(subfolder)
+        with ExitStack() as undo:
+            (writing := path / WRITING).mkdir()
+            undo.callback(shutil.rmtree, writing, ignore_errors=True)
             usual_mode = stat.S_IMODE(writing.stat().st_mode)
-            with suppress(PermissionError):  # Until each file has its permissions.
-                writing.chmod(usual_mode & ~0o077)
-            added = write(writing)
-            if blocked := [name for name in added if (path / name).is_dir()]:
-                raise CheckpointError(f"{path / blocked[0]} is a folder, where a file has to go. Move it away.")
-            for name in added:
-                _flush(writing / name)
-                _inherit_permissions(writing / name, path, old_names, usual_mode & 0o666)
-            with suppress(PermissionError):
-                writing.chmod(usual_mode)
-            _refuse_files_in_use(path, old_names.union(added))
-            record_changes(path, writing, added, removed := old_names - set(added))
-            _flush(writing / CHANGES)
-            _flush(writing)
+            _change_mode(writing, usual_mode & ~0o077)  # Until each file has its permissions.
+            write(writing)
+            inside = sorted((entry for entry in writing.rglob("*") if entry.is_dir()), reverse=True)
+            subfolders = [entry.relative_to(writing).as_posix() for entry in inside]
+            for subfolder in subfolders:
+                (folder := path / subfolder).mkdir(parents=True, exist_ok=True)
+                prepare(subfolder)
+                undo.callback(shutil.rmtree, folder / WRITING, ignore_errors=True)
+                _change_mode(writing / subfolder, usual_mode & ~0o077)
+                shutil.move(writing / subfolder, folder / WRITING)  # The subfolder may be a link to another disk.
+                _seal(folder, old_names[folder], usual_mode, [])
+            added, removed = _seal(path, old_names[path], usual_mode, subfolders)
             _discard_written(path)
+            undo.pop_all()  # An interrupt just after the one step must not take the subfolders' files away.
             writing.rename(path / WRITTEN)
-        except BaseException:
-            shutil.rmtree(writing, ignore_errors=True)
-            raise
-        _publish(path, added, removed)
+        _publish(path, added, removed, subfolders)
 
 
-def _tidy(path: Path) -> None:
-    """Finishes or discards what earlier saves left. What is ignored stays until there is a checkpoint to replace it."""
-    if (leftovers := Folder(path).leftovers) is not None and leftovers.intruder is None:
-        _publish(path, list(leftovers.waiting), leftovers.removed)
-    shutil.rmtree(path / _WRITING, ignore_errors=True)
-    for old in path.glob(f"{_SET_ASIDE}*"):
-        with suppress(OSError):
-            old.unlink()
+def _seal(folder: Path, old_names: set[str], usual_mode: int, subfolders: list[str]) -> tuple[list[str], set[str]]:
+    """Make a folder's new files ready for the one step. Return them in their order, and the old ones to remove."""
+    writing = folder / WRITING
+    # The file that a reader opens first appears last.
+    added = sorted(
+        os.listdir(writing), key=lambda name: (name == PIPELINE_INDEX, is_index(name), is_weights(name), name)
+    )
+    if blocked := [name for name in added if (folder / name).is_dir()]:
+        raise CheckpointError(f"{folder / blocked[0]} is a folder, where a file has to go. Move it away.")
+    for name in added:
+        _flush(writing / name)
+        _inherit_permissions(writing / name, folder, old_names, usual_mode & 0o666)
+    _change_mode(writing, usual_mode)
+    _refuse_files_in_use(folder, old_names.union(added))
+    record_changes(folder, added, removed := old_names - set(added), subfolders)
+    for path in (writing / CHANGES, writing, folder):
+        _flush(path)
+    return added, removed
+
+
+def is_half_saved(path: Path) -> bool:
+    """Tell whether a save into the folder was cut short after its one step, and can be finished."""
+    leftovers = Folder(path).leftovers if (path / WRITTEN).is_dir() else None
+    return leftovers is not None and leftovers.intruder is None
+
+
+def finish_save(path: Path) -> None:
+    """Finish or discard what earlier saves left. What is ignored stays until there is a checkpoint to replace it."""
+    with saving_alone(path):
+        if (leftovers := Folder(path).leftovers) is not None and leftovers.intruder is None:
+            _publish(path, list(leftovers.waiting), leftovers.removed, leftovers.subfolders)
+        shutil.rmtree(path / WRITING, ignore_errors=True)
+        for old in path.glob(f"{_SET_ASIDE}*"):
+            with suppress(OSError):
+                old.unlink()
+
+
+def finish_save_around(path: Path) -> None:
+    """Finish an interrupted save of the pipeline that this folder is a component of."""
+    if (path / WRITING / CHANGES).is_file() and is_half_saved(parent := path.absolute().parent):
+        finish_save(parent)
+
+
+def _change_mode(path: Path, mode: int) -> None:
+    with suppress(PermissionError):  # Some file systems have no permissions.
+        path.chmod(mode)
 
 
 def _refuse_files_in_use(path: Path, names: Collection[str]) -> None:
@@ -93,17 +142,21 @@ def _inherit_permissions(file: Path, folder: Path, old_names: Collection[str], u
             with suppress(OSError):
                 os.chown(file, owner, old.st_gid)
                 break
-    with suppress(PermissionError):  # Some file systems have no permissions.
-        file.chmod(usual_mode if old is None else stat.S_IMODE(old.st_mode))
+    _change_mode(file, usual_mode if old is None else stat.S_IMODE(old.st_mode))
 
 
-def _publish(path: Path, waiting: list[str], removed: Iterable[str]) -> None:
+def _publish(path: Path, waiting: list[str], removed: Iterable[str], subfolders: list[str]) -> None:
     _flush(path)
     for name in (*reversed(waiting), *removed):
         try:
             (path / name).unlink(missing_ok=True)
         except PermissionError:  # Windows can rename a file that is mapped without being open, but not delete it.
             (path / name).rename(path / f"{_SET_ASIDE}{uuid4().hex}")
+    for folder in filter(Path.is_dir, (path / subfolder for subfolder in subfolders)):
+        if (folder / WRITING / CHANGES).is_file():
+            _discard_written(folder)
+            (folder / WRITING).rename(folder / WRITTEN)
+        finish_save(folder)
     for name in waiting:
         (path / WRITTEN / name).replace(path / name)
     _flush(path)

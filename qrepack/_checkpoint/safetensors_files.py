@@ -16,14 +16,14 @@ import torch
 
 from .. import _libraries
 from .._errors import CheckpointError
-from .file_contents import Contents, Extent, Header
+from .file_contents import Contents, Extent, Header, refuse_oversized
 from .json_files import MAX_VALUES, parse_json, read_bytes, refuse_crowded
 from .pickled_files import unpickle
 
 # Entries of a safetensors header. Saved checkpoints depend on these names: see docs/checkpoints.md.
 _EMBEDDED_MAP, _MODULE_METADATA, _OBJECTS = "quantization_map_base64", "qrepack.module_metadata", "qrepack.objects"
 _EMBEDDED_CONFIG, _TIES = "config_base64", "tied_weights_map_base64"  # These are mmgp's, as the map is.
-NOTES = "__metadata__"
+NOTES, CHECKSUMS = "__metadata__", "qrepack.xxh3_64"
 LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 DTYPES = {
@@ -85,6 +85,7 @@ def _parse_entry(path: Path, key: str, entry: Any, start: int) -> tuple[Header, 
         raise _damaged(path, f"{key} lacks a dtype, a shape or its offsets") from None
     if dtype is None:
         raise CheckpointError(f"{path}: {key} is {entry['dtype']}, which quanto never saves. Is it quanto's?")
+    refuse_oversized(path, key, len(shape))
     header = Header(shape, dtype)
     if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)) or header.nbytes != end - begin:
         raise _damaged(path, f"the shape of {key} does not fit its offsets")
@@ -100,6 +101,7 @@ def _read_notes(path: Path, notes: Mapping[str, str], contents: Contents) -> Non
 
     # As safetensors' own `save_model` records them.
     contents.aliases = {key: kept for key, kept in notes.items() if kept in contents.headers and key != "format"}
+    contents.checksums = notes.get(CHECKSUMS)
     if _EMBEDDED_MAP in notes:
         contents.embedded_map = parse_json(decoded(_EMBEDDED_MAP), f"{_EMBEDDED_MAP} in {path}")
     if _EMBEDDED_CONFIG in notes:

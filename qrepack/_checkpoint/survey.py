@@ -17,7 +17,7 @@ from .._tensor.stored import BYTE_CODES, PACKED_CODES, SCALE, StoredParts, tenso
 from .configs import build_empty, class_named_by, has_config, read_config
 from .file_names import CONFIG
 from .location import Location, PathLike
-from .maps import find_map, is_quantos, require_quanto
+from .maps import find_map, is_quantized, require_quanto
 from .tensors import StoredTensors
 
 _EASY_SHAPE = (1024, 1024)  # Every layout runs it.
@@ -52,7 +52,7 @@ class Survey:
     def __init__(self, location: Location, quantization_map: PathLike | None) -> None:
         self.tensors = StoredTensors(location)
         require_quanto(self.tensors, or_floats=True)
-        if not is_quantos(self.tensors):
+        if not is_quantized(self.tensors):
             raise CheckpointError(f"{location.path} holds no quantized weights. Run `qrepack quantize` on it first.")
         self.map = find_map(self.tensors, quantization_map)
         self.entries = {bare_name(name): entry for name, entry in (self.map.quantizations if self.map else {}).items()}

@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -51,6 +50,7 @@ class StoredTensors(FileBacked):
             )
         self.headers: dict[str, Header] = {key: file.headers[key] for key, (file, _) in self._homes.items()}
         self.nbytes = sum(header.nbytes for header in self.headers.values())
+        self.aliases = {alias for file in self.files.values() for alias in file.aliases if alias not in self}
         for file in self.files.values():
             self._homes |= {alias: (file, key) for alias, key in file.aliases.items() if alias not in self}
         self.ties = {key: kept for file in self.files.values() for key, kept in file.ties.items()}
@@ -71,10 +71,6 @@ class StoredTensors(FileBacked):
     def header_of(self, key: str) -> Header | None:
         file, stored_key = self._homes.get(key, (None, key))
         return None if file is None else file.headers[stored_key]
-
-    def dtype_of(self, key: str) -> torch.dtype | None:
-        header = self.header_of(key)
-        return None if header is None else header.dtype
 
     def size_of(self, key: str) -> int:
         header = self.header_of(key)

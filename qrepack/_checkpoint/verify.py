@@ -16,11 +16,13 @@ from .._model.requantize import fill_model
 from .._model.source import Source
 from .._model.wrappers import bare_name
 from .._tensor.stored import ACTIVATION_SCALES, BYTE_CODES, SCALE, SHIFT, StoredParts, tensor_key
+from .file_access import FileReader
 from .location import Location, PathLike
 from .maps import derive_map
 from .survey import Survey
 from .tensors import StoredTensors
 from .weight_files import Header
+from .writing import checksum_of
 
 _AGAIN = "Download or save the checkpoint again."
 _CHUNK = 1 << 22
@@ -29,8 +31,10 @@ _CHUNK = 1 << 22
 def verify(location: Location, quantization_map: PathLike | None) -> dict[str, Any]:
     survey = Survey(location, quantization_map)
     tensors = survey.tensors
-    faults = [*_index_faults(tensors), *_module_faults(survey), *_value_faults(tensors)]
+    faults = [*_index_faults(tensors), *_checksum_faults(tensors), *_module_faults(survey), *_value_faults(tensors)]
     notes = [] if survey.map else ["There is no quantization map, so a load derives it."]
+    if any(file.checksums is None for file in tensors.files.values()):
+        notes.append("The files have no checksums, so damaged codes go unnoticed. `qrepack.save` records them.")
     try:
         if isinstance(survey.model, str):
             notes.append(f"Shapes were not compared with the model's, because {survey.model}.")
@@ -45,13 +49,24 @@ def verify(location: Location, quantization_map: PathLike | None) -> dict[str, A
 
 def float_faults(tensors: StoredTensors) -> list[str]:
     """List the faults that a checkpoint without quantized weights can have."""
-    return [*_index_faults(tensors), *_value_faults(tensors)]
+    return [*_index_faults(tensors), *_checksum_faults(tensors), *_value_faults(tensors)]
 
 
 def _index_faults(tensors: StoredTensors) -> Iterator[str]:
     for name, file in tensors.files.items() if tensors.index else ():
         if strays := [key for key in file.headers if tensors.index and tensors.index.get(key) != name]:
             yield f"{file.path} holds keys that the index does not put there: {some(strays)}. {_AGAIN}"
+
+
+def _checksum_faults(tensors: StoredTensors) -> Iterator[str]:
+    for file in tensors.files.values():
+        if (recorded := file.checksums) is None:
+            continue
+        with FileReader() as reader:
+            found = {key: checksum_of(file.read(key, reader)) for key in sorted(file.extents)}
+        if recorded != "".join(found.values()):
+            damaged = some(key for key, checksum in found.items() if checksum not in recorded) or "its list of tensors"
+            yield f"{file.path} has changed since it was saved: the checksums differ for {damaged}. {_AGAIN}"
 
 
 def _module_faults(survey: Survey) -> Iterator[str]:

@@ -15,7 +15,7 @@ from .._model.qmodules import Quantization
 from .._model.selection import Patterns, chosen_layers, qtype_named
 from .._model.source import Source
 from .location import PathLike
-from .maps import Quantizations, derive_map, find_map, is_quantos
+from .maps import Quantizations, derive_map, find_map, is_quantized
 from .tensors import StoredTensors
 
 
@@ -58,7 +58,7 @@ class Wanted:
         asked = None
         if self.qtype is not None:
             asked = dict.fromkeys(chosen_layers(model, self.include, self.exclude), Quantization(self.qtype, None))
-            if not is_quantos(tensors):
+            if not is_quantized(tensors):
                 return asked
         if found := find_map(tensors, self.quantization_map):
             stored = names.of_map(found.quantizations)
@@ -66,7 +66,7 @@ class Wanted:
             stored = derive_map(tensors, source.origins, modules_in(model))
         if asked is not None:
             self._check_agreement(asked, stored, modules_in(model), tensors)
-        elif not is_quantos(tensors) and any(entry.activations for entry in stored.values()):
+        elif not is_quantized(tensors) and any(entry.activations for entry in stored.values()):
             warn("A float checkpoint has no scales for the map's activations. Calibrate the model before you use it.")
         return stored
 

@@ -13,7 +13,7 @@ from .._core.memory import LARGE_BYTES
 from .._core.native import lib, threads
 from .._errors import CheckpointError
 from .file_access import FileReader, Stamp, changed, memory_of, stamp_of
-from .file_contents import Contents, Header
+from .file_contents import Contents, Header, refuse_oversized
 from .file_names import PICKLE_SUFFIXES, SAFETENSORS_SUFFIXES
 from .json_files import read_bytes, refuse_lfs_pointer
 from .mapped_files import MappedFile
@@ -31,7 +31,9 @@ class WeightFile:
         self.headers, self.extents, self.objects = contents.headers, contents.extents, contents.objects
         self.aliases, self.module_metadata = contents.aliases, contents.module_metadata
         self.embedded_map, self.embedded_config = contents.embedded_map, contents.embedded_config
-        self.ties = contents.ties
+        self.ties, self.checksums = contents.ties, contents.checksums
+        for key in (*self.headers, *self.objects, *self.aliases, *self.module_metadata):
+            refuse_oversized(path, str(key), len(self.headers[key].shape) if key in self.headers else 0)
         self._mappings: dict[bool, MappedFile] = {}
         self._given: set[str] = set()
 

@@ -1,4 +1,9 @@
-"""Writes a safetensors file tensor by tensor, where the library's writer needs them all in memory at once."""
+"""Writes a safetensors file tensor by tensor, where the library's writer needs them all in memory at once.
+
+Note [Checksums]
+One entry of the header has the XXH3 hash of each tensor's bytes, as 16 hex digits, in the order of the sorted keys. Its
+length is known beforehand, so the header is written last, into the room that was left for it.
+"""
 
 import json
 import math
@@ -14,13 +19,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_hexdigest
 
 from .._core.devices import CPU
 from .._core.native import sparing_a_core
 from .._errors import CheckpointError
 from .file_access import memory_of
 from .file_contents import Header
-from .safetensors_files import DTYPES, LENGTH_BYTES, NOTES
+from .safetensors_files import CHECKSUMS, DTYPES, LENGTH_BYTES, NOTES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALIGNMENT = 64  # As in torch's own memory, so that every kernel runs a mapped tensor as it runs a loaded one.
@@ -41,19 +47,26 @@ class Batch(NamedTuple):
 
 def save_file(batches: Sequence[Batch], path: Path, notes: Mapping[str, str]) -> None:
     """Write the batches' tensors into a file. A second thread writes each batch while the next one is made."""
-    start, offsets = _lay_out({key: header for batch in batches for key, header in batch.headers.items()}, notes)
+    all_headers = {key: header for batch in batches for key, header in batch.headers.items()}
+    checksums = dict.fromkeys(sorted(all_headers), xxh3_64_hexdigest(b""))
+    start, offsets = _lay_out(all_headers, {**notes, CHECKSUMS: "".join(checksums.values())})
     waiting: deque[tuple[Future[None], int]] = deque()
     with FileIO(path, "w") as file, ThreadPoolExecutor(1, "qrepack-write") as writer, sparing_a_core():
-        _write(file, 0, memoryview(start))
         for headers, make in batches:
-            tensors = {
-                len(start) + offsets[key]: _plain(key, t, headers[key]) for key, t in make().items() if t.numel()
-            }
+            made = {key: _plain(key, tensor, headers[key]) for key, tensor in make().items() if tensor.numel()}
+            tensors = {len(start) + offsets[key]: tensor for key, tensor in made.items()}
             waiting.append((writer.submit(_write_tensors, file, tensors), sum(t.nbytes for t in tensors.values())))
+            checksums |= {key: checksum_of(tensor) for key, tensor in made.items()}
             while len(waiting) > 1 and (waiting[0][0].done() or sum(size for _, size in waiting) > _WAITING_BYTES):
                 waiting.popleft()[0].result()
         for writing, _ in waiting:
             writing.result()
+        _write(file, 0, memoryview(_lay_out(all_headers, {**notes, CHECKSUMS: "".join(checksums.values())})[0]))
+
+
+def checksum_of(tensor: Tensor) -> str:
+    """Hash a contiguous tensor on the CPU."""
+    return xxh3_64_hexdigest(memory_of(tensor, tensor.nbytes))
 
 
 def _plain(key: str, tensor: Tensor, header: Header) -> Tensor:

@@ -77,6 +77,7 @@ def _add_quantize_options(command: argparse.ArgumentParser) -> None:
     add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="layers to leave float, such as lm_head")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="of the floats (default: the checkpoint's)")
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
+    add("--overwrite", action="store_true", help="allow a float checkpoint in FOLDER to be replaced")
     _add_source_options(command, has_map=False)
 
 

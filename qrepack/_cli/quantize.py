@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._bench.subject import Layer, stand_in
+from .._checkpoint.companions import note_origin, origin_of
 from .._checkpoint.configs import build_empty, class_named_by, default_dtype, has_config, read_config
 from .._checkpoint.file_names import CONFIG
 from .._checkpoint.load import load_tensors
 from .._checkpoint.location import locate
-from .._checkpoint.maps import is_quantos, require_quanto
+from .._checkpoint.maps import is_quantized, require_quanto
+from .._checkpoint.model_saving import SaveOptions
 from .._checkpoint.save import save_model
 from .._checkpoint.tensors import StoredTensors
 from .._checkpoint.wanted import Wanted
@@ -33,6 +35,7 @@ from .._model.plans import GroupPlan, Placement
 from .._model.qmodules import is_qmodule
 from .._model.source import Source
 from .._model.state import Fetcher, Fetchers
+from .._sizes import parse_size
 from .._tensor.tensor import build
 
 _CHUNK = 1 << 20
@@ -96,11 +99,9 @@ def quantize(options: Namespace) -> int:
     started = time.perf_counter()
     tensors = StoredTensors(locate(options.source, options.subfolder, options.variant, options.revision))
     require_quanto(tensors, or_floats=True)
-    folder = Path(options.folder).expanduser()
-    if is_quantos(tensors):
+    folder, shard_bytes = Path(options.folder).expanduser(), parse_size(options.max_shard_size, "--max-shard-size")
+    if is_quantized(tensors):
         raise CheckpointError(f"{tensors.location.path} is quantized already. Name the float checkpoint.")
-    if folder.exists() and folder.samefile(tensors.location.folder.path):
-        raise CheckpointError(f"{folder} holds the float checkpoint, which would be lost. Name another folder.")
     dtype = options.dtype or (default_dtype(tensors) if has_config(tensors) else None)
     wanted = Wanted.of(None, options.weights, options.include, options.exclude, dtype)
     model = _outline(tensors, wanted, wanted.dtype)
@@ -108,7 +109,9 @@ def quantize(options: Namespace) -> int:
         placement = _Deferred(model, bar)
         with tensors.location.blaming_changes():
             load_tensors(model, tensors, wanted, placement, True, started)
-            save_model(model, folder, options.max_shard_size, placement.fetchers)
+            origin = origin_of(options.source, tensors, options.subfolder, {"revision": options.revision})
+            note_origin(model, origin._replace(has_adapter=True))
+            save_model(model, folder, SaveOptions(shard_bytes, options.overwrite), placement.fetchers)
     weights = {name: module._parameters.get("weight") for name, module in model.named_modules()}
     # Embeddings always stay float, so they come last in a list that may be cut short.
     skipped = [

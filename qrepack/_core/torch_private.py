@@ -1,9 +1,10 @@
 """Every use of torch's private modules, apart from FSDP2's. A new torch is likely to break this file first."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ __all__ = ["Operator", "context_decorator", "tree_leaves", "tree_map_only"]
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_aten_kernels = torch.library.Library("aten", "IMPL")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -26,6 +29,20 @@ def wrapper_tensor(
 ) -> Any:
     """Make an instance of a tensor subclass that has a shape but no memory."""
     return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+
+
+def guard_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `check(tensor, value)` before each `tensor.data = value` in which a subclass with a dispatch takes part.
+
+    torch does not tell the value's class of that assignment. It does ask an operator whether the two are compatible.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(tensor: Tensor, value: Tensor) -> Any:
+        check(tensor, value)
+        return operator._op_dk(_COMPOSITE, tensor, value)
+
+    _aten_kernels.impl(operator, is_compatible, "PythonTLSSnapshot")
 
 
 def subclass_over(cls: type, values: Tensor) -> Any:
@@ -69,6 +86,21 @@ def is_traced(tensor: Tensor) -> bool:
 def is_compiling() -> bool:
     """Tell whether torch.compile is at work in this thread, also between its traces."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Keep torch.compile out of a function and of all that it calls, without importing the compiler for that."""
+    disabled: list[Callable[..., Any]] = []
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return cast(_Function, call)
 
 
 def is_recording() -> bool:

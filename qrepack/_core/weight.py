@@ -301,6 +301,17 @@ class Weight:
         return self._with(format, data, scale, shift, original)
 
 
+Stored = Weight | Tensor
+
+
+def parts_of(stored: Stored) -> list[Tensor]:
+    return stored.tensors() if isinstance(stored, Weight) else [stored]
+
+
+def with_parts(stored: Stored, parts: Sequence[Tensor]) -> Stored:
+    return stored.with_tensors(parts) if isinstance(stored, Weight) else parts[0]
+
+
 def _workplace(source: torch.device, target: torch.device) -> torch.device:
     """Choose where to repack: on a GPU with kernels if either side is one, and otherwise on the CPU."""
     describe(CPU)

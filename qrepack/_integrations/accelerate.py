@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from .._core.torch_private import inference
 from .._errors import QRepackError
-from .._libraries import wrap_method
 from .._tensor.cell import read, why_unreadable
 from .._tensor.stored import WeightSpec
 from .._tensor.tensor import build, whole_weights
@@ -52,22 +51,19 @@ def dispatch(
         require().dispatch_model(model, places, main_device, weights, offload_index={}, skip_keys=skip_keys)
 
 
-def adapt_hooks(hooks: ModuleType) -> None:
+def init_hook(
+    original: Callable[..., nn.Module], hook: Any, module: nn.Module, *args: Any, **options: Any
+) -> nn.Module:
     """Let an offloading hook find a quantized weight, of which its state dict has only the parts."""
-    wrap_method(hooks, "AlignDevicesHook.init_hook", "self module", _init_hook)
-
-
-def _init_hook(original: Callable[..., nn.Module], hook: Any, args: Any, kwargs: Any) -> nn.Module:
-    module = args[0] if args else kwargs["module"]
     inside = list(module.modules()) if hook.place_submodules else [module]
     quantized = [inner for inner in inside if not why_unreadable(inner._parameters.get("weight"))]
     if not (hook.offload and quantized):
-        return original(module)
+        return original(hook, module, *args, **options)
     if hook.offload_buffers and any(getattr(inner, "activation_qtype", None) is not None for inner in quantized):
         raise QRepackError(
             "Quantized activations need their scales on the device. Pass offload_buffers=False, or use qrepack.offload."
         )
-    result = original(module)
+    result = original(hook, module, *args, **options)
     if not isinstance(hook.weights_map, _WholeWeights):
         hook.weights_map = _WholeWeights(hook.weights_map, module, hook.execution_device)
     return result

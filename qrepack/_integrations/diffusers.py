@@ -1,21 +1,20 @@
 """diffusers: its configs, its LoRA loader and its group offloading."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._checkpoint.configs import MARKER, RemoteCode, UnknownOptions, class_named_by
-from .._checkpoint.file_names import CONFIG
+from .._checkpoint.configs import is_marked as has_marker
 from .._errors import CheckpointError, QRepackError, warn
-from .._libraries import is_instance_of, library_version, shallow_copy, wrap_method
+from .._libraries import has_quanto_config, is_instance_of, shallow_copy
 from .._model.inventory import modules_in, slots_in
-from .._model.qmodules import is_qmodule
+from .._model.qmodules import is_known_to_quanto, is_qmodule
 from .._model.weightless import weightless
 from .._tensor.cell import cell_of
 from .._tensor.tensor import whole_weights
@@ -31,6 +30,14 @@ def constructor_of(module: Any) -> Callable[[], nn.Module] | None:
     """Return a function that builds the module anew from its config, if it has one."""
     is_configured = is_instance_of(module, "diffusers", "ConfigMixin")
     return (lambda: type(module).from_config(module.config)) if is_configured else None
+
+
+def renames(model: Any, keys: Collection[str]) -> dict[str, str]:
+    """Map the keys that diffusers renames, those of its early attention blocks, to the model's."""
+    origins = {key: key for key in keys}
+    if is_model(model):
+        model._fix_state_dict_keys_on_load(origins)
+    return {old: new for new, old in origins.items() if old != new}
 
 
 def float32_keys(model: Any, dtype: torch.dtype) -> list[str]:
@@ -65,27 +72,25 @@ def build_empty(
     return model
 
 
-def write_config(model: Any, folder: Path, is_marked: bool) -> list[str]:
+def write_config(model: Any, folder: Path, is_marked: bool) -> None:
     prepare_stand_in(stand_in := shallow_copy(model), is_marked)
-    stand_in.to_json_file(folder / CONFIG)
-    return [CONFIG]
+    stand_in.save_config(folder)
 
 
 def prepare_stand_in(model: Any, is_marked: bool) -> None:
     """Give a shallow copy of a model the config that its files need. See Note [The marker]."""
     if is_marked and not _follows_its_quanto_config(model):
         model.register_to_config(quantization_config={"quant_method": MARKER})
-    elif not is_marked and MARKER in str(model.config.get("quantization_config")):
+    elif not is_marked and (has_marker(model.config) or has_quanto_config(model)):
         model._internal_dict = type(model.config)({k: v for k, v in model.config.items() if k != "quantization_config"})
+        model.hf_quantizer = None
 
 
 def _follows_its_quanto_config(model: Any) -> bool:
     """Tell whether the model is as diffusers' `QuantoConfig` made it, so that diffusers can load it unaided."""
-    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
-    if not is_instance_of(config, "diffusers", "QuantoConfig"):
-        return False
-    # diffusers notes on each layer that it replaces what class that had.
-    return all("source_cls" in vars(module) for module in model.modules() if is_qmodule(module))
+    # diffusers notes on each layer that it replaces what class that had, and would not keep a subclass's own code.
+    qmodules = filter(is_qmodule, model.modules())
+    return has_quanto_config(model) and all("source_cls" in vars(m) and is_known_to_quanto(m) for m in qmodules)
 
 
 def models_in(pipeline: object) -> dict[str, nn.Module] | None:
@@ -101,28 +106,20 @@ def has_group_offloading(module: nn.Module) -> bool:
     return "group_offloading" in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
 
 
-def adapt_lora_loader(module: ModuleType) -> None:
-    """Let FLUX's LoRA loader find a quantized weight in `state_dict()`, which otherwise has only its parts."""
-
-    def with_whole_weights(original: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
-        with whole_weights():
-            return original(*args, **kwargs)
-
-    path = "FluxLoraLoaderMixin._maybe_expand_lora_state_dict"
-    if library_version("diffusers") >= (0, 32):  # Earlier ones have no such method.
-        wrap_method(module, path, "transformer lora_state_dict", with_whole_weights)
+def with_whole_weights(original: Callable[..., object], *args: Any, **options: Any) -> object:
+    with whole_weights():
+        return original(*args, **options)
 
 
-def adapt_group_offloading(module: ModuleType) -> None:
-    """Refuse to offload quantized weights to disk, where diffusers writes each tensor's raw memory."""
+def refuse_group_on_disk(original: Callable[..., object], group: Any) -> object:
+    if any(map(cell_of, group.tensor_to_key)):
+        raise QRepackError(
+            "Group offloading to disk cannot store quantized weights. Leave out offload_to_disk_path, or use "
+            "accelerate's disk_offload, or 'disk' in the device_map of qrepack.load."
+        )
+    return original(group)
 
-    def refuse_quantized(original: Callable[[], object], group: Any, *_: object) -> object:
-        if any(map(cell_of, group.tensor_to_key)):
-            raise QRepackError(
-                "Group offloading to disk cannot store quantized weights. Leave out offload_to_disk_path, or use "
-                "accelerate's disk_offload, or 'disk' in the device_map of qrepack.load."
-            )
-        return original()
 
-    if library_version("diffusers") >= (0, 35):  # Earlier ones have no such method.
-        wrap_method(module, "ModuleGroup._offload_to_disk", "self", refuse_quantized)
+def cast_only_floats(original: Callable[..., None], module: nn.Module, *args: Any, **options: Any) -> None:
+    if not is_qmodule(module):
+        original(module, *args, **options)

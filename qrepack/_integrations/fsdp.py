@@ -11,15 +11,15 @@ from abc import ABC
 from collections.abc import Callable
 from contextlib import nullcontext
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .._core import torch_private
 from .._core.choice import only_plain
+from .._core.native import as_bytes
 from .._core.rows import has_own_scales_per_row, rows_of, stacked
 from .._core.torch_private import Operator, inference, map_arguments, storage_id, without_torch_function, wrapper_tensor
 from .._core.weight import Weight
@@ -30,6 +30,7 @@ from .._tensor.cell import cell_of, is_offloaded, read
 from .._tensor.tensor import build
 
 aten = torch.ops.aten
+_ALIGNMENT = 64
 _REMEDIES = {
     "Save": "Save it before `fully_shard`, and from then on save its adapters, or use torch.distributed.checkpoint",
     "Offload": "Pass an offload_policy to `fully_shard` instead",
@@ -97,15 +98,23 @@ class Shard(Tensor):
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: object, module: object, mp_policy: object
-    ) -> tuple[list[Tensor], tuple[Callable[[list[Tensor]], Weight], int]]:
+    ) -> tuple[list[Tensor], tuple[Callable[[list[Tensor]], Weight], int, list[Tensor] | None]]:
         piece = read(self.rows).repack("plain")
-        return [tensor.contiguous() for tensor in piece.tensors()], (piece.rebuilder(), outer_size[0] // len(self))
+        tensors, count = [tensor.contiguous() for tensor in piece.tensors()], outer_size[0] // len(self)
+        if count > 1:
+            return tensors, (piece.rebuilder(), count, None)
+        # On one process, torch passes on only the first tensor, so all of them are joined into that.
+        padded = [functional.pad(as_bytes(tensor), (0, -tensor.nbytes % _ALIGNMENT)) for tensor in tensors]
+        return [torch.cat(padded)], (piece.rebuilder(), count, [tensor.to("meta") for tensor in tensors])
 
     def fsdp_post_all_gather(
         self, gathered: tuple[Tensor, ...], metadata: Any, dtype: torch.dtype, *, out: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]] | None:
         """Make the whole weight, in its device's layout, and name the further tensors for FSDP2 to free after use."""
-        rebuild, count = metadata
+        rebuild, count, outlines = metadata
+        if outlines is not None:
+            pieces = gathered[0].split([outline.nbytes + -outline.nbytes % _ALIGNMENT for outline in outlines])
+            gathered = tuple(p[: o.nbytes].view(o.dtype).view(o.shape) for p, o in zip(pieces, outlines, strict=True))
         weight = stacked(rebuild(gathered), list(gathered), count).cast(dtype)
         if out is None:
             tensors = (weight := weight.to(weight.device)).tensors()
@@ -169,12 +178,7 @@ class _Rows(Tensor):
         return shard.copy_(build(rows_of(rows._weight, indices)))
 
 
-def adapt_parameters(module: ModuleType) -> None:
-    # Its signature is not checked here, because libraries import this module for users who never shard.
-    wrapt.wrap_function_wrapper(module, "FSDPParam.__init__", _shard_quantized)
-
-
-def _shard_quantized(wrapped: Callable[..., None], instance: object, args: Any, kwargs: dict[str, Any]) -> None:
+def shard_quantized(wrapped: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if not any(isinstance(value, QUANTIZED_WEIGHTS) for value in (*args, *kwargs.values())):
         return wrapped(*args, **kwargs)
     arguments = inspect.signature(wrapped).bind(*args, **kwargs).arguments

@@ -92,3 +92,7 @@ def _synchronize() -> None:
             behavior = getattr(super(owner, owner), name, None) if original is _INHERITED else original
             setattr(owner, name, override.make(getattr(behavior, "__func__", behavior)))
             _installed[owner, name] = (override, original)
+
+
+def is_patched() -> bool:
+    return any(layer.purpose == "patch()" for layer in list(_holds))

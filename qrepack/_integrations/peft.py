@@ -2,20 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import warn
+from .._errors import CheckpointError, warn
 from .._libraries import is_instance_of
 from .._model.inventory import Slot
-from .._model.qmodules import is_qmodule
+from .._model.qmodules import is_qmodule, replace_modules, to_float_module
 from .._model.source import Source
+from .._model.widen import widen_layers
+from .._tensor.cell import cell_of
+from .._tensor.tensor import whole_weights
+from .._tensor.views import values_of
 
 MODEL_PATH = "base_model.model"  # This leads from a `PeftModel` to the model inside.
 ADAPTED_PARTS = ("base_layer", "original_module")
 _COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
+_ADAPTER_KEY = re.compile(r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|modules_to_save)\.|\.(hada|lokr|ia3)_\w+\.")
 # With these, a new LoRA leaves the base's outputs as they are.
 _INITIALIZERS = {
     "lora_A": lambda tensor: nn.init.kaiming_uniform_(tensor, a=math.sqrt(5)),
@@ -70,6 +78,62 @@ def warn_of_quantized_adapters(model: nn.Module) -> None:
 
 def has_adapters(model: nn.Module) -> bool:
     return any(map(adapted_part, model.modules()))
+
+
+def is_adapter_key(key: str) -> bool:
+    return _ADAPTER_KEY.search(key) is not None
+
+
+def skip_adapter_keys(model: nn.Module, source: Source, is_allowed: bool, strict: bool) -> None:
+    """Refuse to load a checkpoint without its adapters, unless they are loaded from their own files afterwards."""
+    keys = [key for key in source.origins if is_adapter_key(key)]
+    places = {name for name, _ in model.named_parameters(remove_duplicate=False)} if keys else set()
+    if (keys := [key for key in keys if key not in places]) and is_allowed:
+        source.skip(keys)
+    elif keys and strict:
+        raise CheckpointError(
+            f"The checkpoint has adapters, such as {keys[0]}, and the model has none. Add the same adapters first and "
+            "call qrepack.load, or pass strict=False for the base model alone."
+        )
+
+
+def load_adapter(model: Any, folder: Path, name: str | None = None) -> None:
+    if find_spec("peft") is None:
+        raise CheckpointError(f"{folder} holds an adapter, and loading it needs PEFT. Run `pip install peft`.")
+    model.load_adapter(str(folder), adapter_name=name)
+
+
+def write_adapter(model: Any, folder: Path) -> bool:
+    """Write the one adapter that changes a model's outputs as PEFT's own files, and tell whether it has such a one."""
+    configs = getattr(model, "peft_config", {})
+    layers = [module for module in model.modules() if adapted_part(module) == "base_layer"]
+    if len(configs) != 1 or not layers or any(layer.merged or layer.disable_adapters for layer in layers):
+        return False
+    from peft import get_peft_model_state_dict
+    from safetensors.torch import save_file
+
+    ((name, config),) = configs.items()
+    with whole_weights():
+        state = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    prefix = "" if wrapped_part(model) else f"{MODEL_PATH}."
+    tensors = {prefix + key: values_of(value).detach().cpu().clone().contiguous() for key, value in state.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    config.save_pretrained(str(folder))
+    return True
+
+
+def train_copies_as_floats(original: Callable[..., None], wrapper: Any, *args: Any, **options: Any) -> None:
+    original(wrapper, *args, **options)
+    copies = wrapper.modules_to_save
+    if any(cell_of(parameter) for parameter in copies.parameters()):
+        widen_layers(copies, {name: m for name, m in copies.named_modules() if is_qmodule(m) and m.frozen}, "float")
+
+
+def adapt_with_float_layers(original: Callable[..., None], layer: Any, *args: Any, **options: Any) -> None:
+    original(layer, *args, **options)
+    for adapter in (layer.lora_A, layer.lora_B):
+        unset = [module for module in adapter.values() if is_qmodule(module) and module.weight_qtype is None]
+        replace_modules([adapter], {id(module): to_float_module(module) for module in unset})
 
 
 def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], source: Source) -> set[Slot]:

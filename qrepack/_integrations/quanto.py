@@ -12,18 +12,20 @@ import torch
 from optimum.quanto.nn import QModuleMixin
 from optimum.quanto.quantize import _quantize_submodule, set_module_by_name
 
+from .._checkpoint import pretrained
 from .._core.scoped import set_to
 from .._libraries import adapt_libraries
 from .._model.module_code import overrides_load_state_dict
 from .._model.module_methods import freeze, load_from_state_dict
+from .._model.qmodules import with_own_code
 from .._model.requantize import requantize
 from .._model.selection import Patterns, matching_modules
 from .fsdp import refuse_sharded
 from .overrides import Layer, Override, lock
-from .patched_methods import library_layer
 from .peft import warn_of_quantized_adapters
 from .quanto_tensors import TENSOR_OVERRIDES
-from .transformers import skip_next_tying
+from .table import PATCH_LAYER
+from .transformers import is_model, skip_next_tying
 
 _Function = Callable[..., Any]
 _QUANTIZE_PARAMETERS = "model weights activations optimizer include exclude"
@@ -36,7 +38,7 @@ def _from_module(original: _Function) -> Any:
     @wraps(original)
     def from_module(cls: type, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         refuse_sharded(module, "Quantize")
-        return original(cls, module, *args, **kwargs)
+        return with_own_code(module, original(cls, module, *args, **kwargs))
 
     return classmethod(from_module)
 
@@ -79,8 +81,15 @@ def _pass_to_module(original: _Function) -> _Function:
 def _from_pretrained(original: _Function) -> Any:
     @wraps(original)
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        with set_to(_is_in_wrappers_load, True):
-            return original(cls, *args, **kwargs)
+        try:
+            with set_to(_is_in_wrappers_load, True):
+                return original(cls, *args, **kwargs)
+        except ValueError as error:
+            if "No quantization map" not in str(error):
+                raise
+        # qrepack gives its map another name where quanto alone would misread the checkpoint.
+        source = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
+        return cls(pretrained.from_pretrained(cls, source, **kwargs))
 
     return classmethod(from_pretrained)
 
@@ -95,7 +104,12 @@ def patched_requantize(model: Any, state_dict: Any, quantization_map: Any, devic
         return
     is_whole = not requantize(model, state_dict, quantization_map, device, strict=False).missing_keys
     # The wrapper ties the weights next, if the config says so. In a whole model that can only overwrite some.
-    if is_whole and _is_in_wrappers_load.get() and getattr(model.config, "tie_word_embeddings", True):
+    if (
+        is_whole
+        and _is_in_wrappers_load.get()
+        and is_model(model)
+        and getattr(model.config, "tie_word_embeddings", True)
+    ):
         skip_next_tying(model)
 
 
@@ -156,7 +170,7 @@ _OVERRIDES = [
     ),
     *(
         Override(cls, "from_pretrained", "pretrained_model_name_or_path kwargs", _from_pretrained)
-        for cls in filter(None, [_TRANSFORMERS_WRAPPER])
+        for cls in filter(None, _WRAPPERS)
     ),
     *TENSOR_OVERRIDES,
     Override(QModuleMixin, "from_module", "module weights activations optimizer", _from_module),
@@ -179,15 +193,12 @@ def patch() -> AbstractContextManager[object]:
     `with patch():` ends by restoring the state that it found.
     """
     adapt_libraries()
-    undo, libraries = ExitStack(), library_layer()
+    undo = ExitStack()
+    PATCH_LAYER.watch()
     with lock:
         if not _PATCH.is_held:
             _PATCH.hold()
-            try:
-                libraries.hold()
-            except BaseException:
-                _PATCH.release()
-                raise
+            PATCH_LAYER.hold()
             undo.callback(unpatch)
     return undo
 
@@ -196,5 +207,5 @@ def unpatch() -> None:
     """Restore quanto, transformers and diffusers. Weights that were built meanwhile keep their fast paths."""
     with lock:
         if _PATCH.is_held:
-            library_layer().release()
+            PATCH_LAYER.release()
             _PATCH.release()

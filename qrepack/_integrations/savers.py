@@ -1,68 +1,117 @@
-"""The libraries' `save_pretrained` under `patch()`, which adds the quantization map and the marker."""
+"""The libraries' `save_pretrained`, for a model or a pipeline that qrepack has loaded or quantized.
+
+Each function is given the library's own method first. Any other model goes straight to that.
+"""
 
 import inspect
+import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .._checkpoint.configs import MARKER, weights_stem
-from .._checkpoint.file_access import Stamp, stamp_of
-from .._checkpoint.file_names import QUANTO_MAP
-from .._checkpoint.json_files import write_json
-from .._checkpoint.listing import library_entries
-from .._checkpoint.save import map_entries, save
-from .._errors import CheckpointError
-from .._libraries import shallow_copy
-from .._model.qmodules import removed_hooks
+from torch import nn
+
+from .._checkpoint import save
+from .._checkpoint.companions import copy_companions, has_origin
+from .._checkpoint.configs import is_marked, weights_stem
+from .._checkpoint.file_access import stamp_of
+from .._checkpoint.model_saving import SaveOptions
+from .._checkpoint.replacing import replace_files
+from .._checkpoint.superseded import NewCheckpoint, superseded_files
+from .._libraries import has_quanto_config, shallow_copy
+from .._model.qmodules import is_qmodule
+from .._sizes import parse_size
+from .._tensor.cell import cell_of
 from .._tensor.stored import tensor_key
 from . import diffusers, transformers, transformers_configs
-from .accelerate import offloaded_tensors
+from .overrides import is_patched
+
+_Method = Callable[..., Any]
+_UPLOAD_OPTIONS = ("push_to_hub", "repo_id", "private", "commit_message", "create_pr")
 
 
-def save_model(original: Callable[..., Any], model: Any, /, save_directory: Any, *args: Any, **options: Any) -> Any:
-    """Have the library save a stand-in that shares the model's tensors, and has the config that the files need."""
-    given = inspect.signature(original).bind(model, save_directory, *args).arguments | options
-    entries, state = map_entries(model), given.get("state_dict")
-    is_transformers = transformers.is_model(model)
+def _is_ours(model: nn.Module) -> bool:
+    if has_origin(model) or any(cell_of(parameter) for parameter in model.parameters()):
+        return True
+    if any(map(is_qmodule, model.modules())):
+        return is_patched()
+    return has_quanto_config(model) or is_marked(getattr(model, "config", None))
+
+
+def _arguments(original: _Method, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = inspect.signature(partial(original, None)).bind(*args, **kwargs).arguments
+    return dict(given.pop("kwargs", {}) | given)
+
+
+def _options(given: dict[str, Any]) -> SaveOptions:
+    shard_bytes = parse_size(given.get("max_shard_size") or "5GB", "max_shard_size")
+    return SaveOptions(shard_bytes, bool(given.pop("overwrite", False)), given.get("variant"))
+
+
+def save_model(original: _Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not hasattr(model, "config") or not _is_ours(model):
+        return original(model, *args, **kwargs)
+    given = _arguments(original, args, kwargs)
+    folder, state, options = given.pop("save_directory"), given.get("state_dict"), _options(given)
+    if not given.get("is_main_process", True):
+        return None
     # Trainers that want floats replace `state_dict` or pass one, and transformers saves adapters without their base.
+    saves_adapters = getattr(model, "_hf_peft_config_loaded", False) and transformers.is_model(model)
     saves_floats = "state_dict" in vars(model) if state is None else all(tensor_key(key) == key for key in state)
-    saves_adapters = is_transformers and getattr(model, "_hf_peft_config_loaded", False)
-    if not hasattr(model, "config"):
-        return original(model, save_directory, *args, **options)
-    if not entries or saves_floats or saves_adapters:
-        return original(_unmarked(model), save_directory, *args, **options)
-    # A variant shares its config with the other variants, which may be floats.
-    variant = given.get("variant")
-    if any(removed_hooks(module) or offloaded_tensors(module) for module in model.modules()):
-        if variant or state is not None or given.get("push_to_hub"):
-            raise CheckpointError("The library cannot save a calibrated or offloaded model. Call qrepack.save on it.")
-        shard_size = given.get("max_shard_size") or "5GB"
-        return save(model, save_directory, max_shard_size=shard_size) if given.get("is_main_process", True) else None
-    entry_names = library_entries("transformers" if is_transformers else "diffusers", variant)
-    earlier = {path: stamp_of(path) for path in (Path(save_directory, name) for name in entry_names)}
-    stand_in = shallow_copy(model)
-    (transformers_configs if is_transformers else diffusers).prepare_stand_in(stand_in, is_marked=not variant)
-    result = original(stand_in, save_directory, *args, **options)
-    if Path(save_directory).is_dir() and given.get("is_main_process", True):
-        name = f"{weights_stem(model)}.{variant}_map.json" if variant else QUANTO_MAP
-        write_json(Path(save_directory, name), entries)
-        _remove_superseded(earlier)
-    return result
+    is_quantized = any(map(is_qmodule, model.modules()))
+    before = _stamps_in(folder) if given.get("push_to_hub") else {}
+    if is_quantized and not (saves_adapters or saves_floats):
+        save.save_model(model, folder, options, state=state)
+    else:
+        _have_library_write(original, model, folder, given, options, saves_adapters)
+    return _upload(folder, given, before)
 
 
-def _unmarked(model: Any) -> Any:
-    """Return the model, or a stand-in for it whose config has lost the marker of an earlier quantized save."""
-    if MARKER not in str(getattr(model.config, "quantization_config", None)):
-        return model
-    stand_in = shallow_copy(model)
-    (transformers_configs if transformers.is_model(model) else diffusers).prepare_stand_in(stand_in, is_marked=False)
-    return stand_in
+def _have_library_write(
+    original: Any, model: Any, folder: str, given: dict[str, Any], options: SaveOptions, saves_adapters: bool
+) -> None:
+    """Have the library write floats or adapters into the staging folder, from a stand-in that has a float config."""
+    library = transformers_configs if transformers.is_model(model) else diffusers
+    library.prepare_stand_in(stand_in := shallow_copy(model), is_marked=False)
+    stem = ".".join(filter(None, ["adapter_model" if saves_adapters else weights_stem(model), options.variant]))
+    new = NewCheckpoint(stem, {}, has_config=True, overwrite=options.overwrite)
+    arguments = {name: value for name, value in given.items() if name not in _UPLOAD_OPTIONS}
+
+    def write(staging: Path) -> None:
+        original(stand_in, str(staging), **arguments)
+        if not saves_adapters:
+            copy_companions(model, staging, path)
+
+    with save.saving_into(folder) as path:
+        replace_files(path, write, {} if saves_adapters else {"": lambda old: superseded_files(old, new)})
 
 
-def _remove_superseded(earlier: dict[Path, Stamp | None]) -> None:
-    """Remove the single file that a sharded save leaves behind, or the index, since a load might take it instead."""
-    unchanged = [path for path, stamp in earlier.items() if stamp_of(path) == stamp]
-    written = {"safetensors" in path.name for path in earlier if path not in unchanged}
-    for path in unchanged:
-        if ("safetensors" in path.name) in written:
-            path.unlink(missing_ok=True)
+def save_pipeline(original: _Method, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(_is_ours, (diffusers.models_in(pipeline) or {}).values())):
+        return original(pipeline, *args, **kwargs)
+    given = _arguments(original, args, kwargs)
+    folder = given["save_directory"]
+    before = _stamps_in(folder) if given.get("push_to_hub") else {}
+    save.save_pipeline(pipeline, folder, _options(given))
+    return _upload(folder, given, before)
+
+
+def _stamps_in(folder: str) -> dict[str, object]:
+    return {file.relative_to(folder).as_posix(): stamp_of(file) for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def _upload(folder: str, given: dict[str, Any], before: dict[str, object]) -> None:
+    """Do what `push_to_hub=True` asks for, with the files that this save wrote and no others."""
+    if not given.get("push_to_hub"):
+        return
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    api, name = HfApi(token=given.get("token")), given.get("repo_id") or os.path.basename(os.path.abspath(folder))
+    written = [path for path, stamp in _stamps_in(folder).items() if before.get(path) != stamp]
+    api.create_commit(
+        api.create_repo(name, private=given.get("private"), exist_ok=True).repo_id,
+        [CommitOperationAdd(path, os.path.join(folder, path)) for path in written],
+        commit_message=given.get("commit_message") or "Upload model",
+        create_pr=given.get("create_pr"),
+    )

@@ -1,30 +1,25 @@
 """transformers: how its models initialise and tie their weights, and the tensors that version 5 renames or fuses."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .._core.torch_private import tree_leaves
 from .._errors import CheckpointError
-from .._libraries import is_instance_of, library_version
+from .._libraries import derives_from, is_instance_of, library_version
 from .._model.inventory import modules_in, slots_in
-from .._model.source import Source
+from .._model.names import Derivation, Rearrangement
+from .._model.weightless import own_random_numbers
 from .._model.wrappers import unwrapped
-from .._tensor.stored import tensor_key
-from .._tensor.tensor import Repackable
 
-# The library draws random values for each tensor that lacks this mark, also after a load. It does not mark what a
-# `QuantoConfig` froze, which goes unnoticed only because quanto loses the write.
+# The library draws random values for each tensor and module that lacks this mark.
 HAS_VALUES = "_is_hf_initialized"
-
-
-def adapt_initialization(_: ModuleType) -> None:
-    setattr(Repackable, HAS_VALUES, True)
 
 
 def skip_next_tying(model: nn.Module) -> None:
@@ -34,6 +29,14 @@ def skip_next_tying(model: nn.Module) -> None:
 
 def is_model(module: nn.Module) -> bool:
     return is_instance_of(module, "transformers", "PreTrainedModel")
+
+
+def is_model_class(cls: object) -> bool:
+    """Tell whether a class builds a model of the library. Auto classes and quanto's wrappers do."""
+    cls = getattr(cls, "auto_class", None) or cls
+    return isinstance(cls, type) and any(
+        derives_from(cls, "transformers", n) for n in ("PreTrainedModel", "_BaseAutoModelClass")
+    )
 
 
 def _is_version_5() -> bool:
@@ -103,34 +106,111 @@ def base_prefix(model: nn.Module) -> str:
 
 def renamings(model: nn.Module) -> list[Callable[[str], tuple[str, object]]]:
     """List the functions that turn a saved key into the model's. Many models are still saved under their old names."""
-    return [step.rename_source_key for step in _conversions(unwrapped(model), "WeightRenaming")]
-
-
-def fuse_entries(model: nn.Module, source: Source) -> None:
-    """Have the library build the tensors that it saves apart, such as a mixture's experts, if they are floats."""
     inner: Any = unwrapped(model)
-    if not (is_model(inner) and _is_version_5()):
-        return
-    prefix = next(name and f"{name}." for name, module in model.named_modules() if module is inner)
-    places = {key for key, _ in inner.named_parameters(prefix[:-1], remove_duplicate=False)}
-    absent = places - set(map(tensor_key, source.origins))
-    strays = [key for key in source.origins if key == tensor_key(key) and key not in places and "_scale" not in key]
-    if not (absent and strays):
-        return
+    if not is_model(inner) or _is_version_5():
+        return [step.rename_source_key for step in _conversions(inner, "WeightRenaming")]
+
+    def by_class(key: str) -> tuple[str, object]:
+        return inner._get_key_renaming_mapping([key], inner._checkpoint_conversion_mapping or None)[key], None
+
+    return [by_class]
+
+
+def saves_other_keys(model: nn.Module) -> bool:
+    return bool(_conversions(model, "WeightTransform"))
+
+
+def as_saved(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Give a float state dict the keys and shapes that the library would save."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, state))
+
+
+def rearrangement(model: Any, keys: Collection[str], place_of: Callable[[str], str | None]) -> Rearrangement:
+    """Find which keys version 5 renames, and from which it builds other tensors, such as a mixture's experts.
+
+    `place_of` spells a key as the bare model has it, or gives None if the model has no such tensor.
+    """
+    renaming, converters = _conversions(model, "WeightRenaming"), _conversions(model, "WeightConverter")
+    found = Rearrangement({}, [])
+    if not (renaming or converters):
+        return found
     from transformers import core_model_loading as loading
 
-    renaming, converters = _conversions(inner, "WeightRenaming"), _conversions(inner, "WeightConverter")
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    jobs = {}
-    for key in sorted(strays, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(key.removeprefix(prefix), renaming, converters)
-        if pattern is not None and prefix + target in absent:
-            if target not in jobs:
-                jobs[target] = deepcopy(by_pattern[pattern])
-            jobs[target].add_tensor(target, key, pattern, partial(source.take, key))
-    for target, job in jobs.items():
+    jobs: dict[str, dict[str, str]] = {}  # The pattern of each input, by its key, for each first output.
+    for key in sorted(keys, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(key, renaming, converters)[:2]
+        place = place_of(target) if target != key or pattern is not None else None
+        if place is not None and pattern is None:
+            found.renames[key] = place
+        elif place is not None:
+            jobs.setdefault(place, {})[key] = pattern
+
+    def convert(target: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        job = deepcopy(by_pattern[next(iter(jobs[target].values()))])
+        for key, tensor in tensors.items():
+            job.add_tensor(target, key, jobs[target][key], tensor)
         try:
-            results = job.convert(target, model=inner, config=inner.config)
+            results = job.convert(target, model=model, config=model.config)
         except (RuntimeError, ValueError) as error:
-            raise CheckpointError(f"Cannot fuse {target} from its parts ({error}). Is the checkpoint whole?") from error
-        source.put({prefix + key: value[0] if isinstance(value, list) else value for key, value in results.items()})
+            raise CheckpointError(
+                f"Cannot build {target} from its parts ({error}). Is the checkpoint whole?"
+            ) from error
+        results = results[0] if isinstance(results, tuple) else results  # Version 5.0 adds a second result.
+        return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+    found.derivations.extend(Derivation(list(inputs), partial(convert, target)) for target, inputs in jobs.items())
+    return found
+
+
+def initialize(model: Any, keys: Collection[str] = ()) -> None:
+    """Have the library give a new, weightless model's tensors of these keys their first values, as its loader would.
+
+    Version 5 also computes the non-persistent buffers in that step, in float32 whatever the model's dtype is.
+    """
+    modules, paths = modules_in(model), set[str]()
+    for slot in slots_in(modules):
+        is_wanted = slot.key in keys or (not slot.is_persistent and _is_version_5())
+        if is_wanted and slot.tensor.is_meta:
+            values = torch.full(slot.tensor.shape, torch.nan if slot.tensor.is_floating_point() else 0, device="cpu")
+            values = values.to(slot.tensor.dtype)
+            slot.put(nn.Parameter(values, False) if isinstance(slot.tensor, nn.Parameter) else values)
+        if is_wanted:  # Any module around a tensor may be the one that initialises it.
+            paths.update(".".join(slot.key.split(".")[:depth]) for depth in range(slot.key.count(".") + 1))
+        setattr(slot.table[slot.name], HAS_VALUES, not is_wanted)
+    wanted = {modules[path] for path in paths}
+    for module in modules.values():
+        vars(module)[HAS_VALUES] = module not in wanted
+    if wanted:
+        with own_random_numbers():
+            model.initialize_weights()
+
+
+def is_never_saved(model: Any, key: str) -> bool:
+    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return key in (getattr(model, "_keys_to_ignore_on_save", None) or ()) or any(re.search(p, key) for p in patterns)
+
+
+def is_never_loaded(model: Any, key: str) -> bool:
+    """Tell whether the library skips this key without a word. diffusers' models have the same attribute."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    is_old_buffer = is_model(model) and key.endswith(("rotary_emb.inv_freq", ".position_ids"))
+    return is_old_buffer or any(re.search(pattern, key) for pattern in patterns)
+
+
+def code_files_named_in(config: object) -> list[str]:
+    """List the Python files that a config's `auto_map` names, except those of other repositories."""
+    auto_map = config.get("auto_map") if isinstance(config, dict) else None
+    references = tree_leaves(auto_map)
+    return [f"{name.partition('.')[0]}.py" for name in references if isinstance(name, str) and "--" not in name]
+
+
+def with_relative_imports(file: Path) -> list[Path]:
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    try:
+        return [file, *map(Path, get_relative_import_files(file))]
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{file} imports {error.filename}, which does not exist.") from error

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._checkpoint.configs import MARKER, RemoteCode, UnknownOptions
+from .._checkpoint.configs import MARKER, RemoteCode, UnknownOptions, is_marked
 from .._checkpoint.file_names import CONFIG, GENERATION_CONFIG
 from .._errors import CheckpointError
 from .._model.weightless import weightless
-from .transformers import declared_ties
+from .transformers import declared_ties, initialize
 
 # The constructor takes these, and hands them on to the configs of the model's parts.
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -50,8 +50,12 @@ def build_empty(
         raise UnknownOptions(unknown, type(config).__name__)
     with weightless(dtype):
         model = (model_class.from_config if is_auto else model_class._from_config)(config, **arguments, **unused)
+    initialize(model)
     if model.can_generate() and (given_generation is not None or generation is not None):
         model.generation_config = deepcopy(given_generation) or transformers.GenerationConfig.from_dict(generation)
+        if hasattr(model.generation_config, "_from_model_config"):
+            # Version 4's `generate` compares this with the config's hash, and its `from_pretrained` sets it too.
+            model.generation_config._original_object_hash = hash(model.generation_config)
     return model  # type: ignore[no-any-return]
 
 
@@ -82,7 +86,8 @@ def _read_config(
     elif (saved := content.get("model_type")) != config_class.model_type and saved in CONFIG_MAPPING:
         raise ValueError(f"the config is that of a {saved} model")
     content.pop("dtype", None)
-    content = _with_special_floats(content) | {"torch_dtype": dtype}
+    # Version 5 spells infinity in a way of its own.
+    content = getattr(config_class, "_decode_special_floats", dict)(content) | {"torch_dtype": dtype}
     config, unused = config_class.from_dict(content, return_unused_kwargs=True, **overrides)
     return config, unused
 
@@ -102,15 +107,6 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
     setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", dtype)
 
 
-def _with_special_floats(value: Any) -> Any:
-    """Read infinity back, which version 5 writes as {"__float__": "Infinity"}."""
-    if not isinstance(value, dict):
-        return list(map(_with_special_floats, value)) if isinstance(value, list) else value
-    if list(value) == ["__float__"]:
-        return float(value["__float__"])
-    return {key: _with_special_floats(item) for key, item in value.items()}
-
-
 def _config_to_save(model: Any, is_untied: bool, is_marked: bool) -> Any:
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -124,32 +120,33 @@ def _config_to_save(model: Any, is_untied: bool, is_marked: bool) -> Any:
     return config
 
 
-def write_config(model: Any, folder: Path, is_untied: bool, is_marked: bool) -> list[str]:
-    """Write the model's configs, and name the files. `is_untied` says that a declared tie no longer holds."""
+def write_config(model: Any, folder: Path, is_untied: bool, is_marked: bool) -> bool:
+    """Write the model's configs, and tell whether they ask for ties. `is_untied` says that one no longer holds."""
     from transformers.dynamic_module_utils import custom_object_save
 
     config = _config_to_save(model, is_untied, is_marked)
-    brought_along = [part for part in (config, model) if part._auto_class is not None]
-    code = {Path(file).name for part in brought_along for file in custom_object_save(part, folder, config) or ()}
+    for part in (config, model):
+        if part._auto_class is not None:
+            custom_object_save(part, folder, config)
+    # The configs' `save_pretrained` refuse settings that the library loads, as those of many published models.
     config.to_json_file(folder / CONFIG)
-    if not model.can_generate():
-        return [*code, CONFIG]
-    model.generation_config.to_json_file(folder / GENERATION_CONFIG)
-    return [*code, CONFIG, GENERATION_CONFIG]
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+    return bool(getattr(config, "tie_word_embeddings", True))
 
 
 def prepare_stand_in(model: Any, is_marked: bool) -> None:
     """Change a shallow copy of a quantized model so that `save_pretrained` writes what a load needs."""
     tensors = dict(model.named_parameters(remove_duplicate=False))
     is_untied = any(tensors.get(leader) is not tensors.get(follower) for leader, follower in declared_ties({"": model}))
-    model.config = _config_to_save(model, is_untied and is_marked, is_marked)  # A variant's float twin needs its tie.
+    model.config = _config_to_save(model, is_untied, is_marked)
     model.hf_quantizer = None  # The one behind `QuantoConfig` refuses to save.
-    model._keys_to_ignore_on_save = None
+    model.is_quantized = False
 
 
 def without_marker(config: Any) -> Any:
     """Return the config, or a copy of it without the marker, which would otherwise follow it to float weights."""
-    if MARKER not in str(getattr(config, "quantization_config", None)):
+    if not is_marked(config):
         return config
     del (config := deepcopy(config)).quantization_config
     return config

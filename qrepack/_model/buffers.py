@@ -1,6 +1,6 @@
 """Tensors that no checkpoint has: non-persistent buffers, such as a rotary `inv_freq`, and plain attributes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import _libraries
 from .._errors import CheckpointError, warn
+from .inventory import Slot
 from .weightless import weightless
 
 _REMEDY = (
@@ -47,6 +48,21 @@ def place_unsaved_tensors(
             _rebuild_attributes(module, prefix, twins)
 
 
+def initialize_absent(modules: dict[str, nn.Module], slots: list[Slot], dtype: torch.dtype | None) -> None:
+    """Give the slots that are on `meta` the values that the model's library starts them with, where it has any."""
+    twins, values = _Twins(modules, dtype, [slot.key for slot in slots]), dict[int, Tensor | None]()
+    for slot in [slot for slot in slots if slot.tensor.is_meta]:
+        if (tie := id(slot.tensor)) not in values:
+            found = twins.rebuild(slot.key, slot.tensor)
+            if found is None or bool(found.isnan().any()):
+                found = None
+            elif isinstance(slot.tensor, nn.Parameter):
+                found = nn.Parameter(found.detach(), slot.tensor.requires_grad)
+            values[tie] = found
+        if (value := values[tie]) is not None:
+            slot.tensor = value
+
+
 def _rebuild_attributes(module: nn.Module, prefix: str, twins: "_Twins") -> None:
     """Rebuild plain tensor attributes on the CPU, where `Module.to` leaves them. One may be a cache, so none raises."""
     for name, value in [item for item in vars(module).items() if type(item[1]) is Tensor and item[1].is_meta]:
@@ -59,8 +75,9 @@ def _rebuild_attributes(module: nn.Module, prefix: str, twins: "_Twins") -> None
 class _Twins:
     """Second, weightless instances of the library models inside a model. Their constructors compute the tensors."""
 
-    def __init__(self, modules: dict[str, nn.Module], dtype: torch.dtype | None) -> None:
-        self._modules, self._dtype = modules, dtype
+    def __init__(self, modules: dict[str, nn.Module], dtype: torch.dtype | None, keys: Collection[str] = ()) -> None:
+        """The tensors of the `keys` are initialised too, though they are weights."""
+        self._modules, self._dtype, self._keys = modules, dtype, keys
         self._twins: dict[str, Any] = {}
         self.failure: Exception | None = None
 
@@ -85,7 +102,11 @@ class _Twins:
             ):
                 try:
                     with weightless(self._dtype):
-                        self._twins[path] = construct()
+                        twin = construct()
+                    if _libraries.transformers.is_model(twin):
+                        keys = {key.removeprefix(path and f"{path}.") for key in self._keys}
+                        _libraries.transformers.initialize(twin, keys)
+                    self._twins[path] = twin
                 except Exception as error:  # Any constructor may run here. The caller reports its failure.
                     self.failure = error
         return self._twins[path]

@@ -47,7 +47,7 @@ def complain_of_missing(missing_keys: list[str], plans: list[GroupPlan], source:
     elif on_meta := [slot.key for plan in plans for slot in plan.missing if slot.tensor.is_meta]:
         message += f" These had no values, and are filled with NaN (integers with 0): {some(on_meta)}."
     else:
-        message += " The model keeps the values that it had for them."
+        message += " The model keeps the values that it had for them, or gets those that its library starts with."
     _complain(strict, message)
 
 

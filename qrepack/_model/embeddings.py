@@ -3,14 +3,13 @@
 They are not registered with quanto, whose `quantize` would then start to quantize every embedding.
 """
 
-import copyreg
-from abc import ABCMeta
-from functools import cache
 from typing import Any
 
 from optimum.quanto.nn import QModuleMixin
 from torch import Tensor, nn
 from torch.nn import functional
+
+from .subclasses import quantized_class
 
 
 class QEmbedding(QModuleMixin, nn.Embedding):
@@ -27,21 +26,6 @@ class QEmbedding(QModuleMixin, nn.Embedding):
         return functional.embedding(input, weight, *options)
 
 
-class _Derived(ABCMeta):
-    """The type of the classes that are made on demand. They have no importable name, so pickle makes them again."""
-
-
-@cache
 def quantized_embedding_class(cls: type) -> Any:
-    """Return the quantized counterpart of a class of embeddings. Users' pickles name this function.
-
-    A subclass comes first in it, and so keeps its own code, such as the scaling of Gemma's embedding.
-    """
-    return QEmbedding if cls is nn.Embedding else _Derived(f"Q{cls.__name__}", (cls, QEmbedding), {})
-
-
-def _reduce_class(cls: Any) -> tuple[Any, ...]:
-    return quantized_embedding_class, cls.__bases__[:1]
-
-
-copyreg.pickle(_Derived, _reduce_class)
+    """Users' pickles name this function."""
+    return quantized_class(cls, QEmbedding)

@@ -2,18 +2,32 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _libraries
 from .._errors import CheckpointError
 from .._tensor.stored import ACTIVATION_SCALES, tensor_key
 from .inventory import modules_in
-from .wrappers import is_wrappers_part, leading_wrappers, wrapped_part
+from .wrappers import bare_name, is_wrappers_part, leading_wrappers, unwrapped, wrapped_part
 
 _Value = TypeVar("_Value")
 _UNREGISTERED = ("_extra_state", *ACTIVATION_SCALES)
+
+
+class Derivation(NamedTuple):
+    """Builds some of a model's tensors from other tensors of a checkpoint, such as one from those of all experts."""
+
+    inputs: list[str]
+    convert: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class Rearrangement(NamedTuple):
+    """What a model's library does to a checkpoint's tensors, under the names that the model has without wrappers."""
+
+    renames: dict[str, str]
+    derivations: list[Derivation]
 
 
 class Names:
@@ -42,6 +56,28 @@ class Names:
         origins = renamed(quantizations, lambda name: _as_name(translate(_as_key(name))))
         return {name: quantizations[origin] for name, origin in origins.items()}
 
+    def rearrangement(self, keys: Collection[str], is_float: bool) -> Rearrangement:
+        """Ask the model's library. A quantized checkpoint may have the model's own keys, which must stay."""
+        inner = unwrapped(self._model)
+        if not is_float:
+            keys = [key for key in keys if key == tensor_key(key) and "_scale" not in key and not self._place_of(key)]
+
+        def bare_place_of(key: str) -> str | None:
+            return (place := self._place_of(key)) and bare_name(place, self._model)
+
+        found = _libraries.transformers.rearrangement(inner, keys, bare_place_of)
+        found.renames.update(_libraries.diffusers.renames(inner, keys))
+        return found
+
+    def inside_wrappers(self, key: str) -> str:
+        return self._walk(key)
+
+    def _place_of(self, key: str) -> str | None:
+        """Find a key's place, with or without the prefix that a model with a head gives its base model."""
+        prefix = _libraries.transformers.base_prefix(self._model)
+        candidates = dict.fromkeys((key, prefix + key, key.removeprefix(prefix)))
+        return next(filter(self._has_place, map(self._walk, candidates)), None)
+
     def _has_place(self, key: str) -> bool:
         path, _, name = tensor_key(key).rpartition(".")
         module = self._modules.get(path)
@@ -58,9 +94,7 @@ class Names:
         renamed_key = key
         for renaming in self._renamings:
             renamed_key, _ = renaming(renamed_key)
-        prefix = _libraries.transformers.base_prefix(self._model)
-        candidates = (new for old in (renamed_key, key) for new in (old, prefix + old, old.removeprefix(prefix)))
-        return next(filter(self._has_place, map(self._walk, dict.fromkeys(candidates))), walked)
+        return self._place_of(renamed_key) or self._place_of(key) or walked
 
     def _walk(self, key: str) -> str:
         """Follow a key down the model for as long as it names modules. Load hooks may make sense of the rest."""

@@ -1,6 +1,6 @@
 """Decides, from the keys alone, where each slot gets its values from, and which device they go to."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -10,10 +10,13 @@ from .. import _libraries
 from .._core.devices import CPU, DeviceLike, resolve_device
 from .._core.weight import Weight
 from .._tensor.stored import ACTIVATION_SCALES, SCALE
+from .buffers import initialize_absent
 from .conversion import Conversion
-from .inventory import Slot
+from .inventory import Slot, modules_in, slots_in, tied_groups
+from .qmodules import Quantization, has_quantizable_weight, is_qmodule
 from .source import Source
 from .stored import absent_keys
+from .wrappers import bare_name, unwrapped
 
 
 @dataclass
@@ -44,6 +47,37 @@ def plan_group(group: list[Slot], source: Source, excused: Container[Slot]) -> G
         else:
             plan.missing[slot] = [] if slot in excused else keys
     return plan
+
+
+def without_new_layers(model: nn.Module, layers: Mapping[str, Quantization], source: Source) -> dict[str, Quantization]:
+    """Leave out the layers, such as a new head, whose weights a float checkpoint lacks. They have yet to be trained."""
+    modules = modules_in(model)
+    absent = {f"{name}.weight" for name in layers if name in modules and f"{name}.weight" not in source}
+    ties = [*_libraries.transformers.declared_ties(modules), *source.ties.items()] if absent else []
+    new = set()
+    for group in tied_groups(slots_in(modules), ties) if absent else ():
+        if not any(slot.key in source for slot in group):
+            new |= {slot.key for slot in group if slot.key in absent and not is_qmodule(slot.module)}
+    return {name: entry for name, entry in layers.items() if f"{name}.weight" not in new}
+
+
+def initialize_missing(
+    model: nn.Module, modules: dict[str, nn.Module], plans: list[GroupPlan], dtype: torch.dtype | None, strict: bool
+) -> None:
+    """Have the model's library initialise what the checkpoint lacks. What it never saves is then not missing."""
+    inner = unwrapped(model)
+    missing = {slot: plan for plan in plans for slot, keys in plan.missing.items() if keys and slot.spec is None}
+    # A Linear that nothing fills would be random, whatever the library lists.
+    never_saved = [
+        slot
+        for slot in missing
+        if _libraries.transformers.is_never_saved(inner, bare_name(slot.key, model))
+        and not has_quantizable_weight(slot.module)
+    ]
+    initialize_absent(modules, never_saved if strict else list(missing), dtype)
+    for slot in never_saved:
+        if not slot.tensor.is_meta:
+            missing[slot].missing[slot] = []
 
 
 def add_activation_scales(groups: list[list[Slot]], source: Source, conversion: Conversion) -> None:

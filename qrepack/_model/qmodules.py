@@ -14,7 +14,8 @@ from torch import nn
 from .. import _libraries
 from .._core.devices import CPU
 from .._tensor.stored import WeightSpec
-from .embeddings import quantized_embedding_class
+from .embeddings import QEmbedding
+from .subclasses import adds_forward, quantized_class
 
 QTYPE_NAMES = {alias: qtype.name for alias, qtype in qtypes.items()}
 ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
@@ -23,7 +24,6 @@ _QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype opti
 REMOVED_HOOKS = "unquantized_activations"  # Checkpoints list them under this name, in the module's metadata.
 OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
 _QUANTOS_OWN = {nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm, nn.Linear: QLinear}
-_COUNTERPARTS = _QUANTOS_OWN | {counterpart: counterpart for counterpart in _QUANTOS_OWN.values()}
 
 
 class Quantization(NamedTuple):
@@ -38,7 +38,13 @@ def is_qmodule(module: nn.Module) -> bool:
 
 
 def has_quantizable_weight(module: nn.Module) -> bool:
-    return counterpart_of(module) not in (None, QLayerNorm)
+    """A parametrized weight, as under `weight_norm`, is computed for each call, and has nothing to be replaced."""
+    return counterpart_of(module) not in (None, QLayerNorm) and "weight" in module._parameters
+
+
+def is_known_to_quanto(module: nn.Module) -> bool:
+    """Tell whether quanto alone would build this quantized module rightly from the float one."""
+    return not isinstance(module, nn.Embedding) and not adds_forward(type(module))
 
 
 def has_default_quantizer(module: Any) -> bool:
@@ -91,24 +97,38 @@ def counterpart_of(module: nn.Module) -> Any:
 def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.Module | None:
     """Return the quantized module, which still holds the float weight, or None if there is no counterpart.
 
-    torch's own classes hand their state over. That keeps their hooks, and is many times faster than quanto's way.
+    The module hands its state over. That keeps its hooks and its own code, and is many times faster than quanto's way.
     """
-    counterpart = counterpart_of(module)
+    counterpart = counterpart_of(module) or (QEmbedding if isinstance(module, nn.Embedding) else None)
     if counterpart is QLayerNorm and quantization.activations is None:
         return module
+    if counterpart is None:
+        return None
     # A `forward` that accelerate or torch.compile put on the instance would go on calling the float class's.
     is_wrapped = not is_qmodule(module) and not vars(module).keys().isdisjoint({"forward", "_compiled_call_impl"})
-    if counterpart is not None and counterpart is _COUNTERPARTS.get(type(module)) and not is_wrapped:
-        qmodule = module if is_qmodule(module) else _successor(module, _COUNTERPARTS[type(module)])
-        _configure(qmodule, quantization)
-    elif counterpart is None and isinstance(module, nn.Embedding):
+    if counterpart in (*_QUANTOS_OWN.values(), QEmbedding) and (not is_wrapped or type(module) not in _QUANTOS_OWN):
         cls: type = type(module)
-        qmodule = module if is_qmodule(module) else _successor(module, quantized_embedding_class(cls))
+        qmodule = module if is_qmodule(module) else _successor(module, quantized_class(cls, counterpart))
         _configure(qmodule, quantization)
-    elif counterpart is None or (qmodule := counterpart.from_module(module, **quantization._asdict())) is None:
+    elif (qmodule := counterpart.from_module(module, **quantization._asdict())) is None:
         return None
     vars(qmodule)["name"] = name
     return qmodule
+
+
+def with_own_code(module: nn.Module, qmodule: Any) -> nn.Module:
+    """Give the code of a subclass back to the module that quanto or a `QuantoConfig` has put in its place."""
+    if type(module) in _QUANTOS_OWN or is_qmodule(module) or type(qmodule) not in _QUANTOS_OWN.values():
+        return qmodule  # type: ignore[no-any-return]
+    cls: type = type(module)
+    successor = _successor(module, quantized_class(cls, type(qmodule)))
+    # quanto empties the old module next, so the two must not share their tables.
+    successor._parameters = module._parameters | {name: qmodule._parameters[name] for name in ("weight", "bias")}
+    successor._buffers = module._buffers | qmodule._buffers
+    _configure(successor, quantization_of(qmodule))
+    vars(successor).update({name: value for name, value in vars(qmodule).items() if name not in vars(successor)})
+    vars(successor)["optimizer"] = qmodule.optimizer
+    return successor
 
 
 def set_weight_qtype(module: Any, qtype: str) -> None:
@@ -119,6 +139,8 @@ def set_weight_qtype(module: Any, qtype: str) -> None:
 def to_float_module(module: Any) -> nn.Module:
     """Return an instance of the float class for a module whose weight has been replaced by floats."""
     del module.input_scale, module.output_scale
+    for hook in module._quantize_hooks.values():
+        hook.remove()
     bases = (cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, QModuleMixin))
     successor = _successor(module, next(bases))
     for name in (*_QUANTIZATION_ATTRIBUTES.split(), *OWN_METHODS):
@@ -150,11 +172,11 @@ def _successor(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
 def _configure(module: Any, quantization: Quantization) -> None:
     for hook in vars(module).get("_quantize_hooks", {}).values():
         hook.remove()
-    weights = None if quantization.weights is None or type(module) is QLayerNorm else qtypes[quantization.weights]
+    weights = None if quantization.weights is None or isinstance(module, QLayerNorm) else qtypes[quantization.weights]
     activations = None if quantization.activations is None else qtypes[quantization.activations]
     weight, hooks = module.weight, {}
     if activations is not None:
-        if type(module) is QLinear:
+        if isinstance(module, QLinear):
             hooks["input"] = module.register_forward_pre_hook(module.quantize_input)
         hooks["output"] = module.register_forward_hook(module.quantize_output)
     is_packed = weights is not None and weights.bits < 8

@@ -61,22 +61,27 @@ def quantize(
     with inference(False), torch.no_grad():
         for name in list(layers):
             layer = layers.pop(name)  # Once it is replaced, nothing here holds its float weight.
-            if _is_frozen(layer):
-                continue
-            values, activations = layer.weight, quantization_of(layer).activations if is_qmodule(layer) else None
-            with restored_on_error(layer):
-                qlayer: Any = (
-                    to_qmodule(layer, name, Quantization(qtype, activations)) if _differs(layer, qtype) else layer
-                )
-                spec = weight_spec(qlayer)
-                assert spec is not None
-                if (key := (identities[name], spec)) not in done:
-                    weight = quantize_onto(name, values.detach(), spec, target or values.device, Transfer())
-                    done[key] = as_parameter(build(weight), values.requires_grad)
-                qlayer.weight = done[key]
-            give_methods([qlayer])
-            for parent, child_name in places.pop(layer):
-                parent._modules[child_name] = qlayer
+            with restored_on_error(layer) as undo:
+                qlayer: Any = layer
+                if not _is_frozen(layer):
+                    values, activations = (
+                        layer.weight,
+                        quantization_of(layer).activations if is_qmodule(layer) else None,
+                    )
+                    qlayer = (
+                        to_qmodule(layer, name, Quantization(qtype, activations)) if _differs(layer, qtype) else layer
+                    )
+                    spec = weight_spec(qlayer)
+                    assert spec is not None
+                    if (key := (identities[name], spec)) not in done:
+                        weight = quantize_onto(name, values.detach(), spec, target or values.device, Transfer())
+                        done[key] = as_parameter(build(weight), values.requires_grad)
+                    qlayer.weight = done[key]
+                    give_methods([qlayer])
+                for parent, child_name in places[layer]:
+                    undo.callback(parent._modules.__setitem__, child_name, layer)
+                    parent._modules[child_name] = qlayer
+            del places[layer]
     if target is not None:
         to_device(root, target)
     return model

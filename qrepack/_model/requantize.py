@@ -21,11 +21,20 @@ from .filling import Filler
 from .inventory import empty_keys, modules_in, slots_in, tied_groups
 from .module_code import extra_state_owners, overrides_load_state_dict, rewrite_entries, run_post_hooks, set_extra_state
 from .names import Names
-from .plans import Placement, add_activation_scales, fill_in_abandoned_ties, plan_group, skip_tied_copies
+from .plans import (
+    Placement,
+    add_activation_scales,
+    fill_in_abandoned_ties,
+    initialize_missing,
+    plan_group,
+    skip_tied_copies,
+    without_new_layers,
+)
 from .qmodules import REMOVED_HOOKS, Quantization, is_qmodule, remove_hooks
 from .quantization_map import apply_map, parse_map
 from .source import Source
 from .uses import uses_of
+from .wrappers import unwrapped
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_forward_hooks", "_forward_pre_hooks")
 
@@ -103,10 +112,13 @@ def fill_model(
         )
 
     with inference(False), torch.no_grad(), restored_on_error(model) as undo:
+        if is_float:  # The modules' loading code sees the float model, which is what it was written for.
+            rewrite_entries(model, source)
+            quantizations = without_new_layers(model, quantizations, source)
         unmatched = apply_map(model, quantizations)
         complain_of_unmatched(unmatched, strict)
-        _libraries.transformers.fuse_entries(model, source)
-        rewrite_entries(model, source)
+        if not is_float:
+            rewrite_entries(model, source)
         modules = modules_in(model)
         for name, module in modules.items():
             remove_hooks(module, source.metadata.get(name, {}).get(REMOVED_HOOKS))
@@ -121,6 +133,7 @@ def fill_model(
         excused = _libraries.peft.unsaved_adapters(modules, groups, source)
         plans = [plan_group(group, source, excused) for group in groups]
         refuse_offloaded(modules, plans)
+        initialize_missing(model, modules, plans, dtype, strict)
         state_owners = extra_state_owners(modules)
         missing_keys = [key for plan in plans for keys in plan.missing.values() for key in keys]
         missing_keys += [key for key in state_owners if key not in source]
@@ -139,7 +152,8 @@ def fill_model(
 
         # quanto saves None as the weight of a LayerNorm that has none.
         unexpected_keys = [key for key in empty_keys(modules) if key in source and source.take(key) is not None]
-        unexpected_keys += source.unread_keys()
+        inner = unwrapped(model)
+        unexpected_keys += [k for k in source.unread_keys() if not _libraries.transformers.is_never_loaded(inner, k)]
         run_post_hooks(model, missing_keys, unexpected_keys)
         if unexpected_keys:
             warn(f"The model has no place for these keys, which were skipped: {some(unexpected_keys)}.")
@@ -159,11 +173,11 @@ def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
     for module in model.modules():
         tables += [vars(module), *(vars(module)[name] for name in _TABLES)]
     contents: list[Any] = [table.copy() if isinstance(table, dict | set) else dict(table.items()) for table in tables]
+    undo = ExitStack()
     try:
-        with ExitStack() as undo:
-            yield undo
-            undo.pop_all()
+        yield undo
     except BaseException:
+        undo.close()
         for table, content in zip(tables, contents, strict=True):
             if isinstance(table, dict | set):
                 table.clear()

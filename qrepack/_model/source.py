@@ -1,7 +1,8 @@
 """The caller's state dict, as a load sees it."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Literal
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .names import Names, renamed, renamed_metadata
+from .._tensor.stored import Part
+from .names import Derivation, Names, renamed, renamed_metadata
 
 # What becomes of a stored tensor: the model keeps it as it is, something else is made from it, or it stays on disk.
 Use = Literal["keep", "convert", "leave"]
@@ -22,10 +24,10 @@ class FileBacked(Mapping[str, Any]):
     ties: Mapping[str, str]
     """The weights that a file ties to another, each with the key of that one."""
 
-    def size_of(self, key: str) -> int:
-        raise NotImplementedError
+    aliases: Collection[str]
+    """The keys that only a file's metadata has. Any note whose value is a key looks like one."""
 
-    def dtype_of(self, key: str) -> torch.dtype | None:
+    def header_of(self, key: str) -> Part | None:
         raise NotImplementedError
 
     def reading(self, uses: Mapping[str, Use]) -> AbstractContextManager[None]:
@@ -35,10 +37,23 @@ class FileBacked(Mapping[str, Any]):
         raise NotImplementedError
 
 
+class _Derived:
+    """The tensors of a derivation. All are built when the first is asked for, and each is kept until its turn."""
+
+    def __init__(self, derivation: Derivation, read: Callable[[str], Tensor], outline: Callable[[str], Tensor]) -> None:
+        self._derivation, self._read, self._waiting = derivation, read, dict[str, Tensor]()
+        self.outlines = derivation.convert({key: outline(key) for key in derivation.inputs})
+
+    def take(self, key: str) -> Tensor:
+        if key not in self._waiting:
+            self._waiting = self._derivation.convert({name: self._read(name) for name in self._derivation.inputs})
+        return self._waiting.pop(key)
+
+
 class Source:
     """A state dict under the model's names. It is never changed, and each value is read once at most."""
 
-    def __init__(self, state_dict: Any, names: Names) -> None:
+    def __init__(self, state_dict: Any, names: Names, is_float: bool = False) -> None:
         if not isinstance(state_dict, Mapping):
             raise CheckpointError(
                 f"The state dict: expected a mapping from keys to tensors, found {type(state_dict).__name__}. "
@@ -49,10 +64,22 @@ class Source:
         keys = list(state_dict)
         if strangers := [key for key in keys if not isinstance(key, str)]:
             raise CheckpointError(f"The state dict: expected names as keys, found {strangers[0]!r}. Remove that entry.")
-        translate = names.of_keys(keys)
+        self._aliases = set(() if self._files is None else self._files.aliases)
+        renames, derivations = names.rearrangement(keys, is_float)
+        consumed = {key for derivation in derivations for key in derivation.inputs}
+        keys = [key for key in keys if key not in consumed]
+        by_name = names.of_keys([key for key in keys if key not in renames and key not in self._aliases])
+
+        def translate(key: str) -> str:
+            return names.inside_wrappers(renames[key]) if key in renames else by_name(key)
+
         self.origins = renamed(keys, translate)
-        self._unread = dict.fromkeys(self.origins)
         self._rewritten: dict[str, Any] = {}
+        self._derived: dict[str, tuple[_Derived, str]] = {}
+        for derivation in derivations:
+            derived = _Derived(derivation, state_dict.__getitem__, self._outline)
+            self._derived |= {names.inside_wrappers(key): (derived, key) for key in derived.outlines}
+        self._unread = dict.fromkeys([*self.origins, *self._derived])
         ties = {} if self._files is None else self._files.ties
         self.ties = {translate(key): translate(kept) for key, kept in ties.items()}
         self.metadata = renamed_metadata(getattr(state_dict, "_metadata", None) or {}, translate)
@@ -62,44 +89,53 @@ class Source:
 
     def unread_keys(self) -> list[str]:
         """List the keys that nothing has taken, as the checkpoint spells them."""
-        return [self.origins.get(key, key) for key in self._unread]
+        return [self.origins.get(key, key) for key in self._unread if self.origins.get(key) not in self._aliases]
 
     def take(self, key: str) -> Any:
         del self._unread[key]
-        value = self._rewritten.pop(key) if key in self._rewritten else self._mapping[self.origins[key]]
+        value = self._rewritten.pop(key) if key in self._rewritten else self._read(key)
         return (
             value.detach()
             if isinstance(value, Tensor) and (value.requires_grad or type(value) is not Tensor)
             else value
         )
 
-    def size_of(self, key: str) -> int:
-        if key not in self._rewritten and self._files is not None:
-            return self._files.size_of(self.origins[key])
-        return getattr(
-            self._rewritten[key] if key in self._rewritten else self._mapping[self.origins[key]], "nbytes", 0
-        )
+    def _read(self, key: str) -> Any:
+        if key in self._derived:
+            derived, name = self._derived[key]
+            return derived.take(name)
+        return self._mapping[self.origins[key]]
 
-    def dtype_in_file(self, key: str) -> torch.dtype | None:
-        """Return a tensor's dtype without reading it, or None for a value that is in memory."""
-        if key in self._rewritten or key not in self.origins or self._files is None:
-            return None
-        return self._files.dtype_of(self.origins[key])
+    def _outline(self, stored_key: str) -> Tensor:
+        header = self._mapping[stored_key] if self._files is None else self._files.header_of(stored_key)
+        return torch.empty(header.shape, dtype=header.dtype, device="meta")
+
+    def header_of(self, key: str) -> Part | None:
+        """Return the shape and the dtype of a tensor that is in a file or that the load makes, without reading it."""
+        if key in self._rewritten:
+            return value if isinstance(value := self._rewritten[key], Tensor) else None
+        if key in self._derived:
+            derived, name = self._derived[key]
+            return derived.outlines[name]
+        return self._files.header_of(self.origins[key]) if self._files is not None and key in self.origins else None
+
+    def size_of(self, key: str) -> int:
+        return 0 if (header := self.header_of(key)) is None else math.prod(header.shape) * header.dtype.itemsize
 
     def dtype_of(self, key: str) -> torch.dtype | None:
-        """Return the dtype of a tensor that is in a file, or that the load has made."""
-        return self.dtype_in_file(key) or getattr(self._rewritten.get(key), "dtype", None)
+        return None if (header := self.header_of(key)) is None else header.dtype
 
     def reader(self, key: str) -> Callable[[], Any]:
         """Return a function that gives a key's value at any later time, whether or not it has been taken."""
         value = self._rewritten.get(key)
-        return lambda: self._mapping[self.origins[key]] if value is None else value
+        return lambda: self._read(key) if value is None else value
 
     def reading(self, uses: Iterable[tuple[str, Use]]) -> AbstractContextManager[None]:
         """Announce the keys that the `with` block will take, in order. A wrong use costs time, and changes no value."""
         if self._files is None:
             return nullcontext()
-        return self._files.reading({self.origins[key]: use for key, use in uses if key not in self._rewritten})
+        stored = ((key, use) for key, use in uses if key not in self._rewritten and key not in self._derived)
+        return self._files.reading({self.origins[key]: use for key, use in stored})
 
     def claim(self, tensors: Iterable[Tensor]) -> bool:
         """Tell whether the model may keep these tensors, which were taken, instead of copies. Only one claim holds."""
@@ -128,4 +164,4 @@ class Source:
 
     @cached_property
     def _sorted_keys(self) -> list[str]:
-        return sorted(self.origins)
+        return sorted([*self.origins, *self._derived])

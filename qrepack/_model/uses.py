@@ -21,7 +21,7 @@ def uses_of(
         for slot, keys in plan.stored.items():
             use = _use_of(slot, placement.device_of(slot.key), source)
             if use == "keep" and conversion.changes_anything:
-                dtype = source.dtype_in_file(slot.key) or source.dtype_in_file(slot.key + SCALE)
+                dtype = source.dtype_of(slot.key) or source.dtype_of(slot.key + SCALE)
                 use = "convert" if dtype is not None and conversion.changes(slot, dtype) else use
             yield from ((key, use) for key in keys)
 
@@ -29,9 +29,9 @@ def uses_of(
 def _use_of(slot: Slot, device: torch.device, source: Source) -> Use:
     if device != CPU:
         return "leave" if device.type == "meta" else "convert"
-    if slot.spec is None or (scale := source.dtype_in_file(slot.key + SCALE)) is None:
+    if slot.spec is None or (scale := source.dtype_of(slot.key + SCALE)) is None:
         return "keep"
-    shift = source.dtype_in_file(slot.key + SHIFT)
+    shift = source.dtype_of(slot.key + SHIFT)
     traits = slot.spec.traits(slot.tensor.shape, scale, shift is not None and not shift.is_floating_point)
     format = wanted_format(traits, describe(device))
     return "keep" if format is format.plain else "convert"

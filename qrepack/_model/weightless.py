@@ -18,19 +18,20 @@ _DRAWS = {
 _DRAWS_LIKE = {f"{name}_like": name for name in ("rand", "randn", "randint")}
 
 
-class _WeightsOnMeta(TorchFunctionMode):
-    """torch's layers start their weights with `torch.empty`, while buffers are computed from other factories.
+class _Undisturbing(TorchFunctionMode):
+    """Draws random numbers from a copy of the global generator. Restoring that one would rewind other threads.
 
-    Random numbers come from a copy of the global generator. Restoring that one instead would rewind other threads.
+    torch's layers start their weights with `torch.empty`, while buffers are computed from other factories. So with
+    `is_weightless`, that one function gives tensors on `meta`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_weightless: bool) -> None:
         super().__init__()
-        self._generator = torch.Generator().set_state(torch.get_rng_state())
+        self._is_weightless, self._generator = is_weightless, torch.Generator().set_state(torch.get_rng_state())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if func is torch.empty:
+        if func is torch.empty and self._is_weightless:
             return func(*args, **{**kwargs, "device": "meta"})
         if name in _DRAWS_LIKE:  # Older versions of torch take no generator here.
             like, *args = args if args else [(kwargs := dict(kwargs)).pop("input")]
@@ -38,6 +39,9 @@ class _WeightsOnMeta(TorchFunctionMode):
             kwargs = {"size": like.shape, "dtype": like.dtype, "device": like.device, **kwargs}
             kwargs.pop("memory_format", None)
         is_random = name.rstrip("_") in _DRAWS or "generator" in kwargs  # `torch.nn.init` always passes it on.
+        filled = (args[0] if args else kwargs.get("tensor")) if is_random and name.endswith("_") else None
+        if isinstance(filled, torch.Tensor) and filled.is_meta:  # There is nothing to draw, and torch is slow at it.
+            return filled
         if is_random and kwargs.get("generator") is None and _is_on_cpu(args, kwargs):
             kwargs = {**kwargs, "generator": self._generator}
         return func(*args, **kwargs)
@@ -50,10 +54,16 @@ def _is_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
 
 @contextmanager
 def weightless(dtype: torch.dtype | None) -> Iterator[None]:
-    with inference(False), _default_dtype_lock, torch.device("cpu"), _WeightsOnMeta():
+    with inference(False), _default_dtype_lock, torch.device("cpu"), _Undisturbing(is_weightless=True):
         previous = torch.get_default_dtype()
         torch.set_default_dtype(dtype or previous)
         try:
             yield
         finally:
             torch.set_default_dtype(previous)
+
+
+@contextmanager
+def own_random_numbers() -> Iterator[None]:
+    with inference(False), _default_dtype_lock, torch.device("cpu"), _Undisturbing(is_weightless=False):
+        yield

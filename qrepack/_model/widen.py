@@ -50,6 +50,11 @@ def widen(model: nn.Module, to: Literal["qint8", "float"]) -> list[str]:
             raise QRepackError(f"{name} would lose its scale, which mmgp's class applies. Load the model with qrepack.")
     if to == "float" and "" in chosen:
         raise QRepackError("A layer cannot replace itself. Pass the module that holds it.")
+    widen_layers(model, chosen, to)
+    return list(chosen)
+
+
+def widen_layers(model: nn.Module, chosen: dict[str, Any], to: str) -> None:
     replacements = {}
     with inference(False), torch.no_grad():
         for group in tied_groups(slot for slot in slots_in(chosen) if slot.name == "weight"):
@@ -65,5 +70,4 @@ def widen(model: nn.Module, to: Literal["qint8", "float"]) -> list[str]:
                     set_weight_qtype(module, to)
                 else:
                     replacements[id(module)] = to_float_module(module)
-    replace_modules(modules.values(), replacements)
-    return list(chosen)
+    replace_modules(list(model.modules()), replacements)

@@ -20,18 +20,8 @@ from .._checkpoint.mapped_files import is_mapped
 from .._core import memory, native
 from .._core.devices import CPU, META, describe
 from .._core.torch_private import inference
-from .._core.weight import Weight
+from .._core.weight import Stored, Weight, parts_of, with_parts
 from .host_memory import aligned, place
-
-Stored = Weight | Tensor
-
-
-def parts_of(stored: Stored) -> list[Tensor]:
-    return stored.tensors() if isinstance(stored, Weight) else [stored]
-
-
-def with_parts(stored: Stored, parts: Sequence[Tensor]) -> Stored:
-    return stored.with_tensors(parts) if isinstance(stored, Weight) else parts[0]
 
 
 def bytes_of(part: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from .._checkpoint.mapped_files import is_mapped
+from .._core.weight import parts_of
 from .._errors import QRepackError
-from .blocks import Block, parts_of
+from .blocks import Block
 from .host_memory import default_pinned_budget, pinned_size
 from .placing import divide_tensors, piece_of
 from .planning import Demand, plan_memory, plan_pinning

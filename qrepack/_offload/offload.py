@@ -15,7 +15,7 @@ from .._checkpoint.mapped_files import is_mapped
 from .._core.choice import requested_layout
 from .._core.devices import CPU, DeviceLike, resolve_device
 from .._core.formats import Layout
-from .._core.torch_private import inference, release_pinned_memory, tree_leaves, tree_map_only
+from .._core.torch_private import inference, release_pinned_memory, tree_leaves, tree_map_only, uncompiled
 from .._errors import QRepackError
 from .._model.inventory import modules_in, slots_in, slots_of, tied_groups
 from .._model.layouts import layout_refusals, warn_of_refusals, weights_in
@@ -72,11 +72,26 @@ def offload(
     return handle
 
 
+class _Undoing:
+    """Steps that are taken in reverse order. Each is safe to repeat, and is forgotten only once it is done."""
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+
+    def callback(self, function: Callable[..., object], *args: object) -> None:
+        self._steps.append(partial(function, *args))
+
+    def __call__(self) -> None:
+        while self._steps:
+            self._steps[-1]()
+            self._steps.pop()
+
+
 class Offload:
     """What `offload` returns. It is also a context manager, which calls `remove`."""
 
     def __init__(self) -> None:
-        self._undo = ExitStack()
+        self._undo = _Undoing()
         self._scheduler = Scheduler(CPU, [])
         self._placed_bytes = self._buffer_bytes = 0
         self._blocks: list[Block] = []
@@ -104,10 +119,10 @@ class Offload:
         return held
 
     def remove(self) -> None:
-        """Make it an ordinary model on the CPU again. A second call does nothing."""
+        """Make it an ordinary model on the CPU again. After an interrupt, a second call finishes that."""
         with inference(False), torch.no_grad():
             self._blocks, self._host_memory = [], HostMemory(pin=False)
-            self._undo.close()
+            self._undo()
         self._scheduler.wait_for_uploads()  # torch keeps freed pinned memory until its stream has passed that point.
         release_pinned_memory()
 
@@ -125,7 +140,9 @@ class Offload:
         scheduler = Scheduler(device, [_bytes_on(device, size) for size in shares.buffers], streams, staging)
         loose = ((index, None) for index in range(len(blocks)) if index not in shares.pinned)
         carved = host_memory.carve([blocks[index].nbytes for index in shares.pinned])
-        with ExitStack() as undo:
+        undo = self._undo
+        with ExitStack() as on_error:
+            on_error.callback(undo)
             undo.callback(_move_the_rest_to_cpu, list(uses))
             for index, host in chain(loose, ((shares.pinned[number], host) for number, host in carved)):
                 block, ties = blocks[index], division.blocks[index][1]
@@ -146,7 +163,7 @@ class Offload:
                 streams.current_stream(device).synchronize()
             for model in uses:
                 _attach(model, device, scheduler, undo)
-            self._undo = undo.pop_all()
+            on_error.pop_all()
         self._scheduler, self._blocks, self._host_memory = scheduler, blocks, host_memory
         self._placed_bytes, self._buffer_bytes = shares.placed_bytes, shares.working_bytes
 
@@ -196,14 +213,14 @@ def _streams_of(device: torch.device) -> Any:
     return module if has_streams else None
 
 
-def _attach(model: nn.Module, device: torch.device, scheduler: Scheduler, undo: ExitStack) -> None:
-    undo.enter_context(model.register_forward_pre_hook(_Entrance(device, scheduler), with_kwargs=True, prepend=True))
+def _attach(model: nn.Module, device: torch.device, scheduler: Scheduler, undo: _Undoing) -> None:
+    undo.callback(model.register_forward_pre_hook(_Entrance(device, scheduler), with_kwargs=True, prepend=True).remove)
     vars(model)["_apply"] = partial(_refuse_moves, model, device)
     undo.callback(vars(model).pop, "_apply", None)
     give_methods(model.modules())
     for module in model.modules():
         if any(isinstance(parameter, OffloadedTensor) for parameter in module._parameters.values()):
-            undo.enter_context(module._register_state_dict_hook(copy_from_host))
+            undo.callback(module._register_state_dict_hook(copy_from_host).remove)
 
 
 class _Entrance:
@@ -212,6 +229,7 @@ class _Entrance:
     def __init__(self, device: torch.device, scheduler: Scheduler) -> None:
         self._device, self._scheduler = device, scheduler
 
+    @uncompiled
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         self._scheduler.begin_step(id(model))
         return tuple(map(self._arrived, args)), {name: self._arrived(value) for name, value in kwargs.items()}

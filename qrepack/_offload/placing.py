@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from .._core.devices import CPU
 from .._core.torch_private import rebind, rebind_with_class
-from .._core.weight import Weight
+from .._core.weight import Stored, Weight, parts_of, with_parts
 from .._model.inventory import Slot, slots_of, tied_groups
 from .._model.move import move_tensor
 from .._tensor.cell import cell_of, is_offloaded, read, why_unreadable
 from .._tensor.tensor import adopt, build, rebind_weight
-from .blocks import Block, Piece, Stored, parts_of, with_parts
+from .blocks import Block, Piece
 from .planning import blocks_of
 from .scheduler import Scheduler
 from .tensor import Backing, OffloadedTensor

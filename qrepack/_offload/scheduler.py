@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._core.weight import parts_of
 from .._errors import QRepackError
-from .blocks import Block, parts_of
+from .blocks import Block
 from .staging import Staging
 
 if TYPE_CHECKING:

@@ -77,6 +77,7 @@ class OffloadedTensor(RemoteTensor):
                 outline.shape, outline.stride(), values.storage_offset() + outline.storage_offset()
             )
 
+    @torch_private.uncompiled
     def borrow(self, tensors: Sequence[Any], use: Callable[[list[Any]], _Result]) -> _Result:
         scheduler = self.backing.scheduler
         own = [t for t in tensors if type(t) is OffloadedTensor and t.backing.scheduler is scheduler]
@@ -168,6 +169,7 @@ def _view(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         return map_arguments(offloaded, Tensor, op(outline, *args[1:], **kwargs))
 
 
+@torch_private.uncompiled
 def _run(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator on device copies, and copy back to the host what it wrote."""
     by_scheduler: dict[Scheduler, list[OffloadedTensor]] = {}

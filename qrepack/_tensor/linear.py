@@ -77,6 +77,8 @@ def traced_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     """Record the operator of Note [Compiled linear]."""
     with without_torch_function():
         output: Tensor = torch.ops.qrepack.matmul(input.to(weight.dtype), weight, False)
+        if torch.is_autocast_enabled(input.device.type):
+            output = output.to(torch.get_autocast_dtype(input.device.type))
     return output if bias is None else output + bias
 
 

@@ -30,9 +30,11 @@ from .copies import WEIGHT_OPERATORS, clone
 from .linear import linear
 from .readers import embedding, take_apart, transpose
 from .stored import SCALE_DTYPES
-from .views import Transposed, WeightView, read_only_array, run_on_values, values_of
+from .views import TracedView, Transposed, WeightView, read_only_array, run_on_values, values_of
 
 aten = torch.ops.aten
+# The backward passes of these need the weight.
+_SAVING_FUNCTIONS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.matmul, torch.mm, torch.addmm, torch.mul}
 _keeps_weights_whole = ContextVar("qrepack_keeps_weights_whole", default=False)
 
 
@@ -46,6 +48,18 @@ class Dequantize(torch.autograd.Function):
         return gradients[0]
 
 
+class _StandIn(torch.autograd.Function):
+    """The same weight as another tensor, for autograd to save. A Parameter that it has saved cannot move."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return build(read(tensor))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
+
+
 class Repackable(QTensor):
     """What the classes below share. Each also derives from quanto's class for its layout.
 
@@ -53,6 +67,7 @@ class Repackable(QTensor):
     """
 
     _cell: Cell
+    _is_hf_initialized = True  # Otherwise transformers would draw random values for it, also after a load.
 
     def __new__(cls, value: Tensor, requires_grad: bool = False, **_: object) -> Any:
         """Libraries rebuild a parameter as `type(parameter)(value, requires_grad=...)`."""
@@ -147,6 +162,8 @@ class Repackable(QTensor):
         if not torch.compiler.is_dynamo_compiling():
             if func is torch.equal or (func in FUNCTIONS and cell_of(args[0])):
                 return FUNCTIONS[func](*args, **kwargs)
+            if func in _SAVING_FUNCTIONS and torch.is_grad_enabled():
+                args, kwargs = torch_private.map_arguments(_StandIn.apply, Repackable, (args, kwargs))
             if "out" in kwargs:  # One of quanto's own tensors would get the call first, and write to a copy.
                 args = torch_private.map_arguments(lambda t: t if cell_of(t) else t.dequantize(), QTensor, args)
         with without_torch_function():
@@ -314,6 +331,20 @@ def _set_data(tensor: Repackable, value: object) -> None:
             tensor.__class__ = _class_for(old.format)
         else:
             rebind_weight(tensor, build(in_place_of(old, read(value))) if is_offloaded(tensor) else value)
+
+
+def _refuse_as_data(tensor: Tensor, value: Tensor) -> None:
+    """A dense tensor would take over the value's memory, which is none, and its next use would crash the process."""
+    if type(tensor) in (Tensor, nn.Parameter) and isinstance(
+        value, Repackable | Transposed | TracedView | RemoteTensor
+    ):
+        raise LayoutError(
+            "A dense tensor cannot take a quantized or offloaded one as its `data`. Assign its `dequantize()` or its "
+            "`clone()`, or give the module the whole weight."
+        )
+
+
+torch_private.guard_data_assignment(_refuse_as_data)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:

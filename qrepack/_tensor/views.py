@@ -134,6 +134,39 @@ class WeightView(Tensor):
     map_ = map2_ = __dlpack__ = apply_
 
 
+class TracedView(Tensor):
+    """A view that compiled code takes of a weight. It is a copy, so a write to it raises rather than get lost."""
+
+    copy: Tensor
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def over(values: Tensor) -> "TracedView":
+        view: TracedView = wrapper_tensor(
+            TracedView, values.shape, values.stride(), values.dtype, values.device, values.storage_offset()
+        )
+        view.copy = values
+        return view
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(isinstance(tensor, TracedView) for tensor in torch_private.written_by(op, args, kwargs or {})):
+            raise LayoutError(f"Compiled code cannot write through a view of a quantized weight ({op}). Do it outside.")
+        args, kwargs = map_arguments(lambda view: view.copy, TracedView, (args, kwargs or {}))
+        result = op(*args, **kwargs)
+        return map_arguments(TracedView.over, Tensor, result) if op.is_view else result
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["copy"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
+        return TracedView.over(inner["copy"])
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.copy)
+
+
 class Transposed(WeightQBytesTensor):
     """The transpose of a plain 8-bit weight. It stays quantized, so that quanto can multiply with its codes."""
 
@@ -237,6 +270,8 @@ def _run_on_mirrors(op: Operator, args: Any, kwargs: dict[str, Any], written: li
     for mirror in mirrors:
         assert mirror.cell is not None
         mirror.cell.write_values(mirror.values)
+    if is_view and not views and isinstance(args[0], QUANTIZED_WEIGHTS):
+        return map_arguments(TracedView.over, Tensor, result)
     return map_arguments(rewrap, Tensor, result) if views else result
 
 

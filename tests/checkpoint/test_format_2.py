@@ -53,7 +53,6 @@ def interrupted(tmp_path):
     return folder
 
 
-@pytest.mark.xfail(reason="it opens as a mix of two saves", strict=True)
 def test_an_interrupted_pipeline_opens_whole(interrupted):
     assert_is_pipeline(qrepack.from_pretrained(diffusers.DiffusionPipeline, interrupted), "pipeline_interrupted")
     assert not list(interrupted.rglob(".qrepack*"))

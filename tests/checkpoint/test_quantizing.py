@@ -159,7 +159,7 @@ def test_a_weight_that_is_not_finite_is_named_and_the_model_is_kept(floats, valu
         ({"exclude": "0"}, "Pass that too"),
         ({"weights": "qint8", "quantization_map": {}}, "Pass one of them"),
         ({"weights": "qint8", "dtype": torch.int8}, "dtype is torch.int8"),
-        ({"weights": "qint8", "include": "attn"}, "leave no layer"),
+        ({"weights": "qint8", "include": "attn"}, "matches no layer"),
     ],
 )
 def test_bad_arguments(floats, options, message):
@@ -203,7 +203,7 @@ def test_the_command_reads_each_byte_once(floats, tmp_path, monkeypatch):
 
 def test_the_command_keeps_its_source_and_refuses_a_quantized_one(floats, tmp_path, capsys):
     assert main(["quantize", str(floats[1]), str(tmp_path), "--weights", "qint8", "--include", "*"]) == 1
-    assert "would be lost" in capsys.readouterr().err
+    assert "--overwrite" in capsys.readouterr().err
     write_folder(tmp_path / "done", checkpoint_of(mlp()))
     assert main(["quantize", str(tmp_path / "done"), str(tmp_path / "out"), "--weights", "qint8"]) == 1
     assert "quantized already" in capsys.readouterr().err

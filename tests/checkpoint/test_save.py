@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import qrepack
-from qrepack._checkpoint import save as saving
+from qrepack._checkpoint import model_saving as saving
 from qrepack._checkpoint import writing
 from qrepack._checkpoint.weight_files import open_weight_file
 from qrepack._core.weight import Weight
@@ -99,13 +99,13 @@ def test_wrappers_leave_no_prefix(tmp_path, checkpoint):
     with pytest.warns(qrepack.QRepackWarning, match="has adapters"):
         qrepack.save(nn.DataParallel(torch.compile(model)), tmp_path)
     assert stored_state(tmp_path).keys() == {*checkpoint.state, "0.lora_A.default.weight", "0.lora_B.default.weight"}
-    assert json.loads((tmp_path / "quanto_qmap.json").read_text()) == checkpoint.map
+    assert json.loads((tmp_path / "qrepack_qmap.json").read_text()) == checkpoint.map
     qrepack.load(again := peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"])), tmp_path)
     assert torch.equal(output_of(again), output_of(model))
 
 
 @pytest.mark.parametrize("is_skeleton_tied", [True, False])
-def test_tied_weights_are_stored_once(tmp_path, is_skeleton_tied):
+def test_ties_that_no_config_declares_are_stored_under_both_names(tmp_path, is_skeleton_tied):
     def build(tied=True):
         model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).bfloat16()
         if tied:
@@ -114,7 +114,8 @@ def test_tied_weights_are_stored_once(tmp_path, is_skeleton_tied):
 
     model = loaded(checkpoint := checkpoint_of(build()), build)
     qrepack.save(model, tmp_path, max_shard_size=1000)
-    assert [key for key in sorted(stored_state(tmp_path)) if key[0] == "1"] == ["1.input_scale", "1.output_scale"]
+    quanto.requantize(stock := on_meta(build), stored_state(tmp_path), checkpoint.map)
+    assert torch.equal(output_of(stock), output_of(model))
     qrepack.load(again := build(is_skeleton_tied), tmp_path)
     assert_holds(again, checkpoint)
     assert (again[0].weight is again[1].weight) == is_skeleton_tied

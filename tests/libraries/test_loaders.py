@@ -22,13 +22,6 @@ from tests.support.processes import assert_succeeds
 from tests.support.weights import assert_same_state
 
 Flux = diffusers.FluxTransformer2DModel
-METHODS = [
-    (transformers.PreTrainedModel, "from_pretrained"),
-    (transformers.PreTrainedModel, "save_pretrained"),
-    (diffusers.ModelMixin, "from_pretrained"),
-    (diffusers.ModelMixin, "save_pretrained"),
-    (diffusers.DiffusionPipeline, "from_pretrained"),
-]
 
 
 def logits(model):
@@ -178,14 +171,16 @@ def test_floats_that_a_trainer_saves_stay_a_float_checkpoint(tmp_path, way):
     assert_same_state(dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters()), floats)
 
 
-def test_a_quantized_variant_beside_the_floats(tmp_path):
-    qrepack.patch()
-    (model := tiny_flux()).save_pretrained(tmp_path)
-    expected = flux_output(model)
-    checkpoint_of(model, "qint8")
-    model.save_pretrained(tmp_path, variant="int8")
-    assert_same_state(Flux.from_pretrained(tmp_path, variant="int8").state_dict(), model.state_dict())
-    assert torch.equal(flux_output(Flux.from_pretrained(tmp_path, dtype=torch.bfloat16)), expected)
+def test_quantized_variants_share_a_folder(tmp_path):
+    models = {qtype: qrepack.quantize(tiny_flux(), qtype) for qtype in ("qint8", "qint4")}
+    models["qint8"].save_pretrained(tmp_path)
+    models["qint4"].save_pretrained(tmp_path, variant="int4", max_shard_size="1MB")
+    models["qint8"].save_pretrained(tmp_path)
+    for variant, model in zip((None, "int4"), models.values(), strict=True):
+        with pytest.raises(ValueError, match=r"qrepack\.patch"):
+            Flux.from_pretrained(tmp_path, variant=variant)
+        with qrepack.patch():
+            assert_same_state(Flux.from_pretrained(tmp_path, variant=variant).state_dict(), model.state_dict())
 
 
 def test_other_checkpoints_go_the_librarys_way(tmp_path):
@@ -209,23 +204,6 @@ def test_what_the_patched_loader_cannot_do_is_refused(llama):
         type(llama[0]).from_pretrained(None, config=llama[0].config, state_dict=llama[0].state_dict())
     with pytest.raises(qrepack.CheckpointError, match="gate_proj"):
         AutoModelForCausalLM.from_pretrained(llama[1], intermediate_size=512, ignore_mismatched_sizes=True)
-
-
-def test_unpatch_restores_the_methods():
-    before = [vars(cls)[name] for cls, name in METHODS]
-    with qrepack.patch():
-        assert not any(vars(cls)[name] is method for (cls, name), method in zip(METHODS, before, strict=True))
-    assert [vars(cls)[name] for cls, name in METHODS] == before
-
-
-def test_a_library_that_has_changed_is_refused_whole(monkeypatch):
-    create = vars(quanto.WeightQBitsTensor)["create"]
-    monkeypatch.setattr(diffusers.ModelMixin, "save_pretrained", lambda self, storage: None)
-    before = [vars(cls)[name] for cls, name in METHODS]
-    with pytest.raises(qrepack.QRepackError, match=r"diffusers \d.*ModelMixin\.save_pretrained.*\(save_directory\)"):
-        qrepack.patch()
-    assert [vars(cls)[name] for cls, name in METHODS] == before
-    assert vars(quanto.WeightQBitsTensor)["create"] is create
 
 
 def test_a_library_is_patched_when_it_is_imported_and_not_imported_for_that(llama):
@@ -334,8 +312,12 @@ def test_a_quantized_save_leaves_the_float_variant_beside_it_whole(tmp_path, is_
     variants = ("q8", None) if is_variant else (None, "bf16")
     (floats := tiny_llama().eval()).save_pretrained(tmp_path, variant=variants[1])
     model = qrepack.from_pretrained(AutoModelForCausalLM, tmp_path, weights="qint8", variant=variants[1])
-    save(model, tmp_path, "patched", variant="q8") if is_variant else save(model, tmp_path, "qrepack")
+    with pytest.raises(qrepack.CheckpointError, match=r"share a config.*overwrite=True"):
+        model.save_pretrained(tmp_path, variant=variants[0])
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variants[1])), logits(floats))
+    model.save_pretrained(tmp_path, variant=variants[0], overwrite=True)
+    with qrepack.patch():
+        assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variants[1])), logits(floats))
     assert torch.equal(
         logits(qrepack.from_pretrained(AutoModelForCausalLM, tmp_path, variant=variants[0])), logits(model)
     )
@@ -348,8 +330,9 @@ def test_save_pretrained_keeps_a_calibration(tmp_path):
     quanto.freeze(model)
     save(model, tmp_path, "patched")
     assert torch.equal(logits(qrepack.from_pretrained(AutoModelForCausalLM, tmp_path)), logits(model))
-    with pytest.raises(qrepack.CheckpointError, match=r"qrepack\.save"):
-        save(model, tmp_path, "patched", variant="calibrated")
+    save(model, tmp_path, "patched", variant="calibrated")
+    found = qrepack.from_pretrained(AutoModelForCausalLM, tmp_path, variant="calibrated")
+    assert torch.equal(logits(found), logits(model))
 
 
 def test_save_pretrained_takes_a_model_on_disk(tmp_path, llama):

@@ -167,7 +167,11 @@ def test_a_bad_index(tmp_path, flux, change, message):
 
 def test_saving_over_a_pipeline_whose_other_components_were_quantized(tmp_path, flux):
     folder = shutil.copytree(flux[1], tmp_path / "flux")
-    qrepack.save(pipeline := quantized(tiny_flux_pipeline(), {"text_encoder": "qint8"}), folder)
+    before, pipeline = files_in(folder), quantized(tiny_flux_pipeline(), {"text_encoder": "qint8"})
+    with pytest.raises(qrepack.CheckpointError, match=r"text_encoder.model.safetensors is a float checkpoint"):
+        qrepack.save(pipeline, folder)
+    assert files_in(folder) == before
+    qrepack.save(pipeline, folder, overwrite=True)
     qrepack.save(pipeline, tmp_path / "fresh")
     assert files_in(folder) == files_in(tmp_path / "fresh")
 
@@ -177,8 +181,7 @@ def test_a_save_that_fails_changes_nothing(tmp_path, flux, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = files_in(folder := shutil.copytree(flux[1], tmp_path / "flux"))
-    with pytest.raises(qrepack.CheckpointError, match="no quantized module"):
-        qrepack.save(pipeline := tiny_flux_pipeline(), folder)
+    pipeline = tiny_flux_pipeline()
     monkeypatch.setattr(type(pipeline.scheduler), "save_pretrained", fill_the_disk)
     with pytest.raises(qrepack.CheckpointError, match="No space left"):
         qrepack.save(quantized(pipeline, FLUX), folder)

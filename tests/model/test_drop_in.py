@@ -88,7 +88,12 @@ def test_subclasses_of_linear():
     def build():
         return nn.Sequential(Dense(256, 32)).bfloat16()
 
-    assert_like_quanto(checkpoint_of(build()), build)
+    checkpoint = checkpoint_of(build())
+    ours, theirs = loaded(checkpoint, build), loaded(checkpoint, build, requantize=quanto.requantize)
+    assert_same_bits(output_of(ours), output_of(theirs))
+    assert_same_state(ours.state_dict(), checkpoint.state)
+    assert quanto.quantization_map(ours) == checkpoint.map
+    assert type(ours[0]).__bases__ == (Dense, type(theirs[0]))
 
 
 def test_a_head_that_the_kernel_cannot_take_stays_plain():

@@ -189,7 +189,8 @@ def offloaded():
     ("build", "options", "message"),
     [
         (mlp, {"weights": "int8"}, "'int8'.*qint8"),
-        (mlp, {"include": "attn"}, "leave no layer.*such as '0'"),
+        (mlp, {"include": "attn"}, "'attn', which matches no layer.*'0'"),
+        (mlp, {"exclude": "*"}, "leave no layer.*such as '0'"),
         (nn.ReLU, {}, "no Linear or Conv2d"),
         (lambda: nn.Linear(2, 2), {}, "Sequential"),
         (lambda: on_meta(mlp), {}, "qrepack.load"),
