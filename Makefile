@@ -15,7 +15,7 @@ PTXAS_TARGETS ?= 75 86 90
 # A check that lacks its tool is skipped aloud, and fails in CI.
 missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 
-.PHONY: demo test lint test-python test-devices test-native test-neon test-compilers test-ptxas test-quanto
+.PHONY: demo test lint test-python test-architectures test-devices test-native test-neon test-compilers test-ptxas test-quanto
 .PHONY: benchmarks gpu-check gpu-rehearsal gpu-wheels format
 
 demo: $(VENV)/installed
@@ -31,6 +31,10 @@ lint: $(VENV)/installed
 
 test-python: $(VENV)/quanto-compiled
 	$(BIN)/python -m pytest -q --ignore tests/test_processes.py
+
+# The sweep of tests/libraries/test_sweep.py, over every architecture that can be built small.
+test-architectures: $(VENV)/installed
+	QREPACK_SWEEP=all $(BIN)/python -m pytest -q tests/libraries/test_sweep.py
 
 test-devices: $(VENV)/quanto-compiled
 	$(BIN)/python -m pytest -q tests/test_processes.py

@@ -22,7 +22,7 @@ sys.modules["diffusers"] = None  # Otherwise quanto imports it.
 from optimum import quanto
 from qrepack import *
 import accelerate
-is_wrapped = lambda cls, name: "qrepack" in vars(cls)[name].__code__.co_filename
+is_wrapped = lambda cls, name: "qrepack" in getattr(cls, name).__code__.co_filename
 assert not is_wrapped(accelerate.hooks.AlignDevicesHook, "init_hook")
 to_device(quanto.quantize_weight(torch.ones(2, 2), quanto.qint8, 0, torch.ones(2, 1)), "cpu")
 assert is_wrapped(accelerate.hooks.AlignDevicesHook, "init_hook")

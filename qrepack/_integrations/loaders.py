@@ -56,8 +56,8 @@ def load_transformers_model(
             options["config"] = without_marker(options["config"])
         return _by_the_library(original, cls, pretrained_model_name_or_path, args, options)
     model, info = _load(cls, source, tensors, args, rest, has_adapter=bool(folder or adapter))
-    if folder or adapter:
-        load_adapter(model, folder or adapter, adapter_name)
+    if adapter_folder := folder or adapter:
+        load_adapter(model, adapter_folder, adapter_name)
     return (model, info) if options.get("output_loading_info") else model
 
 

@@ -121,7 +121,8 @@ def with_own_code(module: nn.Module, qmodule: Any) -> nn.Module:
     if type(module) in _QUANTOS_OWN or is_qmodule(module) or type(qmodule) not in _QUANTOS_OWN.values():
         return qmodule  # type: ignore[no-any-return]
     cls: type = type(module)
-    successor = _successor(module, quantized_class(cls, type(qmodule)))
+    counterpart: type = type(qmodule)
+    successor = _successor(module, quantized_class(cls, counterpart))
     # quanto empties the old module next, so the two must not share their tables.
     successor._parameters = module._parameters | {name: qmodule._parameters[name] for name in ("weight", "bias")}
     successor._buffers = module._buffers | qmodule._buffers

@@ -102,7 +102,8 @@ def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dic
     example = next((name for name, module in model.named_modules() if has_quantizable_weight(module)), None)
     if example is None:
         raise QRepackError(
-            f"A {type(model).__name__} has no Linear or Conv2d layer that is not parametrized, and so nothing to quantize."
+            f"A {type(model).__name__} has no Linear or Conv2d layer that is not parametrized, and so nothing to "
+            "quantize."
         )
     refuse_idle_patterns(idle_patterns(model, include, exclude))
     matching = matching_modules(model, include, exclude, or_bare=True)

@@ -107,7 +107,7 @@ class Source:
         return self._mapping[self.origins[key]]
 
     def _outline(self, stored_key: str) -> Tensor:
-        header = self._mapping[stored_key] if self._files is None else self._files.header_of(stored_key)
+        header: Any = self._mapping[stored_key] if self._files is None else self._files.header_of(stored_key)
         return torch.empty(header.shape, dtype=header.dtype, device="meta")
 
     def header_of(self, key: str) -> Part | None:

@@ -143,7 +143,7 @@ class TracedView(Tensor):
     @staticmethod
     def over(values: Tensor) -> "TracedView":
         view: TracedView = wrapper_tensor(
-            TracedView, values.shape, values.stride(), values.dtype, values.device, values.storage_offset()
+            TracedView, values.shape, values.stride(), values.dtype, values.device, int(values.storage_offset())
         )
         view.copy = values
         return view

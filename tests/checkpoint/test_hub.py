@@ -9,9 +9,11 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
+from transformers import LlamaForCausalLM, PreTrainedModel
 
 import qrepack
 from tests.support.checkpoints import assert_holds, write_folder, write_shards
+from tests.support.libraries import seeded_llama
 from tests.support.models import checkpoint_of, mlp, on_meta
 
 
@@ -73,6 +75,9 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
+        # Version 0 copies the template into this module when it is imported.
+        template = "HUGGINGFACE_CO_URL_TEMPLATE"
+        monkeypatch.setattr(huggingface_hub.file_download, template, settings[template], raising=False)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.closing.set()
@@ -128,3 +133,18 @@ def test_what_is_not_cached_is_refused_without_a_hub(monkeypatch, hub):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
     with pytest.raises(qrepack.CheckpointError, match=r"could not be fetched.*timed out"):
         fetched()
+
+
+@pytest.mark.parametrize("name", ["alice/sft", "alice/model.pt"])
+def test_a_hub_id_that_ends_like_a_file(hub, checkpoint, skeleton, name):
+    write_folder(hub.folder, checkpoint)
+    qrepack.load(skeleton, name)
+    assert_holds(skeleton, checkpoint)
+
+
+def test_the_patched_loader_decides_without_a_shard(hub, monkeypatch):
+    seeded_llama().save_pretrained(hub.folder, max_shard_size="30KB")
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(lambda *args, **options: "the library's"))
+    with qrepack.patch():
+        assert LlamaForCausalLM.from_pretrained("someone/llama") == "the library's"
+    assert {parts[-1] for parts in hub.requests if "resolve" in parts} == {"model.safetensors.index.json"}

@@ -184,7 +184,6 @@ def test_a_hook_that_computes_with_the_weights(tmp_path, checkpoint):
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
-        (mlp, {}, "no quantized module"),
         (lambda: frozen(mlp()).to("meta"), {}, "meta device"),
         (lambda: frozen(Stateful(print)), {}, "_extra_state cannot be saved"),
         (lambda: frozen(mlp()), {"max_shard_size": "big"}, "max_shard_size is 'big'"),

@@ -27,6 +27,8 @@ _SPECIAL = {
     "bit": {"embedding_size": 32, "hidden_sizes": [128], "depths": [1], "num_groups": 4},
     "convnext": {"hidden_sizes": [16, 32], "depths": [1, 1], "num_stages": 2, "patch_size": 4},
     "resnet": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]},
+    "deepseek_v3": {"head_dim": 8},
+    "esm": {"vocab_size": 300, "pad_token_id": 1, "mask_token_id": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "wav2vec2": {"conv_dim": [16] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2},
     "whisper": {"max_source_positions": 16, "suppress_tokens": None, "begin_suppress_tokens": None},

@@ -60,3 +60,24 @@ def from_hub(cls, name):
         return cls.from_pretrained(name)
     except OSError as error:
         return pytest.skip(f"{name} cannot be fetched: {error!s:.100}")
+
+
+def seeded_llama(seed=0, **config):
+    """A float32 model with an untied head."""
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    return AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1, **sizes | config)).eval()
+
+
+def saved_to(folder, model, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model.eval()(torch.arange(3, 19)[None]).logits
+
+
+def relative_error(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
