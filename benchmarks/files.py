@@ -20,7 +20,7 @@ from qrepack._bench.steps import Prepared, Task
 from qrepack._bench.subject import Subject
 from qrepack._bench.timing import in_new_process, medians
 from qrepack._bench.trials import run_trial, set_page_cache
-from qrepack._core.devices import CPU
+from qrepack._runtime.devices import CPU
 
 from . import Options, memory
 from .load import _mmgp as load_mmgp

@@ -20,8 +20,8 @@ from qrepack._bench.rows import Row, faster_than, size_beside, time_beside
 from qrepack._bench.steps import Prepared, Task
 from qrepack._bench.stock import compile_unpacking
 from qrepack._bench.subject import Subject
-from qrepack._core.devices import CPU
-from qrepack._model.qmodules import QTYPE_NAMES
+from qrepack._runtime.devices import CPU
+from qrepack._weight.scheme import QTYPE_NAMES
 
 from . import Options, memory
 

@@ -12,8 +12,8 @@ import qrepack
 from qrepack import PackedWeight
 from qrepack._bench.rows import Row, faster_than, size_beside, time_beside
 from qrepack._bench.timing import medians, seconds_of
-from qrepack._core.devices import CPU
-from qrepack._core.toolchain import why_no_toolchain
+from qrepack._runtime.devices import CPU
+from qrepack._runtime.toolchain import why_no_toolchain
 
 from . import Options, flux
 

@@ -11,7 +11,7 @@ import qrepack
 from qrepack import PackedWeight
 from qrepack._bench.rows import Row, faster_than, time_beside
 from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
-from qrepack._core.quantize import quantized
+from qrepack._weight.quantizing import quantized
 
 from . import Options, flux
 

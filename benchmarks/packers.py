@@ -8,9 +8,10 @@ from torch import Tensor
 
 from qrepack._bench.rows import Row, faster_than, time_beside
 from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
-from qrepack._core import ops
-from qrepack._core.devices import CPU, describe
-from qrepack._core.formats import PLAIN
+from qrepack._runtime.devices import CPU
+from qrepack._weight import ops
+from qrepack._weight.capabilities import describe
+from qrepack._weight.packings import PLAIN
 
 from . import Options
 

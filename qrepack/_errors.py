@@ -1,7 +1,10 @@
 import sys
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
+
+_LISTED = 5
 
 
 class QRepackError(Exception):
@@ -28,3 +31,9 @@ def warn(message: str) -> None:
     while frame is not None and package in Path(frame.f_code.co_filename).parents:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, QRepackWarning, stacklevel=level)
+
+
+def abridged(items: Iterable[str]) -> str:
+    listed = list(items)
+    rest = len(listed) - _LISTED
+    return ", ".join(map(str, listed[:_LISTED])) + (f" and {rest} more" if rest > 0 else "")

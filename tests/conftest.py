@@ -6,7 +6,8 @@ import torch
 from hypothesis import settings
 
 import qrepack
-from qrepack._core import native
+from qrepack._runtime import native
+from tests.support.models import checkpoint_of, mlp, on_meta
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -28,3 +29,13 @@ def _isolated():
 def isa(request):
     with native.forced_isa(request.param):
         yield request.param
+
+
+@pytest.fixture
+def checkpoint():
+    return checkpoint_of(mlp())
+
+
+@pytest.fixture
+def skeleton():
+    return on_meta(mlp)

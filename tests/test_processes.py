@@ -13,7 +13,7 @@ from .support.processes import assert_succeeds, run_python
 def test_against_torch_under_another_dispatch(capability):
     if capability == "avx2" and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this CPU has no AVX2")
-    assert_succeeds("-m", "pytest", "-q", "tests/core/test_against_torch.py", ATEN_CPU_CAPABILITY=capability)
+    assert_succeeds("-m", "pytest", "-q", "tests/weight/test_against_torch.py", ATEN_CPU_CAPABILITY=capability)
 
 
 def test_the_gpu_tests_fail_when_a_gpu_is_required_and_absent():
@@ -23,7 +23,7 @@ def test_the_gpu_tests_fail_when_a_gpu_is_required_and_absent():
 
 
 def test_the_environment_can_force_the_portable_kernels():
-    code = "from qrepack._core import native; print(native.current_isa())"
+    code = "from qrepack._runtime import native; print(native.current_isa())"
     assert assert_succeeds("-c", code, QREPACK_CPU_ISA="portable").strip() == "portable"
     assert "QREPACK_CPU_ISA is 'mmx'" in run_python("-c", code, QREPACK_CPU_ISA="mmx").stderr
 
@@ -39,5 +39,5 @@ assert quanto_state() == before
 
 
 def test_a_missing_native_module_is_explained():
-    code = "import sys; sys.modules['qrepack._native'] = None; import qrepack._core.native"
+    code = "import sys; sys.modules['qrepack._native'] = None; import qrepack._runtime.native"
     assert "pip install ." in run_python("-c", code).stderr

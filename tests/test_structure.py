@@ -1,5 +1,7 @@
 import ast
 import re
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -7,37 +9,76 @@ import pytest
 import qrepack
 
 PACKAGE = Path(qrepack.__file__).parent
-LAYERS = [
+FLOORS = [
     "_errors",
     "_sizes",
-    "_libraries",
     "_native",
-    "_core",
+    "_old_paths",
+    "_runtime",
+    "_weight",
+    "_matmul",
     "_tensor",
+    "_libraries",
+    "_files",
+    "_formats",
     "_model",
-    "_checkpoint",
+    "_load",
+    "_save",
     "_offload",
-    "_integrations",
-    "_quanto",
+    "_patches",
+    "pickles",
+    "__init__",
     "_bench",
     "_cli",
+    "__main__",
 ]
-FILES = sorted(
-    path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).stem[:2] != "__"
-)
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
 
 
-@pytest.mark.parametrize("path", FILES, ids=str)
-def test_imports_point_towards_the_core(path):
-    layer = Path(path.parts[0]).stem
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    if layer == "_libraries":  # It is the one door to the integrations.
-        allowed.append("_integrations")
-    for node in ast.walk(ast.parse((PACKAGE / path).read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
-            assert (node.module or node.names[0].name).partition(".")[0] in allowed
-        elif isinstance(node, ast.ImportFrom) and layer == "_core":
-            assert not node.module or not node.module.startswith("optimum")
+def imports_of(module):
+    """Everything that a module imports, also inside a function or for a type checker."""
+    package = module if MODULES[module].stem == "__init__" else module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            for name in (f"{base}.{alias.name}" for alias in node.names):
+                yield name if name in (*MODULES, "qrepack._native") else base
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"(qrepack)?\._[a-z]+(\.\w+)+", str(node.value)):
+            yield from {resolve_name(node.value, package)} & MODULES.keys()  # As an argument of import_module.
+
+
+def floor_of(module):
+    return FLOORS.index([*module.split("."), "__init__"][1])
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_module_imports_only_the_floors_below_it(module):
+    own = [name for name in imports_of(module) if name.partition(".")[0] == "qrepack"]
+    assert [name for name in own if floor_of(name) > floor_of(module)] == []
+
+
+def test_no_imports_run_in_a_circle():
+    graph = {module: set(imports_of(module)) & MODULES.keys() - {module} for module in MODULES}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_the_lowest_floors_do_not_import_quanto():
+    lowest = [module for module in MODULES if floor_of(module) <= FLOORS.index("_weight")]
+    assert [module for module in lowest if any(name.startswith("optimum") for name in imports_of(module))] == []
+
+
+def test_no_folder_has_more_than_16_files():
+    assert [path.name for path in PACKAGE.glob("*/") if len(list(path.glob("*.py"))) > 16] == []
+
+
+def test_the_tests_mirror_the_tree():
+    folders = {path.parent.name.lstrip("_") for path in PACKAGE.glob("*/__init__.py")}
+    assert folders <= {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
 
 
 def test_every_public_name_resolves():
@@ -46,6 +87,13 @@ def test_every_public_name_resolves():
         _ = qrepack.no_such_name
 
 
-@pytest.mark.parametrize("path", [path for path in FILES if path.stem != "torch_private"], ids=str)
-def test_torchs_private_modules_are_used_in_one_file(path):
-    assert not re.search(r"torch\.(_C|_guards|_subclasses|_dynamo|_ops|utils\._)", (PACKAGE / path).read_text())
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (r"torch\.(_C|_guards|_subclasses|_dynamo|_ops|utils\._)", "torch_private"),
+        (r"\._(data|scale|shift)[\w.]*[\"']", "quanto_keys"),
+        (r"bits (==|<|!=) 8", None),
+    ],
+)
+def test_each_secret_has_one_home(pattern, home):
+    assert {path.stem for path in MODULES.values() if re.search(pattern, path.read_text())} == {home} - {None}

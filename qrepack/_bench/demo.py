@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from optimum import quanto
 
-from .._checkpoint.location import locate
-from .._checkpoint.pretrained import from_pretrained
-from .._checkpoint.save import save
 from .._errors import QRepackError
-from .._model.selection import Weights
+from .._files.sources import Source
+from .._load.pretrained import from_pretrained
+from .._save.save import save
+from .._weight.scheme import Weights
 from .floats import from_float_checkpoint
 from .subject import Subject, from_checkpoint
 
@@ -45,5 +45,5 @@ def prepare(name: str, qtype: Weights, folder: Path, quanto_runs: Callable[[], b
             raise QRepackError("The model's outputs differ between quanto and qrepack. Please report this.")
         verdict = "Quantized by qrepack and reloaded by quanto, its outputs are bit-identical"
     print(f"{verdict}: {_PROMPT!r} -> {answer!r}")
-    source = from_float_checkpoint(locate(floats), qtype)
-    return replace(from_checkpoint(locate(folder)), name=f"{name}, {qtype}", floats=source)
+    source = from_float_checkpoint(Source(floats).locate(), qtype)
+    return replace(from_checkpoint(Source(folder).locate()), name=f"{name}, {qtype}", floats=source)

@@ -6,43 +6,36 @@ from pathlib import Path
 
 from torch import nn
 
-from .._checkpoint.configs import build_empty, class_named_by, read_config
-from .._checkpoint.load import load
-from .._checkpoint.location import Location, locate
-from .._checkpoint.maps import is_quantized
-from .._checkpoint.save import save
-from .._checkpoint.tensors import StoredTensors
 from .._errors import CheckpointError
+from .._files.sources import Location, Source
+from .._formats.checkpoint import Checkpoint
+from .._formats.detection import is_quantized
+from .._libraries.configs import class_named_by
+from .._load.empty_models import build_empty
+from .._load.load import load
 from .._model.names import Names
-from .._model.qmodules import QTYPE_NAMES
-from .subject import Layer, Subject, from_checkpoint
+from .._save.save import save
+from .._save.stand_in import layers_among
+from .._weight.scheme import QTYPE_NAMES
+from .subject import Subject, from_checkpoint
 
 
 def from_float_checkpoint(location: Location, qtype: str) -> Subject | None:
     """Describes a checkpoint whose layers are to be quantized, or returns None if it is not a float one."""
-    tensors = StoredTensors(location)
-    if is_quantized(tensors):
+    if is_quantized(checkpoint := Checkpoint(location)):
         return None
-    weights = {
-        key: header
-        for key, header in tensors.headers.items()
-        if key.endswith(".weight") and len(header.shape) in (2, 4)
-        if header.dtype.is_floating_point and header.dtype.itemsize > 1
+    layers = {
+        n: layer
+        for n, layer in layers_among(checkpoint.headers, QTYPE_NAMES[qtype]).items()
+        if layer.dtype.itemsize > 1
     }
     with suppress(CheckpointError, TypeError):  # Without a config, an embedding passes for a Linear.
-        model = build_empty(class_named_by(read_config(tensors)), tensors)
+        model = build_empty(class_named_by(checkpoint.read_config()), checkpoint)
         skipped = {f"{n}.weight" for n, m in model.named_modules() if not isinstance(m, nn.Linear | nn.Conv2d)}
-        translate = Names(model).of_keys(weights)
-        weights = {key: header for key, header in weights.items() if translate(key) not in skipped}
-    layers = {
-        name: Layer(header.shape, f"{name}.bias" in tensors.headers, QTYPE_NAMES[qtype], header.dtype)
-        for key, header in weights.items()
-        for name in [key.removesuffix(".weight")]
-    }
-    own = {f"{name}.{part}" for name in layers for part in ("weight", "bias")}
-    others = {key: header for key, header in tensors.headers.items() if key not in own}
-    entry, files = location.folder.path / location.entry, [file.path for file in tensors.files.values()]
-    return Subject(f"{entry}, {qtype}", entry, files, tensors.nbytes, layers, others) if layers else None
+        translate = Names(model).of_keys([f"{name}.weight" for name in layers])
+        layers = {name: layer for name, layer in layers.items() if translate(f"{name}.weight") not in skipped}
+    entry, files = location.folder.path / location.entry, [file.path for file in checkpoint.files.values()]
+    return Subject(f"{entry}, {qtype}", entry, files, checkpoint.nbytes, layers, checkpoint.headers) if layers else None
 
 
 def quantized_copy(floats: Subject, folder: Path) -> Subject:
@@ -50,5 +43,9 @@ def quantized_copy(floats: Subject, folder: Path) -> Subject:
     load(model := floats.skeleton(), floats.entry, weights=floats.weights())
     save(model, folder)
     return replace(
-        from_checkpoint(locate(folder)), name=floats.name, layers=floats.layers, guessed_shapes=0, floats=floats
+        from_checkpoint(Source(folder).locate()),
+        name=floats.name,
+        layers=floats.layers,
+        guessed_shapes=0,
+        floats=floats,
     )

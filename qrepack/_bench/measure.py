@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from .._errors import QRepackError
-from .._tensor.stored import BYTE_CODES
+from .._formats.quanto_keys import is_codes
 from .steps import Step, Task
 from .subject import Subject
 from .trials import Trial, run_trial, set_page_cache
@@ -79,7 +79,7 @@ def measure(subject: Subject, step: str, contenders: Mapping[str, Step], setting
     for name, (first, *_) in trials.items():
         for key in () if first.failure else sorted(kept):
             is_kept = first.checksums.get(key) == trials["floor"][0].checksums[key]
-            if not is_kept and (name in ("qrepack", "requantize") or key.endswith(BYTE_CODES)):
+            if not is_kept and (name in ("qrepack", "requantize") or is_codes(key)):
                 raise QRepackError(f"After {name}'s {step}, {key} differs from the checkpoint's. Please report this.")
     return {name: _summary(subject, step, name, found, trials["qrepack"][0]) for name, found in trials.items()}
 
@@ -94,7 +94,7 @@ def _compare_outputs(ours: Trial, theirs: Trial) -> str:
 
 def _compare_codes(ours: Trial, theirs: Trial) -> str:
     """Counts the layers with equal codes. Others are no error, since quanto's float8 turns a row of zeros into NaN."""
-    same = [theirs.checksums.get(key) == sum_ for key, sum_ in ours.checksums.items() if key.endswith(BYTE_CODES)]
+    same = [theirs.checksums.get(key) == sum_ for key, sum_ in ours.checksums.items() if is_codes(key)]
     return f"Quantized by quanto, {sum(same)} of {len(same)} layers have qrepack's codes."
 
 

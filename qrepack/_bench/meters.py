@@ -14,10 +14,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from .._checkpoint.tensors import StoredTensors
-from .._core import memory, native
-from .._core.transfer import StagedUpload, Transfer
-from .._model.state import Entry, state_of
+from .._files.stored_tensors import StoredTensors
+from .._runtime import memory, native
+from .._runtime.transfer import StagedUpload, Transfer
+from .._save.state import Entry, state_of
 from . import steps
 from .stock import LOAD_PHASES
 
@@ -45,8 +45,8 @@ def phases_of(contender: str | None) -> Iterator[dict[str, float]]:
     seconds: dict[str, float] = defaultdict(float)
     open_calls: list[str] = []
 
-    def timed(function: Callable[..., Any], phase: str) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
+    def timed(function: Callable[..., object], phase: str) -> Callable[..., Any]:
+        def run(*args: object, **kwargs: object) -> object:
             if threading.current_thread() is not threading.main_thread():  # It counts where the load waits for it.
                 return function(*args, **kwargs)
             open_calls.append(phase)

@@ -9,14 +9,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .._checkpoint.file_names import QUANTO_MAP
-from .._checkpoint.json_files import write_json
-from .._checkpoint.weight_files import Header
-from .._core.formats import PLAIN
 from .._errors import QRepackError
-from .._model.qmodules import QTYPE_NAMES, group_size_for
-from .._tensor.stored import ACTIVATION_SCALES, WeightSpec
-from .subject import Layer, Subject
+from .._files.file_contents import Header
+from .._files.file_names import QUANTO_MAP
+from .._files.json_files import write_json
+from .._formats.quanto_keys import ACTIVATION_SCALES, part_keys
+from .._save.stand_in import Layer
+from .._weight.packings import PLAIN
+from .._weight.scheme import QTYPE_NAMES, group_size_for
+from .subject import Subject
 
 Shapes = tuple[dict[str, Layer], dict[str, Header]]  # The quantized layers, and the other tensors.
 _Stack = tuple[float, list[tuple[int, int]], list[int]]  # How many blocks, their (inputs, outputs), their norms.
@@ -69,13 +70,13 @@ def _random_codes(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def random_layer(name: str, layer: Layer) -> dict[str, Tensor]:
     """Returns the tensors that a checkpoint holds for one quantized layer."""
-    format, (n, k) = PLAIN[layer.qtype], layer.shape
-    columns = (format.bits < 8 and group_size_for(k)) or k
+    packing, (n, k) = PLAIN[layer.qtype], layer.shape
+    columns = (packing.codes.has_groups and group_size_for(k)) or k
     rows = n * k // columns
-    scale = (torch.rand(rows, 1) + 1) / 2 ** (format.bits + 3)
-    shifts = [] if format.bits == 8 else [scale * 2**format.bits * (0.375 + torch.rand(rows, 1) / 4)]
-    parts = [_random_codes(*format.storage(rows, columns)), *(side.to(layer.dtype) for side in (scale, *shifts))]
-    tensors = dict(zip(WeightSpec(layer.qtype, None, None).keys(f"{name}.weight"), parts, strict=True))
+    scale = (torch.rand(rows, 1) + 1) / 2 ** (packing.bits + 3)
+    shifts = [scale * 2**packing.bits * (0.375 + torch.rand(rows, 1) / 4)] if packing.codes.has_offsets else []
+    parts = [_random_codes(*packing.storage(rows, columns)), *(side.to(layer.dtype) for side in (scale, *shifts))]
+    tensors = dict(zip(part_keys(f"{name}.weight", layer.qtype), parts, strict=True))
     tensors |= {f"{name}.{end}": torch.ones((), dtype=layer.dtype) for end in ACTIVATION_SCALES}
     return tensors | ({f"{name}.bias": torch.randn(n, dtype=layer.dtype)} if layer.has_bias else {})
 
@@ -114,7 +115,7 @@ def generate(
         shard |= _float_layer(name, layer) if is_float else random_layer(name, layer)
         if (size := sum(tensor.nbytes for tensor in shard.values())) >= shard_bytes or count == len(layers):
             files.append(folder / f"part{len(files)}.safetensors")
-            save_file(shard, files[-1], {"format": "pt"})
+            save_file(shard, files[-1], {"packing": "pt"})
             weight_map, nbytes, shard = weight_map | dict.fromkeys(shard, files[-1].name), nbytes + size, {}
     write_json(index := folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
     subject = Subject(f"{preset}-shaped, {qtype}, scale {scale:g}", index, files, nbytes, layers, others)

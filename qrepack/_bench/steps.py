@@ -14,15 +14,15 @@ from optimum import quanto
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .._checkpoint.load import load
-from .._checkpoint.save import save
-from .._checkpoint.weight_files import open_weight_file
-from .._core.devices import CPU
-from .._integrations.optimizations import disable_optimizations
+from .._files.weight_files import open_weight_file
+from .._formats.quanto_keys import tensor_key
+from .._load.load import load
 from .._model.move import to_device
 from .._offload.offload import offload, smallest_budget
-from .._offload.tensor import OffloadedTensor
-from .._tensor.stored import tensor_key
+from .._offload.offloaded_tensor import OffloadedTensor
+from .._patches.optimizations import disable_optimizations
+from .._runtime.devices import CPU
+from .._save.save import save
 from .stock import leave_and_enter_layouts, make_stock
 from .subject import Subject
 

@@ -4,9 +4,9 @@ import os
 import shutil
 from collections.abc import Collection
 from subprocess import SubprocessError
-from typing import Any
 
 import torch
+from optimum.quanto import QTensor
 from optimum.quanto.tensor.packed import PackedTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmPackedTensor
 from torch import nn
@@ -42,14 +42,14 @@ def make_stock(model: nn.Module) -> None:
     """Gives a loaded model the tensors that quanto's own load would have built, without its wait."""
     for module in model.modules():
         if cell := cell_of(module._parameters.get("weight")):
-            stock = build_stock(cell.weight, stock_class(cell.weight.format))
+            stock = build_stock(cell.weight, stock_class(cell.weight.packing))
             module.weight = nn.Parameter(stock, bool(module.weight.requires_grad))
 
 
 def leave_and_enter_layouts(model: nn.Module) -> None:
     """What quanto does on the CPU when a model goes to another device and comes back, with copies for the two trips."""
 
-    def away(tensor: Any) -> Any:
+    def away(tensor: QTensor) -> QTensor:
         is_packed = hasattr(tensor, "_data") and type(tensor._data) not in (torch.Tensor, PackedTensor)
         return plain_through_quanto(tensor) if is_packed else tensor.to("cpu", copy=True)
 

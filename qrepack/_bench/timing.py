@@ -14,7 +14,7 @@ from typing import TypeVar, cast
 import torch
 from tqdm import tqdm
 
-from .._core.devices import CPU
+from .._runtime.devices import CPU
 
 _T = TypeVar("_T")
 

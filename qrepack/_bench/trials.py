@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .._core.devices import CPU, describe
 from .._errors import QRepackError, QRepackWarning
+from .._runtime.devices import CPU
+from .._weight.capabilities import describe
 from .meters import checksums_of, peak_memory, phases_of, sample_outputs
 from .steps import Step, Task, read_files
 from .stock import compile_unpacking

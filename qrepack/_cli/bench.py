@@ -12,13 +12,12 @@ from .._bench.report import Report, new_figure
 from .._bench.steps import STEPS
 from .._bench.stock import compile_unpacking
 from .._bench.subject import Subject, from_checkpoint
-from .._checkpoint.json_files import write_json
-from .._checkpoint.location import locate
-from .._core.devices import resolve_device
-from .._core.formats import PLAIN
 from .._errors import QRepackError
-from .._model.qmodules import QTYPE_NAMES
-from .._model.selection import Weights
+from .._files.json_files import write_json
+from .._runtime.devices import resolve_device
+from .._weight.packings import PLAIN
+from .._weight.scheme import QTYPE_NAMES, Weights
+from .checkpoints import source_of
 
 _DEFAULT_SCALE, _FALLBACK_SCALE = 0.1, 0.01
 _TIME_LIMIT = 30
@@ -53,7 +52,7 @@ def bench(options: Namespace) -> int:
 
 def _given_subject(options: Namespace) -> tuple[Subject, bool]:
     """Describes SOURCE, and says whether it is a float checkpoint."""
-    location = locate(options.source, options.subfolder, options.variant, options.revision)
+    location = source_of(options).locate(options.variant)
     if floats := from_float_checkpoint(location, options.weights or "qint8"):
         return floats, True
     subject = from_checkpoint(location, options.quantization_map)

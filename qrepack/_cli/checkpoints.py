@@ -1,34 +1,43 @@
-"""`qrepack inspect` and `qrepack verify`."""
+"""`qrepack quantize`, `qrepack inspect` and `qrepack verify`."""
 
 import json
+import time
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from .._checkpoint import survey
-from .._checkpoint import verify as verification
-from .._checkpoint.file_names import PIPELINE_INDEX
-from .._checkpoint.listing import Listing
-from .._checkpoint.location import Location, locate
-from .._checkpoint.pipeline_reports import inspect_pipeline, verify_pipeline
-from .._checkpoint.pipelines import SavedPipeline
-from .._errors import CheckpointError
+from .._errors import CheckpointError, abridged
+from .._files.file_names import PIPELINE_INDEX
+from .._files.sources import HubOptions, Source
+from .._formats.checkpoint import Checkpoint
+from .._libraries.configs import Json
+from .._load.options import LoadOptions
+from .._load.pipelines import SavedPipeline
+from .._model.qmodules import is_qmodule
+from .._save import survey
+from .._save import verify as verification
+from .._save.convert import quantize_checkpoint
+from .._save.model_saving import SaveOptions
+from .._save.pipeline_reports import inspect_pipeline, verify_pipeline
+from .._sizes import parse_size
 
 _DEVICES = {"cpu": "this CPU", "cuda": "an NVIDIA GPU (sm_80 or newer, Linux)", "other": "any other device"}
 _FAULTS_SHOWN = 20
 
 
-def _locate(options: Namespace) -> Location:
-    return locate(options.source, options.subfolder, options.variant, options.revision)
+def source_of(options: Namespace) -> Source:
+    return Source(options.source, options.subfolder, HubOptions(options.revision))
 
 
-def _pipeline(options: Namespace) -> SavedPipeline | None:
-    listing, subfolder = Listing(options.source, options.revision), options.subfolder or ""
-    if PIPELINE_INDEX not in listing.names(subfolder):
-        return None
+def _report(
+    options: Namespace, of_model: Callable[[Checkpoint], Json], of_pipeline: Callable[[SavedPipeline], Json]
+) -> Json:
+    if PIPELINE_INDEX not in (source := source_of(options)).names():
+        return of_model(Checkpoint(source.locate(options.variant), given_map=options.quantization_map))
     if options.quantization_map:
         raise CheckpointError("A quantization map belongs to one model. Name that component with --subfolder.")
-    return SavedPipeline(listing, subfolder)
+    return of_pipeline(SavedPipeline(source, options.variant))
 
 
 def _size(count: int) -> str:
@@ -41,18 +50,15 @@ def _count(number: int, noun: str) -> str:
 
 
 def inspect(options: Namespace) -> int:
-    if pipeline := _pipeline(options):
-        report = inspect_pipeline(pipeline, options.variant)
-    else:
-        report = survey.inspect(_locate(options), options.quantization_map)
+    report = _report(options, survey.inspect, inspect_pipeline)
     if options.json:
         print(json.dumps(report, indent=2))
     else:
-        (_print_pipeline if pipeline else _print_model)(report)
+        (_print_pipeline if "components" in report else _print_model)(report)
     return 0
 
 
-def _print_pipeline(report: dict[str, Any]) -> None:
+def _print_pipeline(report: Json) -> None:
     print(f"{report['source']}: {_size(report['bytes'])} in {_count(len(report['components']), 'component')}")
     for name, component in report["components"].items():
         kinds = ", ".join(component.get("qtypes", ())) or component.get("dtype")
@@ -64,7 +70,7 @@ def _print_pipeline(report: dict[str, Any]) -> None:
             _print_model(component)
 
 
-def _print_model(report: dict[str, Any]) -> None:
+def _print_model(report: Json) -> None:
     print(f"{report['source']}: {_size(report['bytes'])} in {_count(len(report['files']), 'file')}")
     print(f"Quantization map: {report['quantization_map'] or 'none, so a load derives it'}\n")
     for qtype, totals in report["qtypes"].items():
@@ -83,10 +89,7 @@ def _print_model(report: dict[str, Any]) -> None:
 
 def verify(options: Namespace) -> int:
     try:
-        if pipeline := _pipeline(options):
-            report = verify_pipeline(pipeline, options.variant)
-        else:
-            report = verification.verify(_locate(options), options.quantization_map)
+        report = _report(options, verification.verify, verify_pipeline)
     except CheckpointError as error:
         if not options.json:
             raise
@@ -100,3 +103,21 @@ def verify(options: Namespace) -> int:
         for line in (*faults[:_FAULTS_SHOWN], *more, *report["notes"]):
             print(f"- {line}")
     return 1 if faults else 0
+
+
+def quantize(options: Namespace) -> int:
+    started, loading = time.perf_counter(), LoadOptions.among(vars(options))
+    saving = SaveOptions(parse_size(options.max_shard_size, "--max-shard-size"), options.overwrite)
+    model, errors = quantize_checkpoint(source_of(options), options.variant, options.folder, loading, saving)
+    # Embeddings always stay float, so they come last in a list that may be cut short.
+    modules = sorted(model.named_modules(), key=lambda named: type(named[1]).__name__.endswith("Embedding"))
+    skipped = [
+        f"{name} ({type(module).__name__})"
+        for name, module in modules
+        if not is_qmodule(module) and (weight := module._parameters.get("weight")) is not None and weight.ndim > 1
+    ]
+    seconds, worst = time.perf_counter() - started, max(errors, key=errors.__getitem__)
+    print(f"Quantized {len(errors)} layers to {loading.weights} into {options.folder}, in {seconds:.1f} s.")
+    print(f"Left as floats: {abridged(skipped)}." if skipped else "No layer was skipped.")
+    print(f"The largest relative error is {errors[worst]:.2%}, in {worst}.")
+    return 0

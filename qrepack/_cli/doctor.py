@@ -12,7 +12,7 @@ import qrepack
 if TYPE_CHECKING:
     import torch
 
-    from .._core.choice import DeviceTraits
+    from .._weight.first_use import DeviceTraits
 
 _OPTIONAL = ("accelerate", "diffusers", "transformers", "peft")
 _REBUILD = (
@@ -54,8 +54,8 @@ def _findings() -> Iterator[Finding]:
 def _kernels() -> Iterator[Finding]:
     import torch
 
-    from .._core import native
-    from .._core.devices import CPU
+    from .._runtime import native
+    from .._runtime.devices import CPU
 
     isas = ", ".join(native.lib.supported_isas())
     yield Finding(
@@ -73,7 +73,7 @@ def _kernels() -> Iterator[Finding]:
 
 
 def _device(device: "torch.device", name: str) -> Iterator[Finding]:
-    from .._core.devices import describe
+    from .._weight.capabilities import describe
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", qrepack.QRepackWarning)
@@ -89,13 +89,16 @@ def _matmuls(device: "DeviceTraits") -> Iterator[Finding]:
     """Say which matmul a large Linear of each qtype will use, and why if that could have been a faster one."""
     import torch
 
-    from .._core.choice import WeightTraits, format_or_reason
-    from .._core.formats import PLAIN
+    from .._matmul.layout_choice import packing_or_reason
+    from .._weight.packings import PLAIN
+    from .._weight.scheme import Scheme, WeightTraits
 
     cases: dict[str, list[str]] = {}
     for qtype, dtype in itertools.product(PLAIN, ("bfloat16", "float16")):
-        weight = WeightTraits(qtype, (4096, 4096), 128 if PLAIN[qtype].bits < 8 else None, getattr(torch, dtype))
-        if not isinstance(choice := format_or_reason(weight, device), str):
+        weight = WeightTraits(
+            Scheme(qtype, 128 if PLAIN[qtype].codes.has_groups else None), (4096, 4096), getattr(torch, dtype)
+        )
+        if not isinstance(choice := packing_or_reason(weight, device), str):
             matmul = _MATMULS[choice.layout]
         elif (device.kind, qtype, dtype) == ("cpu", "qint8", "bfloat16"):
             matmul = "torch's int8 matmul"

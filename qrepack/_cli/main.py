@@ -106,13 +106,9 @@ def _run(options: argparse.Namespace) -> int:
         from .bench import bench
 
         return bench(options)
-    if options.command == "quantize":
-        from .quantize import quantize
+    from .checkpoints import inspect, quantize, verify
 
-        return quantize(options)
-    from .checkpoints import inspect, verify
-
-    return inspect(options) if options.command == "inspect" else verify(options)
+    return {"inspect": inspect, "quantize": quantize, "verify": verify}[options.command](options)
 
 
 def _say(message: object, *_: object, **__: object) -> None:

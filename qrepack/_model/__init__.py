@@ -1,1 +1,1 @@
-"""`requantize`: fills a model from a state dict. Knows the bridge."""
+"""Lists a model's tensors, names them, and quantizes, moves and widens its layers."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .. import _libraries
 from .._errors import CheckpointError, warn
+from .._runtime.weightless import weightless
 from .inventory import Slot
-from .weightless import weightless
 
 _REMEDY = (
     "Assign it before loading, or build the model under accelerate's `init_empty_weights()`, which leaves it real."
@@ -97,9 +97,8 @@ class _Twins:
         if path not in self._twins:
             self._twins[path] = None
             module = self._modules[path]
-            if construct := _libraries.transformers.constructor_of(module) or _libraries.diffusers.constructor_of(
-                module
-            ):
+            construct = _libraries.transformers.constructor_of(module)
+            if construct := construct or _libraries.diffusers.constructor_of(module):
                 try:
                     with weightless(self._dtype):
                         twin = construct()

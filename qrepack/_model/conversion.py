@@ -8,43 +8,36 @@ import torch
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._core import memory
-from .._core.choice import requested_layout, wanted_format
-from .._core.devices import CPU, META, describe
-from .._core.quantize import quantized
-from .._core.transfer import Transfer
-from .._core.weight import Weight
-from .._errors import LayoutError, QRepackError
-from .._tensor.stored import SCALE_DTYPES, WeightSpec
+from .._errors import LayoutError
+from .._matmul.layout_choice import requested_layout, wanted_packing
+from .._runtime import memory
+from .._runtime.devices import CPU, META
+from .._runtime.transfer import Transfer
+from .._weight.capabilities import describe
+from .._weight.quantizing import quantized
+from .._weight.scheme import Scheme, WeightTraits
+from .._weight.weight import Weight
 from .inventory import Slot
 
 
-def quantize_onto(name: str, values: Tensor, spec: WeightSpec, device: torch.device, transfer: Transfer) -> Weight:
+def quantize_onto(name: str, values: Tensor, scheme: Scheme, device: torch.device, transfer: Transfer) -> Weight:
     """Quantize the values of the layer `name`, and bring them to a device, in the layout that it wants.
 
     A device with qrepack's kernels gets the floats and quantizes them itself, so the bits are those of `freeze` there.
     """
     if values.device != device and (device == META or describe(device).has_qrepack_kernels):
         with suppress(torch.OutOfMemoryError):  # The codes may still fit, if they are made where the floats are.
-            return quantize_onto(name, transfer.send([values], device, to_repack=True)[0], spec, device, transfer)
-    format = wanted_format(spec.traits(values.shape, values.dtype), describe(device))
-    is_repacked = format is not format.plain
+            return quantize_onto(name, transfer.send([values], device, to_repack=True)[0], scheme, device, transfer)
+    packing = wanted_packing(WeightTraits(scheme, values.shape, values.dtype), describe(device))
+    is_repacked = packing is not packing.plain
     try:
         # The codes of strided values are joined from slabs.
         with memory.temporaries() if is_repacked or not values.is_contiguous() else nullcontext():
-            weight = quantized(values, spec.qtype, spec.group_size, activations=spec.activation_qtype)
+            weight = quantized(values, scheme.qtype, scheme.group_size, activations=scheme.activation_qtype)
     except LayoutError as error:
         raise LayoutError(f"Cannot quantize {name}. {error}") from None
     # A shift that the new layout keeps is copied, or it would keep all of the scratch memory alive.
-    return weight.converted(format, device, copy=is_repacked and device.type == "cpu", transfer=transfer)
-
-
-def checked_dtype(dtype: object) -> torch.dtype | None:
-    """Return the dtype that the user gave as torch's object or by name. "auto" leaves it to the checkpoint."""
-    found = getattr(torch, dtype.removeprefix("torch."), dtype) if isinstance(dtype, str) else dtype
-    if found is not None and found != "auto" and found not in SCALE_DTYPES:
-        raise QRepackError(f"dtype is {dtype!r}. Pass one of {list(SCALE_DTYPES)}, and a float8 type as `weights`.")
-    return found if isinstance(found, torch.dtype) else None
+    return weight.converted(packing, device, copy=is_repacked and device.type == "cpu", transfer=transfer)
 
 
 @dataclass(frozen=True)
@@ -64,32 +57,28 @@ class Conversion:
                 kept |= {f"{path}.{key}" if path else key: torch.float32 for key in keys}
         return cls(dtype, frozen, kept)
 
-    @property
-    def changes_anything(self) -> bool:
-        return self.dtype is not None or bool(self.frozen_layers)
-
     def dtype_for(self, slot: Slot, stored: torch.dtype) -> torch.dtype:
         """Return the dtype that the slot gets from a tensor which is stored in `stored`."""
         if self.dtype is None or not (stored.is_floating_point and slot.tensor.is_floating_point()):
             return stored
         return self.kept_dtypes.get(slot.key, self.dtype)
 
-    def spec_for(self, slot: Slot) -> WeightSpec | None:
+    def scheme_for(self, slot: Slot) -> Scheme | None:
         """Return how the slot's values are quantized, or None if they are not."""
-        return slot.spec if slot.module in self.frozen_layers else None
+        return slot.scheme if slot.module in self.frozen_layers else None
 
     def outline(self, slot: Slot, stored: torch.dtype) -> Weight | Tensor:
         """Return the slot's converted value on `meta`, for its size."""
         values = torch.empty(slot.tensor.shape, dtype=self.dtype_for(slot, stored), device=META)
-        spec = self.spec_for(slot)
-        return values if spec is None else quantize_onto(slot.key, values, spec, META, Transfer())
+        scheme = self.scheme_for(slot)
+        return values if scheme is None else quantize_onto(slot.key, values, scheme, META, Transfer())
 
     def changes(self, slot: Slot, stored: torch.dtype) -> bool:
-        return self.spec_for(slot) is not None or self.dtype_for(slot, stored) != stored
+        return self.scheme_for(slot) is not None or self.dtype_for(slot, stored) != stored
 
     def is_alike(self, first: Slot, second: Slot, stored: torch.dtype) -> bool:
         """Tell whether two tied slots get the same result, and so stay tied."""
-        forms = [(self.spec_for(slot), self.dtype_for(slot, stored)) for slot in (first, second)]
+        forms = [(self.scheme_for(slot), self.dtype_for(slot, stored)) for slot in (first, second)]
         return forms[0] == forms[1]
 
     def cast(self, slot: Slot, stored: Weight | Tensor) -> Weight | Tensor:
@@ -100,8 +89,8 @@ class Conversion:
 
     def applied(self, slot: Slot, stored: Weight | Tensor) -> Weight | Tensor:
         """Convert on the CPU, for a tensor that is written to disk next."""
-        value, spec = self.cast(slot, stored), self.spec_for(slot)
-        if spec is None or isinstance(value, Weight):
+        value, scheme = self.cast(slot, stored), self.scheme_for(slot)
+        if scheme is None or isinstance(value, Weight):
             return value
         with requested_layout("plain"):
-            return quantize_onto(slot.key, value, spec, CPU, Transfer())
+            return quantize_onto(slot.key, value, scheme, CPU, Transfer())

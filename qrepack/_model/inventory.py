@@ -1,6 +1,7 @@
 """Lists a model's tensors, and finds the ties between them. Loading, saving, moving and offloading all start here."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.weight import on_host
-from .._tensor.cell import cell_of, read, why_unreadable
-from .._tensor.stored import WeightSpec
-from .qmodules import weight_spec
+from .._formats.quanto_keys import part_keys
+from .._tensor.cell import cell_of, weight_of, why_unreadable
+from .._weight.scheme import Scheme
+from .._weight.weight import on_host
+from .qmodules import scheme_of
+
+_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_forward_hooks", "_forward_pre_hooks")
 
 
 @dataclass(eq=False)
@@ -29,12 +33,12 @@ class Slot:
         return self.name not in self.module._non_persistent_buffers_set
 
     @cached_property
-    def spec(self) -> WeightSpec | None:
+    def scheme(self) -> Scheme | None:
         """What a quantized module expects here, if this is its weight."""
-        return weight_spec(self.module) if self.name == "weight" else None
+        return scheme_of(self.module) if self.name == "weight" else None
 
     def frozen_keys(self) -> tuple[str, ...]:
-        return () if self.spec is None else self.spec.keys(self.key)
+        return () if self.scheme is None else part_keys(self.key, self.scheme.qtype)
 
     def put(self, value: Tensor) -> None:
         self.table[self.name] = value
@@ -83,7 +87,9 @@ def identity(tensor: Tensor) -> Hashable:
         return id(tensor)
     if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
         return type(tensor), tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return id(tensor) if why_unreadable(tensor) else (tensor.device, *(t.data_ptr() for t in read(tensor).tensors()))
+    return (
+        id(tensor) if why_unreadable(tensor) else (tensor.device, *(t.data_ptr() for t in weight_of(tensor).tensors()))
+    )
 
 
 def tied_groups(slots: Iterable[Slot], declared: Iterable[tuple[str, str]] = ()) -> list[list[Slot]]:
@@ -99,3 +105,28 @@ def tied_groups(slots: Iterable[Slot], declared: Iterable[tuple[str, str]] = ())
             first.extend(second)
             second.clear()
     return list(filter(None, groups.values()))
+
+
+@contextmanager
+def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
+    """Put back each module's attributes, tensors and children if the block raises, for whatever reason.
+
+    No tensor is copied. To change one in place, the block first adds the undoing to the stack that it is given.
+    """
+    tables: list[Any] = []
+    for module in model.modules():
+        tables += [vars(module), *(vars(module)[name] for name in _TABLES)]
+    contents: list[Any] = [table.copy() if isinstance(table, dict | set) else dict(table.items()) for table in tables]
+    undo = ExitStack()
+    try:
+        yield undo
+    except BaseException:
+        undo.close()
+        for table, content in zip(tables, contents, strict=True):
+            if isinstance(table, dict | set):
+                table.clear()
+                table.update(content)
+            else:  # TorchScript's tables have fixed keys.
+                for name in [name for name, value in table.items() if value is not content[name]]:
+                    table[name] = content[name]
+        raise

@@ -9,21 +9,21 @@ from torch.nn.modules.module import _IncompatibleKeys
 from .._errors import CheckpointError
 from .inventory import slots_of
 from .qmodules import is_qmodule
-from .source import Source
+from .state_reader import StateReader
 
 _EXTRA_STATE = "_extra_state"
 
 
-def rewrite_entries(module: nn.Module, source: Source, prefix: str = "") -> None:
+def rewrite_entries(module: nn.Module, reader: StateReader, prefix: str = "") -> None:
     """Let modules rename, convert and fill in their entries, as they would under `load_state_dict`."""
     if module._load_state_dict_pre_hooks or _has_own_loader(module):
-        entries = source.take_under(prefix)
-        _rewrite_subtree(module, entries, prefix, source)
-        source.put(entries)
+        entries = reader.take_under(prefix)
+        _rewrite_subtree(module, entries, prefix, reader)
+        reader.put(entries)
     else:
         for name, child in module._modules.items():
             if child is not None:
-                rewrite_entries(child, source, f"{prefix}{name}.")
+                rewrite_entries(child, reader, f"{prefix}{name}.")
 
 
 def overrides_load_state_dict(model: nn.Module) -> bool:
@@ -34,10 +34,10 @@ def _has_own_loader(module: nn.Module) -> bool:
     return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict and not is_qmodule(module)
 
 
-def _rewrite_subtree(root: nn.Module, entries: dict[str, Any], root_prefix: str, source: Source) -> None:
+def _rewrite_subtree(root: nn.Module, entries: dict[str, Any], root_prefix: str, reader: StateReader) -> None:
     for name, module in root.named_modules(prefix=root_prefix[:-1], remove_duplicate=False):
         prefix = name and f"{name}."
-        metadata = {**source.metadata.get(name, {}), "assign_to_params_buffers": True}
+        metadata = {**reader.metadata.get(name, {}), "assign_to_params_buffers": True}
         errors: list[str] = []
         if _has_own_loader(module):
             _run_loader(module, entries, prefix, metadata, errors)
@@ -48,7 +48,7 @@ def _rewrite_subtree(root: nn.Module, entries: dict[str, Any], root_prefix: str,
             raise CheckpointError(f"{' '.join(errors)} Use the model configuration that the checkpoint was saved with.")
 
 
-def _run_loader(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any, errors: list[str]) -> None:
+def _run_loader(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: object, errors: list[str]) -> None:
     """Run a module's own loader. What it assigns goes back among the entries, to be checked and moved."""
     before = {slot.name: slot.tensor for slot in slots_of(module) if slot.is_persistent}
     for key in (prefix + name for name in before):  # The loader may write into what it has assigned.
@@ -73,10 +73,10 @@ def extra_state_owners(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
     }
 
 
-def set_extra_state(owners: dict[str, nn.Module], source: Source) -> None:
+def set_extra_state(owners: dict[str, nn.Module], reader: StateReader) -> None:
     for key, module in owners.items():
-        if key in source:
-            module.set_extra_state(deepcopy(source.take(key)))
+        if key in reader:
+            module.set_extra_state(deepcopy(reader.take(key)))
 
 
 def run_post_hooks(model: nn.Module, missing_keys: list[str], unexpected_keys: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import copyreg
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,37 +10,39 @@ from optimum.quanto.nn import QModuleMixin
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._core.torch_private import inference
-from .._core.transfer import Transfer
-from .._core.weight import Weight
 from .._errors import CheckpointError, warn
-from .._tensor.cell import cell_of, is_offloaded, read, why_unreadable
-from .._tensor.stored import ACTIVATION_SCALES, SCALE_DTYPES, WeightSpec
-from .._tensor.tensor import adopt, as_parameter, build, copy_weight
+from .._formats.quanto_keys import ACTIVATION_SCALES, assembled, part_keys
+from .._matmul.layout_choice import placed
+from .._runtime.torch_private import inference
+from .._runtime.transfer import Transfer
+from .._tensor.cell import cell_of, is_offloaded, weight_of, why_unreadable
+from .._tensor.tensor import adopt, as_parameter, copy_weight, tensor_for
+from .._weight.scheme import SCALE_DTYPES, Scheme
+from .._weight.weight import Weight
 from .conversion import quantize_onto
-from .qmodules import OWN_METHODS, has_default_quantizer, is_qmodule, weight_spec
+from .qmodules import OWN_METHODS, has_default_quantizer, is_qmodule, scheme_of
 
 
-def freeze(module: Any) -> None:
+def freeze(module: QModuleMixin) -> None:
     """Freeze as quanto does, but keep `requires_grad`, and leave a frozen weight and its ties alone."""
     _libraries.fsdp.refuse_sharded(module, "Freeze")
-    if module.frozen or (spec := weight_spec(module)) is None:
+    if module.frozen or (scheme := scheme_of(module)) is None:
         return
     values = module.weight
     with inference(False), torch.no_grad():
         if has_default_quantizer(module) and type(values) is nn.Parameter and values.dtype in SCALE_DTYPES:
             name = vars(module).get("name") or f"a {type(module).__name__}"
-            weight = build(quantize_onto(name, values.detach(), spec, values.device, Transfer()))
+            weight = tensor_for(quantize_onto(name, values.detach(), scheme, values.device, Transfer()))
         else:
             weight = module.qweight
         module.weight = as_parameter(weight, values.requires_grad)
 
 
 def load_from_state_dict(
-    module: Any,
+    module: QModuleMixin,
     state_dict: dict[str, Any],
     prefix: str,
-    metadata: Any,
+    metadata: Mapping[str, object],
     strict: bool,
     missing_keys: list[str],
     unexpected_keys: list[str],
@@ -49,17 +51,17 @@ def load_from_state_dict(
     """Load as torch does, with the weight taken out once the module's hooks have seen it."""
     hidden, optional, known = {}, list[str](), len(missing_keys)
 
-    def take_weight(*_: Any) -> None:
+    def take_weight(*_: object) -> None:
         key = prefix + "weight"
         if key in state_dict or module.weight is None:  # A float model's state dict has no scales for activations.
             optional.extend(prefix + name for name in ACTIVATION_SCALES)
         if module.weight is None and state_dict.get(key) is None:  # quanto saves None for a LayerNorm without one.
             state_dict.pop(key, None)
-        elif spec := weight_spec(module):
+        elif scheme := scheme_of(module):
             try:
-                assign = metadata.get("assign_to_params_buffers", False)
+                assign = bool(metadata.get("assign_to_params_buffers"))
                 with inference(False), torch.no_grad():
-                    if not _load_weight(module, spec, state_dict, key, assign, missing_keys):
+                    if not _load_weight(module, scheme, state_dict, key, assign, missing_keys):
                         return
             except CheckpointError as error:
                 errors.append(str(error))
@@ -76,10 +78,10 @@ def load_from_state_dict(
 
 
 def _load_weight(
-    module: Any, spec: WeightSpec, state_dict: dict[str, Any], key: str, assign: bool, missing_keys: list[str]
+    module: QModuleMixin, scheme: Scheme, state_dict: dict[str, Any], key: str, assign: bool, missing_keys: list[str]
 ) -> bool:
     """Load the weight from its parts or from a whole tensor. Return False to leave it to torch."""
-    old, keys = module.weight, spec.keys(key)
+    old, keys = module.weight, part_keys(key, scheme.qtype)
     adopt(old)
     cell, is_whole_or_absent = cell_of(old), key in state_dict or state_dict.keys().isdisjoint(keys)
     if cell is None and why_unreadable(state_dict.get(key)) and is_whole_or_absent:
@@ -99,15 +101,15 @@ def _load_weight(
             raise CheckpointError(
                 f"{strangers[0]}: expected a torch.Tensor, found {type(parts[strangers[0]]).__name__}."
             )
-        _load_packed(module, spec.assemble(key, parts, old), assign)
+        _load_packed(module, assembled(key, parts, scheme, old), assign)
         return True
     value = state_dict.pop(key)
     if not isinstance(value, Tensor) or value.shape != old.shape:
         found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise CheckpointError(f"size mismatch for {key}: expected a tensor of shape {list(old.shape)}, found {found}.")
     if not why_unreadable(value):
-        if spec != WeightSpec.of(weight := read(value)):
-            raise CheckpointError(f"{key}: expected a weight of {spec}, found {weight}.")
+        if not scheme.admits((weight := weight_of(value)).scheme):
+            raise CheckpointError(f"{key}: expected a weight of {scheme}, found {weight}.")
         _load_packed(module, weight, assign)
     elif assign or cell is None:
         module.weight = nn.Parameter(torch.empty_like(old, device="meta"), old.requires_grad)
@@ -117,17 +119,17 @@ def _load_weight(
     return True
 
 
-def _load_packed(module: Any, weight: Weight, assign: bool) -> None:
+def _load_packed(module: QModuleMixin, weight: Weight, assign: bool) -> None:
     old = module.weight
     dtype = old.dtype
     if assign or not cell_of(old):
         module.weight = nn.Parameter(
-            build(weight.to(weight.device if assign else old.device, copy=True)), old.requires_grad
+            tensor_for(placed(weight, weight.device if assign else old.device, copy=True)), old.requires_grad
         )
     elif weight.dtype == dtype:
         copy_weight(old, weight)
     else:
-        old.data = build(weight.to(old.device, copy=True))
+        old.data = tensor_for(placed(weight, old.device, copy=True))
     if weight.dtype != dtype and not assign:  # The checkpoint's dtype wins, and a module runs in one.
         for name in ("bias", *ACTIVATION_SCALES):
             if (tensor := getattr(module, name, None)) is not None:
@@ -135,15 +137,12 @@ def _load_packed(module: Any, weight: Weight, assign: bool) -> None:
 
 
 class BoundWeakly:
-    """A method for one module's own dict. A strong reference would keep its weights until a garbage collection.
+    """A method for one module's own dict. A strong reference would keep its weights until a garbage collection."""
 
-    Pickles of format 1 name this class, `freeze` and `load_from_state_dict`.
-    """
-
-    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+    def __init__(self, function: Callable[..., object], module: nn.Module) -> None:
         self._function, self._module = function, weakref.ref(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._function(self._module(), *args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -175,4 +174,5 @@ def give_methods(modules: Iterable[nn.Module]) -> None:
                 copyreg.pickle(type(module), _reduce)
 
 
-new_module.__module__ = "qrepack._quanto.module_methods"
+for _pickled in (new_module, BoundWeakly, freeze, load_from_state_dict):
+    _pickled.__module__ = "qrepack.pickles"

@@ -1,24 +1,25 @@
-"""`to_device`."""
+"""`to_device`, and the report of which weights could not get the layout that was asked for."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._core.choice import requested_layout
-from .._core.devices import DeviceLike, resolve_device
-from .._core.formats import Layout
-from .._core.torch_private import inference
-from .._core.weight import Weight
-from .._errors import QRepackError
+from .._errors import QRepackError, abridged, warn
+from .._libraries.wrappers import models_inside
+from .._matmul.layout_choice import packing_in_layout, requested_layout
+from .._runtime.devices import META, DeviceLike, resolve_device
+from .._runtime.torch_private import inference
 from .._tensor.attributes import QUANTIZED_WEIGHTS, plain_through_quanto
-from .._tensor.cell import cell_of, read, why_unreadable
+from .._tensor.cell import cell_of, weight_of, why_unreadable
 from .._tensor.packed_weight import PackedWeight
 from .._tensor.tensor import moved
+from .._weight.capabilities import describe
+from .._weight.packings import Layout
+from .._weight.weight import Weight
 from .inventory import modules_in, slots_in, tied_groups
-from .layouts import layout_refusals, warn_of_refusals, weights_in
 from .module_methods import give_methods
-from .wrappers import models_inside
 
 _Movable = TypeVar("_Movable")
 _ACCEPTED = "to_device takes a module, a pipeline, a tensor or a PackedWeight"
@@ -57,7 +58,7 @@ def _weights_of(subject: object) -> dict[str, Weight]:
     if isinstance(subject, PackedWeight):
         subject = subject.to_quanto()
     if isinstance(subject, Tensor):
-        return {"the weight": read(subject)} if cell_of(subject) else {}
+        return {"the weight": weight_of(subject)} if cell_of(subject) else {}
     return weights_in(models_inside(subject, _ACCEPTED))
 
 
@@ -80,7 +81,7 @@ def _move_single(tensor: Tensor, device: torch.device, non_blocking: bool) -> Te
 def _moved_or_kept(tensor: Tensor, device: torch.device, non_blocking: bool) -> Tensor:
     """Move a module's tensor. A weight that needs no change keeps its cell, so its aliases stay aliases."""
     result = move_tensor(tensor, device, non_blocking)
-    return tensor if cell_of(tensor) and read(result) is read(tensor) else result
+    return tensor if cell_of(tensor) and weight_of(result) is weight_of(tensor) else result
 
 
 def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) -> None:
@@ -117,3 +118,30 @@ def _move_module(module: nn.Module, device: torch.device, non_blocking: bool) ->
             new = {id(slot.tensor): now for slot in group if (now := slot.table[slot.name]) is not slot.tensor}
             for slot in group:
                 slot.put(new.get(id(slot.tensor), slot.tensor))
+
+
+def weights_in(models: Mapping[str, nn.Module]) -> dict[str, Weight]:
+    """Return the models' quantized weights, by their module's name, which starts with that of its model."""
+    modules = (item for prefix, model in models.items() for item in model.named_modules(prefix=prefix))
+    return {name: cell.weight for name, module in modules if (cell := cell_of(module._parameters.get("weight")))}
+
+
+def layout_refusals(weights: Mapping[str, Weight], layout: str) -> dict[str, str]:
+    """Return why each weight that is not in the layout did not get it."""
+    refusals = {}
+    for name, weight in weights.items():
+        if weight.layout != layout:
+            reason = packing_in_layout(layout, weight.traits(), describe(weight.device))
+            is_reason = isinstance(reason, str) and weight.device != META
+            refusals[name] = str(reason) if is_reason else "its values were not loaded onto a device"
+    return refusals
+
+
+def warn_of_refusals(refusals: Mapping[str, str], layout: str) -> None:
+    """Warn once, for the calls that return no report."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in refusals.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    if refusals:
+        reasons = abridged(f"{abridged(names)} ({reason})" for reason, names in names_by_reason.items())
+        warn(f"The {layout} layout cannot run {reasons}. They have the layout that their device wants.")

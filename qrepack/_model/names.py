@@ -2,32 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError
-from .._tensor.stored import ACTIVATION_SCALES, tensor_key
+from .._formats.quanto_keys import ACTIVATION_SCALES, is_part, tensor_key
+from .._libraries.transformers_keys import Rearrangement
+from .._libraries.wrappers import bare_name, is_wrappers_part, leading_wrappers, unwrapped, wrapped_part
 from .inventory import modules_in
-from .wrappers import bare_name, is_wrappers_part, leading_wrappers, unwrapped, wrapped_part
 
 _Value = TypeVar("_Value")
 _UNREGISTERED = ("_extra_state", *ACTIVATION_SCALES)
-
-
-class Derivation(NamedTuple):
-    """Builds some of a model's tensors from other tensors of a checkpoint, such as one from those of all experts."""
-
-    inputs: list[str]
-    convert: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
-
-
-class Rearrangement(NamedTuple):
-    """What a model's library does to a checkpoint's tensors, under the names that the model has without wrappers."""
-
-    renames: dict[str, str]
-    derivations: list[Derivation]
 
 
 class Names:
@@ -60,12 +47,12 @@ class Names:
         """Ask the model's library. A quantized checkpoint may have the model's own keys, which must stay."""
         inner = unwrapped(self._model)
         if not is_float:
-            keys = [key for key in keys if key == tensor_key(key) and "_scale" not in key and not self._place_of(key)]
+            keys = [key for key in keys if not is_part(key) and "_scale" not in key and not self._place_of(key)]
 
         def bare_place_of(key: str) -> str | None:
             return (place := self._place_of(key)) and bare_name(place, self._model)
 
-        found = _libraries.transformers.rearrangement(inner, keys, bare_place_of)
+        found = _libraries.transformers_keys.rearrangement(inner, keys, bare_place_of)
         found.renames.update(_libraries.diffusers.renames(inner, keys))
         return found
 
@@ -74,7 +61,7 @@ class Names:
 
     def _place_of(self, key: str) -> str | None:
         """Find a key's place, with or without the prefix that a model with a head gives its base model."""
-        prefix = _libraries.transformers.base_prefix(self._model)
+        prefix = _libraries.transformers_keys.base_prefix(self._model)
         candidates = dict.fromkeys((key, prefix + key, key.removeprefix(prefix)))
         return next(filter(self._has_place, map(self._walk, candidates)), None)
 
@@ -122,7 +109,7 @@ class Names:
 
     @cached_property
     def _renamings(self) -> list[Callable[[str], tuple[str, object]]]:
-        return _libraries.transformers.renamings(self._model)
+        return _libraries.transformers_keys.renamings(self._model)
 
 
 def renamed(names: Collection[str], translate: Callable[[str], str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from optimum.quanto import AbsmaxOptimizer, MaxOptimizer, qtypes
@@ -12,25 +12,14 @@ from optimum.quanto.nn.qmodule import _QMODULE_TABLE
 from torch import nn
 
 from .. import _libraries
-from .._core.devices import CPU
-from .._tensor.stored import WeightSpec
-from .embeddings import QEmbedding
-from .subclasses import adds_forward, quantized_class
-
-QTYPE_NAMES = {alias: qtype.name for alias, qtype in qtypes.items()}
-ACTIVATION_QTYPE_NAMES = tuple(name for name, qtype in qtypes.items() if qtype.bits == 8)
+from .._runtime.devices import CPU
+from .._weight.scheme import CODE_TYPES, Quantization, Scheme, group_size_for
+from .subclasses import QEmbedding, adds_forward, quantized_class
 
 _QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks"
 REMOVED_HOOKS = "unquantized_activations"  # Checkpoints list them under this name, in the module's metadata.
 OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
 _QUANTOS_OWN = {nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm, nn.Linear: QLinear}
-
-
-class Quantization(NamedTuple):
-    """One entry of a quantization map."""
-
-    weights: str | None
-    activations: str | None
 
 
 def is_qmodule(module: nn.Module) -> bool:
@@ -47,13 +36,13 @@ def is_known_to_quanto(module: nn.Module) -> bool:
     return not isinstance(module, nn.Embedding) and not adds_forward(type(module))
 
 
-def has_default_quantizer(module: Any) -> bool:
+def has_default_quantizer(module: QModuleMixin) -> bool:
     """Tell whether a module finds its scales and codes as quanto does by default, which qrepack's kernels repeat."""
-    default = AbsmaxOptimizer if module.weight_qtype.bits == 8 else MaxOptimizer
+    default = MaxOptimizer if CODE_TYPES[module.weight_qtype.name].has_offsets else AbsmaxOptimizer
     return type(module.optimizer) is default and type(module).qweight is QModuleMixin.qweight
 
 
-def removed_hooks(module: Any) -> list[str]:
+def removed_hooks(module: QModuleMixin) -> list[str]:
     """Name the activations, "input" or "output", that a module no longer quantizes, as after `Calibration`."""
     hooks = vars(module).get("_quantize_hooks", {})
     return [name for name, hook in hooks.items() if hook.id not in {*module._forward_hooks, *module._forward_pre_hooks}]
@@ -69,16 +58,16 @@ def saves_like_quanto(module: nn.Module) -> bool:
     return type(module)._save_to_state_dict is QModuleMixin._save_to_state_dict
 
 
-def weight_spec(module: Any) -> WeightSpec | None:
+def scheme_of(module: QModuleMixin) -> Scheme | None:
     """Return what a module expects of its weight, or None if it does not quantize it."""
     if not is_qmodule(module) or module.weight_qtype is None:
         return None
     # Only 8-bit weights record the activations' qtype.
-    activations = module.activation_qtype if module.weight_qtype.bits == 8 else None
-    return WeightSpec(module.weight_qtype.name, module.weight_group_size, activations and activations.name)
+    activations = None if CODE_TYPES[module.weight_qtype.name].is_packed else module.activation_qtype
+    return Scheme(module.weight_qtype.name, module.weight_group_size, activations and activations.name)
 
 
-def quantization_of(module: Any) -> Quantization:
+def quantization_of(module: QModuleMixin) -> Quantization:
     """Return the module's map entry. Its frozen weight decides, since that may have been replaced."""
     weights = getattr(module.weight, "qtype", module.weight_qtype)
     return Quantization(*(qtype and qtype.name for qtype in (weights, module.activation_qtype)))
@@ -116,7 +105,7 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
     return qmodule
 
 
-def with_own_code(module: nn.Module, qmodule: Any) -> nn.Module:
+def with_own_code(module: nn.Module, qmodule: QModuleMixin) -> nn.Module:
     """Give the code of a subclass back to the module that quanto or a `QuantoConfig` has put in its place."""
     if type(module) in _QUANTOS_OWN or is_qmodule(module) or type(qmodule) not in _QUANTOS_OWN.values():
         return qmodule  # type: ignore[no-any-return]
@@ -132,12 +121,12 @@ def with_own_code(module: nn.Module, qmodule: Any) -> nn.Module:
     return successor
 
 
-def set_weight_qtype(module: Any, qtype: str) -> None:
+def set_weight_qtype(module: QModuleMixin, qtype: str) -> None:
     """Update a module whose weight has been replaced by an 8-bit one."""
     vars(module).update(weight_qtype=qtypes[qtype], weight_group_size=None, optimizer=AbsmaxOptimizer())
 
 
-def to_float_module(module: Any) -> nn.Module:
+def to_float_module(module: QModuleMixin) -> nn.Module:
     """Return an instance of the float class for a module whose weight has been replaced by floats."""
     del module.input_scale, module.output_scale
     for hook in module._quantize_hooks.values():
@@ -170,7 +159,7 @@ def _successor(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
     return successor
 
 
-def _configure(module: Any, quantization: Quantization) -> None:
+def _configure(module: QModuleMixin, quantization: Quantization) -> None:
     for hook in vars(module).get("_quantize_hooks", {}).values():
         hook.remove()
     weights = None if quantization.weights is None or isinstance(module, QLayerNorm) else qtypes[quantization.weights]
@@ -180,7 +169,7 @@ def _configure(module: Any, quantization: Quantization) -> None:
         if isinstance(module, QLinear):
             hooks["input"] = module.register_forward_pre_hook(module.quantize_input)
         hooks["output"] = module.register_forward_hook(module.quantize_output)
-    is_packed = weights is not None and weights.bits < 8
+    is_packed = weights is not None and CODE_TYPES[weights.name].is_packed
     vars(module).update(
         weight_qtype=weights,
         weight_group_size=group_size_for(math.prod(weight.shape[1:])) if is_packed else None,
@@ -191,7 +180,3 @@ def _configure(module: Any, quantization: Quantization) -> None:
     for scale in ("input_scale", "output_scale"):
         if scale not in module._buffers or module._buffers[scale].is_meta:
             module._buffers[scale] = torch.ones((), dtype=torch.float32 if weight is None else weight.dtype, device=CPU)
-
-
-def group_size_for(in_features: int) -> int | None:
-    return next((size for size in (128, 96, 64, 32) if in_features > 128 and in_features % size == 0), None)

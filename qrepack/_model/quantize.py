@@ -1,28 +1,28 @@
 """`quantize`, for a model that is in memory."""
 
 from collections.abc import Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from optimum.quanto import QTensor
+from optimum.quanto.nn import QModuleMixin
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._core.devices import DeviceLike, resolve_device
-from .._core.torch_private import inference
-from .._core.transfer import Transfer
 from .._errors import QRepackError
+from .._libraries.wrappers import module_inside
+from .._runtime.devices import DeviceLike, resolve_device
+from .._runtime.torch_private import inference
+from .._runtime.transfer import Transfer
 from .._tensor.cell import is_offloaded
-from .._tensor.stored import SCALE_DTYPES, WeightSpec
-from .._tensor.tensor import as_parameter, build
+from .._tensor.tensor import as_parameter, tensor_for
+from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme, Weights
 from .conversion import quantize_onto
-from .inventory import identity, places_of
+from .inventory import identity, places_of, restored_on_error
 from .module_methods import give_methods
 from .move import to_device
-from .qmodules import Quantization, is_qmodule, quantization_of, to_qmodule, weight_spec
-from .requantize import restored_on_error
-from .selection import Patterns, Weights, chosen_layers, qtype_named
-from .wrappers import module_inside
+from .qmodules import is_qmodule, quantization_of, scheme_of, to_qmodule
+from .selection import Patterns, chosen_layers, qtype_named
 
 _Model = TypeVar("_Model")
 
@@ -47,35 +47,29 @@ def quantize(
         exclude: Shell patterns for the names of layers that stay float.
         device: Where the whole model goes. By default each layer stays where it is.
     """
-    root, qtype = (
-        module_inside(model, "quantize takes a torch.nn.Module, such as a pipeline's `transformer`"),
-        qtype_named(weights),
-    )
+    root = module_inside(model, "quantize takes a torch.nn.Module, such as a pipeline's `transformer`")
+    qtype = qtype_named(weights)
     target = None if device is None else resolve_device(device)
     _libraries.fsdp.refuse_sharded(root, "Quantize")
-    layers: dict[str, Any] = chosen_layers(root, include, exclude)
+    layers: dict[str, QModuleMixin] = chosen_layers(root, include, exclude)
     _check(layers, qtype)
     places = places_of(root)
-    done: dict[tuple[Hashable, WeightSpec], Tensor] = {}  # Layers that share a float weight share the quantized one.
+    done: dict[tuple[Hashable, Scheme], Tensor] = {}  # Layers that share a float weight share the quantized one.
     identities = {name: identity(layer.weight) for name, layer in layers.items()}
     with inference(False), torch.no_grad():
         for name in list(layers):
             layer = layers.pop(name)  # Once it is replaced, nothing here holds its float weight.
             with restored_on_error(layer) as undo:
-                qlayer: Any = layer
+                qlayer: QModuleMixin = layer
                 if not _is_frozen(layer):
-                    values, activations = (
-                        layer.weight,
-                        quantization_of(layer).activations if is_qmodule(layer) else None,
-                    )
-                    qlayer = (
-                        to_qmodule(layer, name, Quantization(qtype, activations)) if _differs(layer, qtype) else layer
-                    )
-                    spec = weight_spec(qlayer)
-                    assert spec is not None
-                    if (key := (identities[name], spec)) not in done:
-                        weight = quantize_onto(name, values.detach(), spec, target or values.device, Transfer())
-                        done[key] = as_parameter(build(weight), values.requires_grad)
+                    values, activations = layer.weight, is_qmodule(layer) and quantization_of(layer).activations
+                    if _differs(layer, qtype):
+                        qlayer = to_qmodule(layer, name, Quantization(qtype, activations or None))
+                    scheme = scheme_of(qlayer)
+                    assert scheme is not None
+                    if (key := (identities[name], scheme)) not in done:
+                        weight = quantize_onto(name, values.detach(), scheme, target or values.device, Transfer())
+                        done[key] = as_parameter(tensor_for(weight), values.requires_grad)
                     qlayer.weight = done[key]
                     give_methods([qlayer])
                 for parent, child_name in places[layer]:
@@ -96,7 +90,7 @@ def _differs(layer: nn.Module, qtype: str) -> bool:
     return not is_qmodule(layer) or quantization_of(layer).weights != qtype
 
 
-def _check(layers: dict[str, Any], qtype: str) -> None:
+def _check(layers: dict[str, QModuleMixin], qtype: str) -> None:
     """Refuse, before anything changes, the layers that cannot be quantized."""
     if "" in layers:
         raise QRepackError("A layer cannot replace itself. Put it inside a torch.nn.Sequential, and pass that.")

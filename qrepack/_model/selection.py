@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatch
-from typing import Literal
 
 from torch import nn
 
 from .. import _libraries
 from .._errors import QRepackError
+from .._libraries.wrappers import bare_name
+from .._weight.scheme import QTYPE_NAMES
 from .inventory import modules_in
-from .qmodules import QTYPE_NAMES, has_quantizable_weight
-from .wrappers import bare_name
+from .qmodules import has_quantizable_weight
 
-Weights = Literal["qint2", "qint4", "qint8", "qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"]
 Patterns = str | Sequence[str] | None
 
 
@@ -47,10 +46,8 @@ def matching_modules(
     layers must train, so only a pattern that does not also match the layer under the adapter includes them. With
     `or_bare`, a pattern may also match the name that a module would have without wrappers and adapters.
     """
-    included, excluded = (
-        ["*"] if include is None else listed_patterns(include),
-        [] if exclude is None else listed_patterns(exclude),
-    )
+    included = ["*"] if include is None else listed_patterns(include)
+    excluded = [] if exclude is None else listed_patterns(exclude)
     modules, names_of = modules_in(model), dict[nn.Module, list[str]]()
     for name, module in modules.items():
         names_of.setdefault(module, []).append(name)

@@ -1,9 +1,16 @@
-"""Makes the quantized class of a layer whose own class adds code to torch's."""
+"""The quantized classes that quanto lacks: those of subclasses of torch's layers, and that of an embedding.
+
+None is registered with quanto, whose `quantize` would then start to use it.
+"""
 
 import copyreg
 from abc import ABCMeta
 from functools import cache
 from typing import Any
+
+from optimum.quanto.nn import QModuleMixin
+from torch import Tensor, nn
+from torch.nn import functional
 
 
 class _Derived(ABCMeta):
@@ -16,11 +23,9 @@ def quantized_class(cls: type, counterpart: type) -> Any:
 
     `cls` comes first in it, and so keeps its own code, such as the scaling of Gemma's embedding. quanto drops that.
     """
-    return (
-        counterpart
-        if issubclass(counterpart, cls)
-        else _Derived(f"Q{cls.__name__}", (cls, counterpart), {"__module__": __name__})
-    )
+    if issubclass(counterpart, cls):
+        return counterpart
+    return _Derived(f"Q{cls.__name__}", (cls, counterpart), {"__module__": __name__})
 
 
 def adds_forward(cls: type) -> bool:
@@ -35,3 +40,20 @@ def _reduce_class(cls: Any) -> tuple[Any, ...]:
 
 
 copyreg.pickle(_Derived, _reduce_class)
+
+
+class QEmbedding(QModuleMixin, nn.Embedding):
+    """An embedding with a quantized weight. Users' pickles name this class."""
+
+    @property
+    def bias(self) -> Tensor | None:
+        """quanto expects this of every quantized module, and only a subclass may have one."""
+        return self._parameters.get("bias", self._buffers.get("bias"))
+
+    def forward(self, input: Tensor) -> Tensor:
+        options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        weight: Any = self.weight if self.weight_qtype is None else self.qweight
+        return functional.embedding(input, weight, *options)
+
+
+QEmbedding.__module__ = quantized_class.__module__ = "qrepack.pickles"

@@ -3,17 +3,20 @@
 from typing import Any, Literal
 
 import torch
+from optimum.quanto.nn import QModuleMixin
 from torch import nn
 
 from .. import _libraries
-from .._core.quantize import quantized
-from .._core.torch_private import inference
 from .._errors import QRepackError
-from .._tensor.cell import is_offloaded, read
-from .._tensor.tensor import build
+from .._libraries.wrappers import module_inside
+from .._matmul.layout_choice import placed
+from .._runtime.torch_private import inference
+from .._tensor.cell import is_offloaded, weight_of
+from .._tensor.tensor import tensor_for
+from .._weight.quantizing import quantized
+from .._weight.scheme import CODE_TYPES
 from .inventory import slots_in, tied_groups
 from .qmodules import is_qmodule, quantization_of, replace_modules, set_weight_qtype, to_float_module
-from .wrappers import module_inside
 
 _TARGETS = ("qint8", "float")
 
@@ -37,7 +40,7 @@ def widen(model: nn.Module, to: Literal["qint8", "float"]) -> list[str]:
         name: module
         for name, module in modules.items()
         if is_qmodule(module) and module.frozen and (not adapted or id(module) in adapted)
-        if to == "float" or module.weight.qtype.bits < 8
+        if to == "float" or CODE_TYPES[module.weight.qtype.name].is_packed
     }
     for name, module in chosen.items():
         if module.weight.is_meta or is_offloaded(module.weight):
@@ -54,15 +57,15 @@ def widen(model: nn.Module, to: Literal["qint8", "float"]) -> list[str]:
     return list(chosen)
 
 
-def widen_layers(model: nn.Module, chosen: dict[str, Any], to: str) -> None:
+def widen_layers(model: nn.Module, chosen: dict[str, QModuleMixin], to: str) -> None:
     replacements = {}
     with inference(False), torch.no_grad():
         for group in tied_groups(slot for slot in slots_in(chosen) if slot.name == "weight"):
-            tied: list[Any] = [slot.module for slot in group]
-            values = read(tied[0].weight).dequantize()
+            tied: list[QModuleMixin] = [slot.module for slot in group]
+            values = weight_of(tied[0].weight).dequantize()
             if to == "qint8":
                 weight = quantized(values, to, None, activations=quantization_of(tied[0]).activations)
-                values = build(weight.to(weight.device))
+                values = tensor_for(placed(weight, weight.device))
             parameter = nn.Parameter(values, tied[0].weight.requires_grad)
             for module in tied:
                 module.weight = parameter

@@ -16,11 +16,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .._checkpoint.mapped_files import is_mapped
-from .._core import memory, native
-from .._core.devices import CPU, META, describe
-from .._core.torch_private import inference
-from .._core.weight import Stored, Weight, parts_of, with_parts
+from .._files.file_access import is_mapped
+from .._matmul.layout_choice import packing_for, placed
+from .._runtime import memory, native
+from .._runtime.devices import CPU, META
+from .._runtime.torch_private import inference
+from .._weight.capabilities import describe
+from .._weight.weight import Stored, Weight, parts_of, with_parts
 from .host_memory import aligned, place
 
 
@@ -47,7 +49,7 @@ class Piece:
         self._original: Stored | None = stored  # `release` hands this back, as long as it has the right values.
         outline = with_parts(stored, [torch.empty_like(part, device=META) for part in parts_of(stored)])
         if isinstance(outline, Weight):  # The plain shifts make room for all that a later write may put into it.
-            outline = outline.converted(outline.format_for(device), META).with_plain_shift()
+            outline = outline.converted(packing_for(outline, device), META).with_plain_shift()
         self.outline: Stored = outline  # This has the shapes that it has on the device.
         *self.offsets, self.nbytes = _offsets(parts_of(outline))
         self.start = 0  # This is its offset in the block.
@@ -57,7 +59,7 @@ class Piece:
         stored, outline = self._stored, self.outline
         if not (isinstance(stored, Weight) and isinstance(outline, Weight)):
             return False
-        return stored.format is not outline.format or len(stored.tensors()) != len(outline.tensors())
+        return stored.packing is not outline.packing or len(stored.tensors()) != len(outline.tensors())
 
     def stored_parts(self) -> Iterator[tuple[int, Tensor]]:
         """Yield each tensor as the host has it, with the offset in the block to which it is uploaded."""
@@ -99,7 +101,9 @@ class Piece:
         """Return it as an ordinary CPU model has it, and let go of its pinned memory, whatever aliases remain."""
         if self._original is None:
             stored = self._stored
-            self._original = stored.to(CPU, copy=True) if isinstance(stored, Weight) else memory.copy_to(stored, CPU)
+            self._original = (
+                placed(stored, CPU, copy=True) if isinstance(stored, Weight) else memory.copy_to(stored, CPU)
+            )
         self._stored, self._is_own = self._original, False
         return self._stored
 
@@ -115,7 +119,7 @@ class Piece:
 
     def _converted(self, stored: Stored, device: torch.device, copy: bool = False) -> Stored:
         if isinstance(stored, Weight) and isinstance(self.outline, Weight):
-            return stored.converted(self.outline.format, device, copy).with_plain_shift()
+            return stored.converted(self.outline.packing, device, copy).with_plain_shift()
         assert isinstance(stored, Tensor)
         return memory.copy_to(stored, device) if copy else stored
 

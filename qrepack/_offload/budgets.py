@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from .._checkpoint.mapped_files import is_mapped
-from .._core.weight import parts_of
 from .._errors import QRepackError
+from .._files.file_access import is_mapped
+from .._weight.weight import parts_of
 from .blocks import Block
 from .host_memory import default_pinned_budget, pinned_size
 from .placing import divide_tensors, piece_of
@@ -29,7 +29,7 @@ class Shares(NamedTuple):
     staged_bytes: int  # This is the size of the largest loose block that is uploaded at each step.
 
 
-class Needs:
+class MemoryNeeds:
     """The blocks of some models, and the tensors that stay on the device. Nothing is copied or changed."""
 
     def __init__(self, models: list[nn.Module], device: torch.device, max_pinned: int | None) -> None:
@@ -74,7 +74,7 @@ class Needs:
 
 def free_memory(device: torch.device) -> int:
     """Return the free memory, less a margin for activations: a quarter, or 2 GB if that is more and under half."""
-    module: Any = torch.get_device_module(device)
+    module = torch.get_device_module(device)
     if hasattr(module, "mem_get_info"):
         free = module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
     elif hasattr(module, "recommended_max_memory"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -11,33 +12,41 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from .. import _libraries
-from .._checkpoint.mapped_files import is_mapped
-from .._core.choice import requested_layout
-from .._core.devices import CPU, DeviceLike, resolve_device
-from .._core.formats import Layout
-from .._core.torch_private import inference, release_pinned_memory, tree_leaves, tree_map_only, uncompiled
 from .._errors import QRepackError
+from .._files.file_access import is_mapped
+from .._libraries.wrappers import models_inside
+from .._matmul.layout_choice import requested_layout
 from .._model.inventory import modules_in, slots_in, slots_of, tied_groups
-from .._model.layouts import layout_refusals, warn_of_refusals, weights_in
 from .._model.module_methods import give_methods
-from .._model.state import copy_from_host
-from .._model.wrappers import models_inside
+from .._model.move import layout_refusals, warn_of_refusals, weights_in
+from .._runtime.devices import CPU, DeviceLike, resolve_device
+from .._runtime.torch_private import (
+    Arguments,
+    Keywords,
+    inference,
+    release_pinned_memory,
+    tree_leaves,
+    tree_map_only,
+    uncompiled,
+)
+from .._save.state import copy_from_host
 from .._sizes import parse_size
 from .._tensor.cell import is_offloaded
+from .._weight.packings import Layout
 from .blocks import Block
-from .budgets import Needs, free_memory
+from .budgets import MemoryNeeds, free_memory
 from .host_memory import HostMemory
+from .offloaded_tensor import OffloadedTensor
 from .placing import Tied, hand_over, move, take_back
 from .scheduler import Scheduler
 from .staging import Staging
-from .tensor import OffloadedTensor
 
 Place = Literal["device", "pinned", "mapped", "pageable"]
 _DENOISING_STEPS = 20
 
 
 def offload(
-    model: Any,
+    model: object,
     device: DeviceLike,
     *,
     max_memory: int | str | None = None,
@@ -133,10 +142,10 @@ class Offload:
         self.remove()
 
     def _set_up(self, uses: dict[nn.Module, int], device: torch.device, budget: int, max_pinned: int | None) -> None:
-        needs, streams = Needs(list(uses), device, max_pinned), _streams_of(device)
+        needs, streams = MemoryNeeds(list(uses), device, max_pinned), _streams_of(device)
         shares, blocks, division = needs.share_out(budget, uses), needs.blocks, needs.division
         host_memory = HostMemory(pin=streams is not None)
-        staging = Staging(shares.staged_bytes, streams and host_memory) if shares.staged_bytes else None
+        staging = Staging(shares.staged_bytes, host_memory if streams else None) if shares.staged_bytes else None
         scheduler = Scheduler(device, [_bytes_on(device, size) for size in shares.buffers], streams, staging)
         loose = ((index, None) for index in range(len(blocks)) if index not in shares.pinned)
         carved = host_memory.carve([blocks[index].nbytes for index in shares.pinned])
@@ -173,7 +182,7 @@ def _bytes_on(device: torch.device, size: int) -> Tensor:
 
 
 def smallest_budget(model: nn.Module, device: torch.device, max_pinned: int | None = None) -> int:
-    return Needs([model], device, max_pinned).smallest_budget
+    return MemoryNeeds([model], device, max_pinned).smallest_budget
 
 
 def _restore(block: Block, ties: list[Tied]) -> None:
@@ -207,7 +216,7 @@ def _uses_of(named: dict[str, nn.Module]) -> dict[nn.Module, int]:
     return {model: _DENOISING_STEPS if name in _libraries.diffusers.DENOISERS else 1 for name, model in named.items()}
 
 
-def _streams_of(device: torch.device) -> Any:
+def _streams_of(device: torch.device) -> ModuleType | None:
     module = torch.get_device_module(device)
     has_streams = device.type != "cpu" and all(hasattr(module, name) for name in ("Stream", "stream", "current_stream"))
     return module if has_streams else None
@@ -230,11 +239,11 @@ class _Entrance:
         self._device, self._scheduler = device, scheduler
 
     @uncompiled
-    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    def __call__(self, model: nn.Module, args: Arguments, kwargs: Keywords) -> Any:
         self._scheduler.begin_step(id(model))
         return tuple(map(self._arrived, args)), {name: self._arrived(value) for name, value in kwargs.items()}
 
-    def _arrived(self, value: Any) -> Any:
+    def _arrived(self, value: object) -> Any:
         """Move tensors and plain containers of them, and nothing else. A cache must stay the caller's own object."""
         if type(value) in (list, tuple, dict) and any(
             isinstance(t, Tensor) and t.device != self._device for t in tree_leaves(value)
@@ -242,7 +251,7 @@ class _Entrance:
             return tree_map_only(Tensor, self._arrived, value)
         return value.to(self._device) if isinstance(value, Tensor) else value
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str:
         raise QRepackError(
             "An offloaded model cannot be copied or pickled. Use its `state_dict()`, or `remove()` first."
         )

@@ -5,17 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.devices import CPU
-from .._core.torch_private import rebind, rebind_with_class
-from .._core.weight import Stored, Weight, parts_of, with_parts
 from .._model.inventory import Slot, slots_of, tied_groups
 from .._model.move import move_tensor
-from .._tensor.cell import cell_of, is_offloaded, read, why_unreadable
-from .._tensor.tensor import adopt, build, rebind_weight
+from .._runtime.devices import CPU
+from .._runtime.torch_private import rebind, rebind_with_class
+from .._tensor.cell import cell_of, is_offloaded, weight_of, why_unreadable
+from .._tensor.tensor import adopt, rebind_weight, tensor_for
+from .._weight.weight import Stored, Weight, parts_of, with_parts
 from .blocks import Block, Piece
+from .offloaded_tensor import OffloadedTensor
 from .planning import blocks_of
-from .scheduler import Scheduler
-from .tensor import Backing, OffloadedTensor
+from .scheduler import Backing, Scheduler
 
 Tied = list[Slot]  # These are all the slots that hold one tensor.
 
@@ -50,7 +50,7 @@ def divide_tensors(models: list[nn.Module]) -> Division:
 def piece_of(tied: Tied, device: torch.device) -> Piece:
     """Describe the slots' tensor as the device will have it. Nothing is copied or changed."""
     tensor = tied[0].tensor
-    return Piece(tensor.detach() if why_unreadable(tensor) else read(tensor), device)
+    return Piece(tensor.detach() if why_unreadable(tensor) else weight_of(tensor), device)
 
 
 def _replace(tied: Tied, value: Tensor) -> None:
@@ -87,7 +87,7 @@ def hand_over(tied: Tied, piece: Piece, device: torch.device, block: Block, sche
 def take_back(tied: Tied, piece: Piece) -> None:
     """Make the slots' tensor an ordinary one on the CPU. Someone may have put another in the piece's place."""
     tensor = tied[0].tensor
-    parts = [tensor] if why_unreadable(tensor) else read(tensor).tensors()
+    parts = [tensor] if why_unreadable(tensor) else weight_of(tensor).tensors()
     backings = [part.backing for part in parts if isinstance(part, OffloadedTensor)]
     is_unchanged = [(b.piece, b.index) for b in backings] == [(piece, index) for index in range(len(parts))]
     if is_unchanged:
@@ -98,7 +98,7 @@ def take_back(tied: Tied, piece: Piece) -> None:
 
 
 def _as_tensor(stored: Stored) -> Tensor:
-    return build(stored) if isinstance(stored, Weight) else stored
+    return tensor_for(stored) if isinstance(stored, Weight) else stored
 
 
 def _can_be_offloaded(tensor: Tensor, is_untouched: bool) -> bool:

@@ -11,36 +11,47 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from .._core.weight import parts_of
 from .._errors import QRepackError
-from .blocks import Block
+from .._weight.weight import RemoteTensor, parts_of
+from .blocks import Block, Piece, bytes_of
 from .staging import Staging
-
-if TYPE_CHECKING:
-    from .tensor import OffloadedTensor
 
 # This is held from a loan until its operator is queued, so that no other thread hands out the same buffer.
 lending_lock = threading.RLock()
+
+
+class Borrower(RemoteTensor):
+    """What the scheduler needs of an offloaded tensor."""
+
+    backing: "Backing"
+    loans: dict[int, Tensor]  # These are the scheduler's views of it, by the id of their buffer.
+
+    def within(self, memory: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 @dataclass(eq=False)
 class _Buffer:
     memory: Tensor
     block: Block | None = None
-    arrived: Any = None  # This event marks the end of the upload.
-    users: list[Any] = field(default_factory=list)  # These streams have read the block since.
+    arrived: torch.Event | None = None  # This event marks the end of the upload.
+    users: list[torch.Stream] = field(default_factory=list)  # These streams have read the block since.
 
 
 class Scheduler:
     """`streams` is a device's module, such as `torch.cuda`. Without it, every copy is synchronous."""
 
     def __init__(
-        self, device: torch.device, buffers: Sequence[Tensor], streams: Any = None, staging: Staging | None = None
+        self,
+        device: torch.device,
+        buffers: Sequence[Tensor],
+        streams: ModuleType | None = None,
+        staging: Staging | None = None,
     ) -> None:
         self._device, self._streams, self._staging = device, streams, staging
         self._buffers = [_Buffer(memory) for memory in buffers]  # The least recently used first.
@@ -64,7 +75,7 @@ class Scheduler:
             self._latest = (None, model)
             self._prefetch([])
 
-    def lend(self, tensors: Sequence["OffloadedTensor"]) -> list[Tensor]:
+    def lend(self, tensors: Sequence[Borrower]) -> list[Tensor]:
         """Return device copies, valid for the work that is queued on the current stream before the next call."""
         memory: dict[Block | None, Tensor | None] = {}
         needed: list[Block] = []
@@ -129,7 +140,7 @@ class Scheduler:
         buffer = self._buffer_with(block, kept)
         self._buffers.remove(buffer)
         self._buffers.append(buffer)
-        if self._side is not None and (current := self._streams.current_stream(self._device)) not in buffer.users:
+        if self._streams is not None and (current := self._streams.current_stream(self._device)) not in buffer.users:
             current.wait_event(buffer.arrived)
             buffer.users.append(current)
         return buffer.memory
@@ -161,7 +172,7 @@ class Scheduler:
                 return buffer
         buffer = next(buffer for buffer in self._buffers if buffer.block not in kept)
         buffer.block = None  # If the copy raises, it holds nothing.
-        if self._side is None:
+        if self._streams is None or self._side is None:
             block.upload(buffer.memory)
         else:
             for stream in buffer.users:
@@ -177,10 +188,30 @@ class Scheduler:
         return buffer
 
 
-def _new_loan(tensor: "OffloadedTensor", buffer: Tensor) -> Tensor:
+def _new_loan(tensor: Borrower, buffer: Tensor) -> Tensor:
     """Take the view of a device buffer that matches the tensor's place in its block."""
     piece, index = tensor.backing.piece, tensor.backing.index
     with torch.inference_mode(False):
         memory = buffer[piece.start + piece.offsets[index] :][: parts_of(piece.outline)[index].nbytes]
     loan = tensor.loans[id(buffer)] = tensor.within(memory)
     return loan
+
+
+@dataclass(eq=False)
+class Backing:
+    """Where an offloaded tensor and its views have their bytes: in a block, or once replaced there, in a copy."""
+
+    scheduler: Scheduler
+    block: Block | None
+    piece: Piece
+    index: int  # This says which of the piece's tensors it is.
+    copy: Tensor | None = None
+
+    def host_bytes(self) -> Tensor:
+        return bytes_of(self.piece.host_part(self.index)) if self.copy is None else self.copy
+
+    def prepare_write(self) -> None:
+        """Make the host's bytes this tensor's own, so that a write to `host` lasts and changes nothing else."""
+        if self.block is not None:
+            self.piece.prepare_write()
+            self.scheduler.forget_staged(self.block)

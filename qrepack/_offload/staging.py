@@ -10,12 +10,11 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import native
+from .._runtime import native
 from .blocks import Block, bytes_of
 from .host_memory import HostMemory
 
@@ -30,7 +29,7 @@ class _Slot:
     chunks: list[Tensor]
     block: Block | None = None
     filling: list[Future[None]] = field(default_factory=list)
-    left: Any = None  # This event marks the end of the latest upload from it.
+    left: torch.Event | None = None  # This event marks the end of the latest upload from it.
 
 
 class Staging:
@@ -56,7 +55,7 @@ class Staging:
             reading.cancel()
         self._announced = {block: job or self._pool.submit(block.read_ahead) for block, job in announced.items()}
 
-    def upload(self, block: Block, buffer: Tensor, stream: Any) -> None:
+    def upload(self, block: Block, buffer: Tensor, stream: torch.Stream) -> None:
         """Queue a block's upload and its repacks on `stream`, which is the current one."""
         slot = self._slot_with(block)
         try:

@@ -1,3 +1,3 @@
 """The tensor that holds a `Weight`: its reads, its writes and its `linear`. This layer knows quanto's tensors."""
 
-from . import compiled  # noqa: F401  It defines the operators that torch.compile records.
+from . import compiled

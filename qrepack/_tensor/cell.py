@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.choice import why_not_held, why_not_run
-from .._core.devices import describe
-from .._core.quantize import surviving_share, with_values
-from .._core.torch_private import inference
-from .._core.weight import RemoteTensor, Weight
 from .._errors import LayoutError, warn
+from .._matmul.layout_choice import packing_for, why_not_run
+from .._runtime.torch_private import inference
+from .._weight.capabilities import describe
+from .._weight.packings import why_not_held
+from .._weight.quantizing import surviving_share, with_values
+from .._weight.weight import RemoteTensor, Weight
 from .attributes import attributes_of, plain_side, read_stock, why_stock_is_unreadable, with_attribute
 
 _LEAST_SURVIVAL = 0.5
@@ -49,13 +50,13 @@ class Cell:
         old, attributes = self.weight, self._attributes
         self.forget_graphs_unless_like(weight)
         self._weight, self._attributes = weight, None
-        if attributes is not None and weight.data is old.data and weight.format is old.format:
+        if attributes is not None and weight.data is old.data and weight.packing is old.packing:
             self._attributes = attributes_of(weight) | {"_data": attributes["_data"]}
 
     def attribute(self, name: str) -> Any:
         """Derive one of quanto's attributes from the weight."""
         weight = self.weight
-        if name in ("_scale", "_shift") and weight.format.interleaves_scales:
+        if name in ("_scale", "_shift") and weight.packing.interleaves_scales:
             return plain_side(weight, name)
         self._attributes = self._attributes or attributes_of(weight)
         if name not in self._attributes:
@@ -63,7 +64,7 @@ class Cell:
         self.has_lent_tensors |= isinstance(self._attributes[name], Tensor)
         return self._attributes[name]
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         if isinstance(value, Tensor) and isinstance(self.weight.data, RemoteTensor):
             raise LayoutError(f"An offloaded weight cannot take another {name}. Call `remove()` on the handle first.")
         self.weight = with_attribute(self.weight, name, value)
@@ -72,7 +73,7 @@ class Cell:
     def forget_graphs_unless_like(self, new: Weight) -> None:
         """Drop the compiled graphs if they hold this weight, and torch would not notice that its layout changes."""
         old = self.weight
-        is_reformed = (old.format, len(old.tensors())) != (new.format, len(new.tensors()))
+        is_reformed = (old.packing, len(old.tensors())) != (new.packing, len(new.tensors()))
         if _LACKS_GUARDS and self.is_compiled and is_reformed and old.device == new.device:
             warn("A compiled weight changed its layout, so every graph will be compiled again. torch 2.13 avoids that.")
             torch.compiler.reset()
@@ -101,11 +102,11 @@ def cell_of(tensor: object) -> Cell | None:
 
 
 def why_unreadable(tensor: object) -> str | None:
-    """Say why `read` would refuse a tensor, or return None."""
+    """Say why `weight_of` would refuse a tensor, or return None."""
     return None if cell_of(tensor) else why_stock_is_unreadable(tensor)
 
 
-def read(tensor: object) -> Weight:
+def weight_of(tensor: object) -> Weight:
     """Return the weight inside a quantized tensor, whoever built it."""
     return cell.weight if (cell := cell_of(tensor)) else read_stock(tensor)
 
@@ -130,7 +131,7 @@ def quantized_like(old: Weight, values: Tensor, dtype: torch.dtype, measure: boo
     if measure and before is not None and not values.is_meta:
         share = surviving_share(before, values, new.dequantize())
         if share < _LEAST_SURVIVAL:  # The share is rounded up, so that Python shows one warning for many layers.
-            wider = '"qint8" or "float"' if old.format.bits < 8 else '"float"'
+            wider = '"qint8" or "float"' if old.packing.codes.is_packed else '"float"'
             warn(
                 f"Under {max(1, math.ceil(share * 10))}0% of a change to a {old.qtype} weight survives its rounding. "
                 f"If this merges an adapter, leave it unmerged, or first call qrepack.widen(model, {wider})."
@@ -140,18 +141,18 @@ def quantized_like(old: Weight, values: Tensor, dtype: torch.dtype, measure: boo
 
 def _in_layout_of(old: Weight, new: Weight, device: torch.device, copy: bool = False) -> Weight:
     """Bring `new` to the device, in the layout of `old` if that is there and can run it."""
-    format, traits = old.format, new.traits()
+    packing, traits = old.packing, new.traits()
     is_kept = (old.device, old.traits()) == (device, traits)
-    if not is_kept and format is not format.plain and (old.device, old.qtype) == (device, new.qtype):
-        is_kept = not (why_not_held(format, traits) or why_not_run(format, traits, describe(device)))
-    return new.converted(format if is_kept else new.format_for(device), device, copy)
+    if not is_kept and packing is not packing.plain and (old.device, old.qtype) == (device, new.qtype):
+        is_kept = not (why_not_held(packing, traits) or why_not_run(packing, traits, describe(device)))
+    return new.converted(packing if is_kept else packing_for(new, device), device, copy)
 
 
 def in_place_of(old: Weight, new: Weight) -> Weight:
     """Put `new` where the offloaded weight `old` has its bytes. That place has a fixed size and layout."""
     if (old.traits(), old.device) == (new.traits(), new.device):
-        new = new.converted(old.format, new.device).with_plain_shift()
-    forms = [(w.format, w.device, [(part.shape, part.dtype) for part in w.tensors()]) for w in (old, new)]
+        new = new.converted(old.packing, new.device).with_plain_shift()
+    forms = [(w.packing, w.device, [(part.shape, part.dtype) for part in w.tensors()]) for w in (old, new)]
     if forms[0] != forms[1]:
         raise LayoutError(f"An offloaded weight, {old}, cannot become {new}. Call `remove()` on the handle first.")
     places: list[Any] = old.tensors()

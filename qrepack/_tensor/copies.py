@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import torch
 
-from .._core.weight import Weight
 from .._errors import LayoutError
-from .stored import SCALE_DTYPES
+from .._matmul.layout_choice import packing_for, placed
+from .._runtime.devices import META, resolve_device
+from .._weight.scheme import SCALE_DTYPES
+from .._weight.weight import Weight
 
 aten = torch.ops.aten
 
 
 def _in_memory_format(weight: Weight, memory_format: torch.memory_format | None) -> Weight:
     """Arrange the codes in a memory format. Packed codes have none, and stay as they are."""
-    if memory_format in (None, torch.preserve_format) or not weight.format.is_unpacked:
+    if memory_format in (None, torch.preserve_format) or not weight.packing.is_unpacked:
         return weight
     return replace(weight, data=weight.data.contiguous(memory_format=memory_format))
 
@@ -23,7 +25,7 @@ def clone(weight: Weight, memory_format: torch.memory_format | None = None) -> W
     weight = _in_memory_format(weight, memory_format)
     if memory_format not in (None, torch.preserve_format):
         weight = replace(weight, stride=torch.empty(weight.shape, device="meta", memory_format=memory_format).stride())
-    return weight.converted(weight.format, weight.device, copy=True)
+    return weight.converted(weight.packing, weight.device, copy=True)
 
 
 def _to_copy(
@@ -40,7 +42,7 @@ def _to_copy(
         )
     # The memory format changes before the move, whose result may still be in flight.
     weight = _in_memory_format(weight, memory_format).cast(dtype)
-    return weight.to(device or weight.device, non_blocking=non_blocking, copy=True)
+    return placed(weight, device or weight.device, non_blocking=non_blocking, copy=True)
 
 
 def _empty_like(
@@ -48,7 +50,9 @@ def _empty_like(
 ) -> Weight | torch.Tensor:
     if dtype not in (None, weight.dtype):
         return torch.empty(weight.shape, dtype=dtype, device=device or weight.device)
-    return weight.empty_like(device or weight.device)
+    device = resolve_device(device or weight.device)
+    shapes = weight.converted(packing_for(weight, device), META)
+    return shapes.with_tensors(torch.empty_like(tensor, device=device) for tensor in shapes.tensors())
 
 
 def _pin_memory(weight: Weight, *_: object) -> Weight:

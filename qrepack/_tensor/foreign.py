@@ -3,15 +3,15 @@
 import math
 
 import torch
-from optimum.quanto import qtypes
 from torch import Tensor
 
-from .._core.choice import why_not_held
-from .._core.devices import CPU, describe
-from .._core.formats import Format, find_format
-from .._core.weight import Weight
-from .._errors import CheckpointError, LayoutError
-from .stored import WeightSpec
+from .._errors import LayoutError
+from .._runtime.devices import CPU
+from .._weight.capabilities import describe
+from .._weight.packings import Packing, find_packing, why_not_held
+from .._weight.parts import plain_weight, why_not_parts_of
+from .._weight.scheme import QTYPE_NAMES, Scheme
+from .._weight.weight import Weight
 
 _NAMES = ("data", "scale", "shift")
 _REMEDY = "Check the layout, the qtype and the shape against docs/layouts.md."
@@ -37,37 +37,36 @@ def weight_over(
     if layout == "tinygemm_cpu" and variant is None:
         variant = getattr(describe(CPU).tinygemm, "variant", "unknown")
     name = getattr(qtype, "name", qtype)
-    format = find_format(layout, qtypes[name].name if name in qtypes else name, variant, inner_k_tiles)
-    if bool(shifts) != (format.bits < 8 and not format.interleaves_scales):
+    packing = find_packing(layout, QTYPE_NAMES.get(name, name), variant, inner_k_tiles)
+    if bool(shifts) != (packing.codes.has_offsets and not packing.interleaves_scales):
         remedy = "Leave it out" if shifts else "Pass it"
-        raise LayoutError(f"A {format.key} weight has {'no' if shifts else 'a'} tensor of shifts. {remedy}.")
-    group_size = _group_size(format, shape, scale, group_size)
+        raise LayoutError(f"A {packing.key} weight has {'no' if shifts else 'a'} tensor of shifts. {remedy}.")
+    group_size = _group_size(packing, shape, scale, group_size)
     skeleton = torch.empty(shape, device="meta")
-    if format is format.plain:
-        spec = WeightSpec(format.qtype, group_size, None)
-        try:
-            return spec.assemble("weight", dict(zip(spec.keys("weight"), tensors, strict=True)), skeleton)
-        except CheckpointError as error:
-            raise LayoutError(f"{str(error).partition('. Use the model')[0]}. {_REMEDY}") from None
-    weight = Weight(data, scale, next(iter(shifts), None), shape, group_size, format, skeleton.stride())
-    if reason := why_not_held(format, weight.traits()):
+    if packing is packing.plain:
+        scheme, parts = Scheme(packing.qtype, group_size), dict(zip(_NAMES, tensors, strict=False))
+        if misfit := why_not_parts_of(scheme, shape, parts):
+            raise LayoutError(f"{misfit}. {_REMEDY}")
+        return plain_weight(scheme, tensors, skeleton)
+    weight = Weight(data, scale, next(iter(shifts), None), shape, group_size, packing, skeleton.stride())
+    if reason := why_not_held(packing, weight.traits()):
         raise LayoutError(f"The {layout} layout cannot hold this weight: {reason}. {_REMEDY}")
-    side = format.scale_shape(shape[0], weight.groups()), scale.dtype
-    for name, tensor, expected in zip(_NAMES, tensors, (format.storage(*shape), side, side), strict=False):
+    side = packing.scale_shape(shape[0], weight.groups()), scale.dtype
+    for name, tensor, expected in zip(_NAMES, tensors, (packing.storage(*shape), side, side), strict=False):
         if (tensor.shape, tensor.dtype) != expected:
             raise LayoutError(
-                f"{name}: expected shape {list(expected[0])} and dtype {expected[1]} for a {format.key} weight of "
+                f"{name}: expected shape {list(expected[0])} and dtype {expected[1]} for a {packing.key} weight of "
                 f"shape {list(shape)}, found shape {list(tensor.shape)} and dtype {tensor.dtype}. {_REMEDY}"
             )
     return weight
 
 
-def _group_size(format: Format, shape: torch.Size, scale: Tensor, given: int | None) -> int | None:
+def _group_size(packing: Packing, shape: torch.Size, scale: Tensor, given: int | None) -> int | None:
     """Return the group size as quanto has it, where None stands for one group in each row."""
     row = math.prod(shape[1:])
-    groups = max(1, scale.numel() // (shape[0] * (2 if format.interleaves_scales else 1)))
-    is_lone_row = format is format.plain and len(scale.shape) > 0 and scale.shape[0] == 1
+    groups = max(1, scale.numel() // (shape[0] * (2 if packing.interleaves_scales else 1)))
+    is_lone_row = packing is packing.plain and len(scale.shape) > 0 and scale.shape[0] == 1
     size = given if given is not None else row if is_lone_row else row // groups
-    if size < 1 or row % size or (format.bits == 8 and size != row):
-        raise LayoutError(f"A {format.qtype} row of {row} values cannot be in groups of {size}. {_REMEDY}")
-    return None if format.bits == 8 or (size == row and given is None) else size
+    if size < 1 or row % size or (not packing.codes.has_groups and size != row):
+        raise LayoutError(f"A {packing.qtype} row of {row} values cannot be in groups of {size}. {_REMEDY}")
+    return None if not packing.codes.has_groups or (size == row and given is None) else size

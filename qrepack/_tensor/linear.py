@@ -16,12 +16,12 @@ from optimum.quanto.tensor.weights.marlin import fp8, int4
 from torch import Tensor
 from torch.nn import functional
 
-from .._core.formats import Format
-from .._core.gradients import input_gradient, weight_gradient
-from .._core.torch_private import is_traced, without_torch_function
-from .._core.weight import RemoteTensor, Weight
-from .cell import cell_of, read
-from .matmuls import matmul
+from .._matmul.gradients import input_gradient, weight_gradient
+from .._matmul.matmuls import matmul
+from .._runtime.torch_private import Context, is_traced, without_torch_function
+from .._weight.packings import Packing
+from .._weight.weight import RemoteTensor, Weight
+from .cell import cell_of, weight_of
 from .views import values_of
 
 _QUANTO_FUNCTIONS = {
@@ -34,9 +34,9 @@ _QUANTO_FUNCTIONS = {
 }
 
 
-def quanto_function(format: Format) -> Any:
-    """Return the autograd function that quanto would call now for a weight of this format."""
-    return qbytes.WeightQBytesLinearFunction if format.is_unpacked else getattr(*_QUANTO_FUNCTIONS[format.layout])
+def quanto_function(packing: Packing) -> Any:
+    """Return the autograd function that quanto would call now for a weight of this packing."""
+    return qbytes.WeightQBytesLinearFunction if packing.is_unpacked else getattr(*_QUANTO_FUNCTIONS[packing.layout])
 
 
 @cache
@@ -53,13 +53,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         with without_torch_function():
             return functional.linear(input, weight, bias)
     packed = cell.weight
-    format, function = packed.format, quanto_function(packed.format)
-    if format is not format.plain and input.dtype != packed.dtype and torch.is_autocast_enabled(input.device.type):
+    packing, function = packed.packing, quanto_function(packed.packing)
+    if packing is not packing.plain and input.dtype != packed.dtype and torch.is_autocast_enabled(input.device.type):
         input = input.to(packed.dtype)  # Autocast does not know these kernels.
     with without_torch_function():
         if is_foreign(function.forward):
             # quanto's own forward for marlin8 drops the bias, and a replacement may call it.
-            passed, bias = (None, bias) if format.layout == "marlin8" else (bias, None)
+            passed, bias = (None, bias) if packing.layout == "marlin8" else (bias, None)
             output: Tensor = function.apply(input, weight, passed)
         elif torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
             if is_foreign(function.backward):
@@ -101,23 +101,23 @@ class _Link(torch.autograd.Function):
     """Zeros without memory, whose gradient goes to a weight. Saving the Parameter itself would keep it from moving."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
+    def forward(ctx: Context, weight: Tensor) -> Tensor:
         return torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+    def backward(ctx: Context, *gradients: Tensor) -> Tensor:
         return gradients[0]
 
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, link: Tensor | None, weight: Weight) -> Tensor:
+    def forward(ctx: Context, input: Tensor, link: Tensor | None, weight: Weight) -> Tensor:
         ctx.rebuild = weight.rebuilder()
         ctx.save_for_backward(None if link is None else input, link, *weight.tensors())
         return unrecorded_linear(input, weight)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Context, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (gradient,), (input, link, *inner) = gradients, ctx.saved_tensors
         for_input = input_gradient(gradient, ctx.rebuild(inner)) if ctx.needs_input_grad[0] else None
         if link is None:
@@ -131,11 +131,11 @@ class _ForeignBackward(torch.autograd.Function):
     """qrepack's forward, which saves what quanto's does, with another library's backward."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, tensor: Tensor, bias: None) -> Tensor:
+    def forward(ctx: Context, input: Tensor, tensor: Tensor, bias: None) -> Tensor:
         ctx.save_for_backward(input, tensor.data)
-        ctx.function = quanto_function(read(tensor).format)
-        return unrecorded_linear(input, read(tensor))
+        ctx.function = quanto_function(weight_of(tensor).packing)
+        return unrecorded_linear(input, weight_of(tensor))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
+    def backward(ctx: Context, *gradients: Tensor) -> Any:
         return ctx.function.backward(ctx, *gradients)

@@ -1,23 +1,28 @@
 """`PackedWeight`, the public face of a `Weight`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._core.devices import DeviceLike
-from .._core.formats import Format, Layout
-from .._core.torch_private import inference
-from .._core.weight import Weight
-from .cell import read
+from .._matmul.layout_choice import placed
+from .._runtime.devices import DeviceLike
+from .._runtime.torch_private import inference
+from .._weight.packings import PACKINGS, Layout
+from .._weight.weight import Weight
+from .cell import weight_of
 from .foreign import weight_over
 from .tensor import wrap
 
+# Users' pickles have these names. Each stands for a field of `Weight`.
+_PICKLED = {
+    name: name.lstrip("_")
+    for name in ("data", "scale", "shift", "shape", "group_size", "_stride", "_activation_qtype", "_original_shift")
+}
 
-@dataclass(frozen=True, eq=False, repr=False)
+
 class PackedWeight:
     """One quantized weight, in any layout, on any device. It is immutable: every method returns a weight.
 
@@ -25,44 +30,58 @@ class PackedWeight:
     or `from_tensors`.
     """
 
-    __module__ = "qrepack"
+    __module__, __slots__ = "qrepack", ("_weight", "__weakref__")
 
-    # Users' pickles name these fields, which are those of `Weight` in the same order.
-    data: Tensor
-    scale: Tensor
-    shift: Tensor | None
-    shape: torch.Size
-    group_size: int | None
-    _format: Format
-    _stride: tuple[int, ...]
-    _activation_qtype: str | None = None
-    _original_shift: Tensor | None = None
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weight
 
-    @classmethod
-    def _of(cls, weight: Weight) -> Self:
-        return cls(*vars(weight).values())
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self._weight, field) for name, field in _PICKLED.items()} | {
+            "_format": self._weight.packing.key
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._weight = Weight(
+            **{field: state[name] for name, field in _PICKLED.items()}, packing=PACKINGS[state["_format"]]
+        )
 
     @property
-    def _weight(self) -> Weight:
-        return Weight(*vars(self).values())
+    def data(self) -> Tensor:
+        return self._weight.data
+
+    @property
+    def scale(self) -> Tensor:
+        return self._weight.scale
+
+    @property
+    def shift(self) -> Tensor | None:
+        return self._weight.shift
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._weight.shape
+
+    @property
+    def group_size(self) -> int | None:
+        return self._weight.group_size
 
     @property
     def layout(self) -> Layout:
-        return self._format.layout
+        return self._weight.packing.layout
 
     @property
     def variant(self) -> str | None:
         """The parameter of tinygemm_cpu. Other layouts have None."""
-        return self._format.variant
+        return self._weight.packing.variant
 
     @property
     def inner_k_tiles(self) -> int | None:
         """The parameter of tinygemm_cuda. Other layouts have None."""
-        return self._format.inner_k_tiles
+        return self._weight.packing.inner_k_tiles
 
     @property
     def qtype(self) -> str:
-        return self._format.qtype
+        return self._weight.packing.qtype
 
     @property
     def dtype(self) -> torch.dtype:
@@ -83,7 +102,7 @@ class PackedWeight:
     @classmethod
     def from_quanto(cls, qtensor: Tensor) -> Self:
         """Return the weight inside `qtensor`, the `weight` of a frozen module. Nothing is copied."""
-        return cls._of(read(qtensor))
+        return cls(weight_of(qtensor))
 
     @classmethod
     def from_tensors(
@@ -113,7 +132,7 @@ class PackedWeight:
             inner_k_tiles: For tinygemm_cuda, torch's parameter of that name. By default the codes' shape says it.
         """
         tensors = [tensor for tensor in (data, scale, shift) if tensor is not None]
-        return cls._of(weight_over(tensors, layout, qtype, torch.Size(shape), group_size, variant, inner_k_tiles))
+        return cls(weight_over(tensors, layout, qtype, torch.Size(shape), group_size, variant, inner_k_tiles))
 
     def to_quanto(self) -> Tensor:
         """Return a quanto tensor that runs this weight. Only another CPU's variant of tinygemm_cpu is copied."""
@@ -143,7 +162,7 @@ class PackedWeight:
             non_blocking: As in `Tensor.to`.
             copy: Whether the result must share no memory with this weight.
         """
-        return self._changed(lambda weight: weight.to(device, layout, non_blocking=non_blocking, copy=copy))
+        return self._changed(lambda weight: placed(weight, device, layout, non_blocking=non_blocking, copy=copy))
 
     def dequantize(self) -> Tensor:
         """Return the weight's values. Every layout gives the same bits."""
@@ -151,4 +170,4 @@ class PackedWeight:
 
     def _changed(self, change: Callable[[Weight], Weight]) -> Self:
         result = change(weight := self._weight)
-        return self if result is weight else self._of(result)
+        return self if result is weight else type(self)(result)

@@ -1,25 +1,24 @@
 """The operators that read a weight without dequantizing all of it. Each may decline, with NotImplemented."""
 
-from typing import Any
-
 import torch
+from optimum.quanto import QTensor
 from torch import Tensor
 
-from .._core import torch_private
-from .._core.rows import has_own_scales_per_row, rows_of
-from .._core.weight import on_host
-from .cell import cell_of, read, why_unreadable
+from .._runtime import torch_private
+from .._weight.rows import has_own_scales_per_row, rows_of
+from .._weight.weight import on_host
+from .cell import cell_of, weight_of, why_unreadable
 from .views import Transposed
 
 
-def transpose(tensor: Any) -> Any:
-    stays_quantized = read(tensor).format.is_unpacked and tensor.ndim == 2 and not torch_private.is_traced(tensor)
+def transpose(tensor: QTensor) -> object:
+    stays_quantized = weight_of(tensor).packing.is_unpacked and tensor.ndim == 2 and not torch_private.is_traced(tensor)
     return Transposed.of(tensor._cell, tensor.is_inference()) if stays_quantized else NotImplemented
 
 
-def embedding(table: Tensor, indices: Tensor, *_: object) -> Any:
+def embedding(table: Tensor, indices: Tensor, *_: object) -> object:
     """Dequantize only the rows that are looked up. Those of an offloaded table are all that is uploaded."""
-    if not cell_of(table) or table.ndim != 2 or not has_own_scales_per_row(weight := read(table)):
+    if not cell_of(table) or table.ndim != 2 or not has_own_scales_per_row(weight := weight_of(table)):
         return NotImplemented
     is_unusual = indices.dtype not in (torch.int32, torch.int64) or indices.device != weight.device
     # Which blocks of a packed layout hold the rows depends on the values of the indices.
@@ -29,11 +28,11 @@ def embedding(table: Tensor, indices: Tensor, *_: object) -> Any:
         return torch.empty(*indices.shape, weight.shape[1], dtype=weight.dtype, device=weight.device)
     stored = weight.with_tensors(map(on_host, weight.tensors()))
     rows = rows_of(stored, indices.flatten().to(stored.device, torch.int64))
-    return rows.converted(rows.format, weight.device).dequantize().view(*indices.shape, -1)
+    return rows.converted(rows.packing, weight.device).dequantize().view(*indices.shape, -1)
 
 
-def take_apart(input: Tensor, weight: Tensor, backward: bool) -> Any:
+def take_apart(input: Tensor, weight: Tensor, backward: bool) -> object:
     """Turn `qrepack::matmul` into an operator on plain tensors. See Note [Compiled linear]."""
     if why_unreadable(weight):
         return NotImplemented
-    return torch.ops.qrepack.packed_matmul(input, read(weight).tensors(), read(weight).signature, backward)
+    return torch.ops.qrepack.packed_matmul(input, weight_of(weight).tensors(), weight_of(weight).signature, backward)

@@ -15,21 +15,21 @@ from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
 from torch import Tensor, nn
 
-from .._core import torch_private
-from .._core.choice import why_not_run
-from .._core.devices import CPU, describe
-from .._core.formats import Format
-from .._core.scoped import set_to
-from .._core.torch_private import Operator, inference, without_torch_function
-from .._core.weight import TENSOR_FIELDS, RemoteTensor, Weight
 from .._errors import LayoutError
-from .._libraries import adapt_libraries
+from .._matmul.layout_choice import placed, why_not_run
+from .._runtime import torch_private
+from .._runtime.devices import CPU
+from .._runtime.scoped import set_to
+from .._runtime.torch_private import Arguments, Context, Keywords, Operator, inference, without_torch_function
+from .._weight.capabilities import describe
+from .._weight.packings import Packing
+from .._weight.scheme import SCALE_DTYPES
+from .._weight.weight import TENSOR_FIELDS, RemoteTensor, Weight
 from .attributes import ATTRIBUTES, build_stock
-from .cell import Cell, cell_of, check_shape, in_place_of, is_offloaded, quantized_like, read, why_unreadable
+from .cell import Cell, cell_of, check_shape, in_place_of, is_offloaded, quantized_like, weight_of, why_unreadable
 from .copies import WEIGHT_OPERATORS, clone
 from .linear import linear
 from .readers import embedding, take_apart, transpose
-from .stored import SCALE_DTYPES
 from .views import TracedView, Transposed, WeightView, read_only_array, run_on_values, values_of
 
 aten = torch.ops.aten
@@ -40,11 +40,11 @@ _keeps_weights_whole = ContextVar("qrepack_keeps_weights_whole", default=False)
 
 class Dequantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return read(tensor).dequantize()
+    def forward(ctx: Context, tensor: Tensor) -> Tensor:
+        return weight_of(tensor).dequantize()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+    def backward(ctx: Context, *gradients: Tensor) -> Tensor:
         return gradients[0]
 
 
@@ -52,11 +52,11 @@ class _StandIn(torch.autograd.Function):
     """The same weight as another tensor, for autograd to save. A Parameter that it has saved cannot move."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return build(read(tensor))
+    def forward(ctx: Context, tensor: Tensor) -> Tensor:
+        return tensor_for(weight_of(tensor))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+    def backward(ctx: Context, *gradients: Tensor) -> Tensor:
         return gradients[0]
 
 
@@ -85,10 +85,10 @@ class Repackable(QTensor):
 
     def weight_qbits_tensor(self) -> Tensor:
         """Convert to exactly quanto's plain class, as state dicts and pickles want."""
-        weight = read(self)
+        weight = weight_of(self)
         device = CPU if isinstance(weight.data, RemoteTensor) else weight.device
         # Sharing only the shifts would make tied weights look half tied to whoever saves them.
-        return build_stock(weight.converted(weight.format.plain, device, copy=weight.layout != "plain"))
+        return build_stock(weight.converted(weight.packing.plain, device, copy=weight.layout != "plain"))
 
     weight_qbytes_tensor = weight_qbits_tensor
 
@@ -101,25 +101,25 @@ class Repackable(QTensor):
     def equal(self, other: Tensor) -> bool:
         return same_weight(self, other)
 
-    def numpy(self) -> Any:
-        return read_only_array(read(self).dequantize())
+    def numpy(self) -> object:
+        return read_only_array(weight_of(self).dequantize())
 
-    def tolist(self) -> Any:
-        return read(self).dequantize().tolist()
+    def tolist(self) -> object:
+        return weight_of(self).dequantize().tolist()
 
     def data_ptr(self) -> int:
         """Return the address of the codes. accelerate takes all tensors with one address for tied, even with 0."""
-        return read(self).data.data_ptr()
+        return weight_of(self).data.data_ptr()
 
     def share_memory_(self) -> Tensor:
-        for tensor in read(self).tensors():
+        for tensor in weight_of(self).tensors():
             tensor.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return all(tensor.is_shared() for tensor in read(self).tensors())
+        return all(tensor.is_shared() for tensor in weight_of(self).tensors())
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Any, value: QTensor) -> None:
         if self.requires_grad and self.is_leaf and torch.is_grad_enabled():
             raise RuntimeError("A weight that requires grad is written to in place. Do it under torch.no_grad().")
         Tensor.__setitem__(self, index, value)
@@ -127,7 +127,7 @@ class Repackable(QTensor):
     apply_ = map_ = map2_ = __dlpack__ = WeightView.apply_
 
     def __repr__(self, **_: object) -> str:
-        return read(self).describe(stock_class(read(self).format).__name__)
+        return weight_of(self).describe(stock_class(weight_of(self).packing).__name__)
 
     def __copy__(self) -> Tensor:
         copy = _get_data(self).requires_grad_(self.requires_grad)
@@ -136,26 +136,28 @@ class Repackable(QTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with inference(False):
-            copy = memo[id(self)] = build(clone(read(self))).requires_grad_(self.requires_grad)
+            copy = memo[id(self)] = tensor_for(clone(weight_of(self))).requires_grad_(self.requires_grad)
         vars(copy).update(deepcopy({name: value for name, value in vars(self).items() if name != "_cell"}, memo))
         return copy
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         # It is pickled plain, because the bytes of tinygemm_cpu mean other weights on another CPU.
-        plain, optimize = self.weight_qbits_tensor(), read(self).layout != "plain"
+        plain, optimize = self.weight_qbits_tensor(), weight_of(self).layout != "plain"
         return unpickle, (plain, optimize, self.requires_grad, isinstance(self, nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], str]:
-        weight = read(self)
+        weight = weight_of(self)
         self._cell.is_compiled |= torch_private.is_compiling()
         return _inner_names(weight.signature), weight.signature
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], signature: str, size: object, stride: object) -> Tensor:
-        return build(Weight.from_signature(signature, [inner[name] for name in _inner_names(signature)]))
+        return tensor_for(Weight.from_signature(signature, [inner[name] for name in _inner_names(signature)]))
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.linear:
             return linear(*args, **kwargs)
@@ -170,12 +172,12 @@ class Repackable(QTensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Arguments, kwargs: Keywords | None = None) -> Any:
         kwargs = kwargs or {}
         if op in WEIGHT_OPERATORS:
             with inference(False):
-                result = WEIGHT_OPERATORS[op](read(args[0]), *args[1:], **kwargs)
-                return build(result) if isinstance(result, Weight) else result
+                result = WEIGHT_OPERATORS[op](weight_of(args[0]), *args[1:], **kwargs)
+                return tensor_for(result) if isinstance(result, Weight) else result
         handler = take_apart if op is torch.ops.qrepack.matmul.default else OPERATORS.get(op)
         result = handler(*args, **kwargs) if handler else NotImplemented
         return run_on_values(op, args, kwargs) if result is NotImplemented else result
@@ -188,7 +190,7 @@ def _add_properties() -> None:
         return property(lambda self: self._cell.attribute(name), lambda self, new: self._cell.set_attribute(name, new))
 
     def inner_tensor(field: str) -> property:
-        def assign(self: Repackable, tensor: Any) -> None:
+        def assign(self: Repackable, tensor: QTensor) -> None:
             self._cell.weight = replace(self._cell.weight, **{field: tensor})
 
         return property(lambda self: getattr(self._cell.weight, field), assign)
@@ -227,43 +229,42 @@ class Marlin8Tensor(Repackable, MarlinF8QBytesTensor): ...
 _CLASSES = {"plain": PlainQBitsTensor, "awq": AWQTensor, "marlin": MarlinTensor, "marlin8": Marlin8Tensor}
 
 
-def _class_for(format: Format) -> type[Repackable]:
-    return PlainQBytesTensor if format.is_unpacked else _CLASSES.get(format.layout, TinyGemmTensor)
+def _class_for(packing: Packing) -> type[Repackable]:
+    return PlainQBytesTensor if packing.is_unpacked else _CLASSES.get(packing.layout, TinyGemmTensor)
 
 
-def stock_class(format: Format) -> type:
-    """Return quanto's own class for a format."""
-    return _class_for(format).__bases__[1]
+def stock_class(packing: Packing) -> type:
+    """Return quanto's own class for a packing."""
+    return _class_for(packing).__bases__[1]
 
 
 def _over(cell: Cell, shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    tensor: Repackable = torch_private.wrapper_tensor(_class_for(cell.weight.format), shape, stride, dtype, device)
+    tensor: Repackable = torch_private.wrapper_tensor(_class_for(cell.weight.packing), shape, stride, dtype, device)
     tensor._cell = cell
     return tensor
 
 
-def build(weight: Weight) -> Tensor:
+def tensor_for(weight: Weight) -> Tensor:
     """Make a tensor around a weight whose layout is known to run on its device."""
-    adapt_libraries()
     return _over(Cell(weight), weight.shape, weight.stride, weight.dtype, weight.device)
 
 
 def wrap(weight: Weight) -> Tensor:
     """Make a tensor around any weight, or raise if its layout cannot run on its device."""
-    format = weight.format
-    if format is not format.plain and (reason := why_not_run(format, weight.traits(), describe(weight.device))):
+    packing = weight.packing
+    if packing is not packing.plain and (reason := why_not_run(packing, weight.traits(), describe(weight.device))):
         raise LayoutError(
             f"quanto cannot run the {weight.layout} layout on {weight.device}: {reason}. "
             f"Call `.to({str(weight.device)!r})` first, which picks a layout that runs there."
         )
     # Another CPU's variant would be misread.
-    return build(weight.repack(weight.layout) if format.variant else weight)
+    return tensor_for(weight.repack(weight.layout) if packing.variant else weight)
 
 
 def moved(tensor: Tensor, device: torch.device, *, non_blocking: bool = False, copy: bool = False) -> Tensor:
     """Bring a readable tensor to a device, in the layout that the device wants."""
     with inference(False):
-        return build(read(tensor).to(device, non_blocking=non_blocking, copy=copy))
+        return tensor_for(placed(weight_of(tensor), device, non_blocking=non_blocking, copy=copy))
 
 
 def as_parameter(tensor: Tensor, requires_grad: bool) -> Tensor:
@@ -277,30 +278,29 @@ def as_parameter(tensor: Tensor, requires_grad: bool) -> Tensor:
     return tensor.requires_grad_(requires_grad)
 
 
-def adopt(tensor: Any) -> None:
+def adopt(tensor: QTensor) -> None:
     """Turn one of quanto's own weights into qrepack's, in place, unless the compiler is studying its class."""
     if not (
         cell_of(tensor) or isinstance(tensor, Transposed) or why_unreadable(tensor) or torch_private.is_compiling()
     ):
-        adapt_libraries()
-        weight = read(tensor)
+        weight = weight_of(tensor)
         for name in ATTRIBUTES:
             vars(tensor).pop(name, None)
-        tensor._cell, tensor.__class__ = Cell(weight), _class_for(weight.format)
+        tensor._cell, tensor.__class__ = Cell(weight), _class_for(weight.packing)
 
 
-def rebind_weight(tensor: Any, value: Any) -> None:
+def rebind_weight(tensor: QTensor, value: QTensor) -> None:
     """Make a quantized tensor an alias of another, whatever its device and layout."""
-    tensor._cell.forget_graphs_unless_like(read(value))
+    tensor._cell.forget_graphs_unless_like(weight_of(value))
     torch_private.rebind(tensor, _get_data(value))
-    tensor._cell, tensor.__class__ = value._cell, _class_for(read(value).format)
+    tensor._cell, tensor.__class__ = value._cell, _class_for(weight_of(value).packing)
 
 
 def same_weight(input: Tensor, other: Tensor) -> bool:
     """Do `torch.equal`. quanto's own is False for a subclass, and for one weight in two layouts."""
     if why_unreadable(input) or why_unreadable(other):
         return torch.equal(values_of(input), values_of(other))
-    return read(input).equals(read(other))
+    return weight_of(input).equals(weight_of(other))
 
 
 def whole_weights() -> AbstractContextManager[None]:
@@ -321,19 +321,19 @@ def _set_data(tensor: Repackable, value: object) -> None:
     """Take the value's dtype and device, as in torch. The tensor's earlier aliases keep what they had."""
     if not isinstance(value, Tensor):
         raise TypeError(f"A weight's data must be a tensor, not a {type(value).__name__}.")
-    check_shape(old := read(tensor), value.shape)
+    check_shape(old := weight_of(tensor), value.shape)
     with inference(False), torch.no_grad():
         adopt(value)
         if not cell_of(value):
             values = values_of(value).detach()
-            value = build(quantized_like(old, values, values.dtype if values.dtype in SCALE_DTYPES else old.dtype))
+            value = tensor_for(quantized_like(old, values, values.dtype if values.dtype in SCALE_DTYPES else old.dtype))
         if cell_of(value) is tensor._cell:
-            tensor.__class__ = _class_for(old.format)
+            tensor.__class__ = _class_for(old.packing)
         else:
-            rebind_weight(tensor, build(in_place_of(old, read(value))) if is_offloaded(tensor) else value)
+            rebind_weight(tensor, tensor_for(in_place_of(old, weight_of(value))) if is_offloaded(tensor) else value)
 
 
-def _refuse_as_data(tensor: Tensor, value: Tensor) -> None:
+def refuse_as_data(tensor: Tensor, value: Tensor) -> None:
     """A dense tensor would take over the value's memory, which is none, and its next use would crash the process."""
     if type(tensor) in (Tensor, nn.Parameter) and isinstance(
         value, Repackable | Transposed | TracedView | RemoteTensor
@@ -344,21 +344,18 @@ def _refuse_as_data(tensor: Tensor, value: Tensor) -> None:
         )
 
 
-torch_private.guard_data_assignment(_refuse_as_data)
-
-
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> object:
     """Copy one quantized weight into another without rounding it again."""
-    return NotImplemented if not cell_of(target) or why_unreadable(source) else copy_weight(target, read(source))
+    return NotImplemented if not cell_of(target) or why_unreadable(source) else copy_weight(target, weight_of(source))
 
 
-def copy_weight(target: Any, weight: Weight) -> Any:
+def copy_weight(target: QTensor, weight: Weight) -> object:
     target._cell.write_weight(weight)
-    target.__class__ = _class_for(read(target).format)
+    target.__class__ = _class_for(weight_of(target).packing)
     return target
 
 
-def _as_strided(tensor: Repackable, size: list[int], stride: list[int], offset: int | None = None) -> Any:
+def _as_strided(tensor: Repackable, size: list[int], stride: list[int], offset: int | None = None) -> object:
     """Keep a weight quantized under the view that changes nothing, which FSDP2 takes of what it has gathered."""
     is_whole = (tuple(size), tuple(stride)) == (tensor.shape, tensor.stride()) and not offset
     return _alias(tensor) if is_whole else NotImplemented
@@ -386,19 +383,19 @@ OPERATORS: dict[object, Callable[..., object]] = {
 
 def unpickle(plain: Tensor, optimize: bool, requires_grad: bool, is_parameter: bool) -> Tensor:
     """Rebuild a pickled weight. Users' pickles depend on this function's name and arguments."""
-    tensor = moved(plain, plain.device) if optimize else wrap(read(plain))
+    tensor = moved(plain, plain.device) if optimize else wrap(weight_of(plain))
     return as_parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
-def _send_to_process(tensor: Repackable) -> Any:
+def _send_to_process(tensor: Repackable) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
     """Pickle the weight in its own layout, so that torch shares its memory with the other process."""
-    return _receive, (read(tensor), tensor.requires_grad, isinstance(tensor, nn.Parameter))
+    return receive_weight, (weight_of(tensor), tensor.requires_grad, isinstance(tensor, nn.Parameter))
 
 
-def _receive(weight: Weight, requires_grad: bool, is_parameter: bool) -> Tensor:
+def receive_weight(weight: Weight, requires_grad: bool, is_parameter: bool) -> Tensor:
     return unpickle(wrap(weight), False, requires_grad, is_parameter)
 
 
-unpickle.__module__ = "qrepack._quanto.tensors"
+unpickle.__module__ = receive_weight.__module__ = "qrepack.pickles"
 for _cls in Repackable.__subclasses__():
     ForkingPickler.register(_cls, _send_to_process)

@@ -16,10 +16,19 @@ import torch
 from optimum.quanto import QTensor, WeightQBytesTensor
 from torch import Tensor, nn
 
-from .._core import torch_private
-from .._core.torch_private import Operator, inference, is_traced, map_arguments, storage_id, wrapper_tensor
-from .._core.weight import Weight
 from .._errors import LayoutError
+from .._runtime import torch_private
+from .._runtime.torch_private import (
+    Arguments,
+    Keywords,
+    Operator,
+    inference,
+    is_traced,
+    map_arguments,
+    storage_id,
+    wrapper_tensor,
+)
+from .._weight.weight import Weight
 from .attributes import QUANTIZED_WEIGHTS
 from .cell import Cell, cell_of, check_shape
 
@@ -68,7 +77,7 @@ class WeightView(Tensor):
         return view
 
     @staticmethod
-    def of(tensor: Any) -> "WeightView":
+    def of(tensor: QTensor) -> "WeightView":
         """Return a view of the whole of a quantized tensor."""
         if isinstance(tensor, WeightView):
             return tensor
@@ -86,7 +95,7 @@ class WeightView(Tensor):
         return self._dense
 
     @classmethod
-    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Arguments, kwargs: Keywords | None = None) -> Any:  # type: ignore[override]
         return run_on_values(op, args, kwargs or {})
 
     @property
@@ -113,20 +122,20 @@ class WeightView(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.current().untyped_storage()
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return repr(self.current())
 
     def __format__(self, specification: str) -> str:
         return format(self.current(), specification)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         copy = self.current().clone()
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
-    def apply_(self, *args: Any, **kwargs: Any) -> Any:
+    def apply_(self, *args: object, **kwargs: object) -> Any:
         raise LayoutError(
             "This needs floats in memory, which a quantized weight lacks. `dequantize()` or `clone()` it."
         )
@@ -149,7 +158,7 @@ class TracedView(Tensor):
         return view
 
     @classmethod
-    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Arguments, kwargs: Keywords | None = None) -> Any:  # type: ignore[override]
         if any(isinstance(tensor, TracedView) for tensor in torch_private.written_by(op, args, kwargs or {})):
             raise LayoutError(f"Compiled code cannot write through a view of a quantized weight ({op}). Do it outside.")
         args, kwargs = map_arguments(lambda view: view.copy, TracedView, (args, kwargs or {}))
@@ -163,7 +172,7 @@ class TracedView(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
         return TracedView.over(inner["copy"])
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return repr(self.copy)
 
 
@@ -186,13 +195,13 @@ class Transposed(WeightQBytesTensor):
     def __getattr__(self, name: str) -> Any:
         if name not in ("_data", "_scale", "_axis", "_qtype", "activation_qtype"):
             raise AttributeError(name)
-        if not self._base_cell.weight.format.is_unpacked:
+        if not self._base_cell.weight.packing.is_unpacked:
             raise LayoutError("The weight has got another qtype since it was transposed. Transpose it again.")
         value = self._base_cell.attribute(name)
         return value.t() if isinstance(value, Tensor) else -1 if name == "_axis" and value == 0 else value
 
     @classmethod
-    def __torch_dispatch__(cls, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Arguments, kwargs: Keywords | None = None) -> Any:
         if op is aten.detach.default:
             return Transposed.of(args[0]._base_cell, args[0].is_inference())
         return run_on_values(op, args, kwargs or {})
@@ -204,14 +213,14 @@ class Transposed(WeightQBytesTensor):
         parts = self._data, self._scale, self.activation_qtype
         return WeightQBytesTensor(self._qtype, self._axis, self.shape, self.stride(), *parts)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self.weight_qbytes_tensor().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> Any:
         return self.detach().clone()
 
 
-def read_only_array(values: Tensor) -> Any:
+def read_only_array(values: Tensor) -> object:
     """Convert to numpy so that a write, which could not reach the weight, raises."""
     array = values.cpu().numpy()
     array.flags.writeable = False
@@ -225,7 +234,7 @@ def values_of(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QTensor) else tensor
 
 
-def run_on_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_on_values(op: Operator, args: Arguments, kwargs: Keywords) -> object:
     """Run an operator on dense values. Its views stay tied to their weight, and its writes take effect or raise."""
     if torch_private.is_composite(op):
         return torch_private.decomposed(op, args, kwargs)
@@ -236,7 +245,7 @@ def run_on_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         return _run_on_mirrors(op, args, kwargs, written)
 
 
-def _run_on_mirrors(op: Operator, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+def _run_on_mirrors(op: Operator, args: Arguments, kwargs: Keywords, written: list[Tensor]) -> object:
     is_view = op.is_view or op.overloadpacket in _UNDECLARED_VIEWS
     viewed = [args[0]] if is_view and isinstance(args[0], QUANTIZED_WEIGHTS) and not is_traced(args[0]) else []
     views = {id(tensor): WeightView.of(tensor) for tensor in (*written, *viewed)}
@@ -275,7 +284,7 @@ def _run_on_mirrors(op: Operator, args: Any, kwargs: dict[str, Any], written: li
     return map_arguments(rewrap, Tensor, result) if views else result
 
 
-def _add(op: Operator, cell: Cell, args: Any, kwargs: dict[str, Any]) -> Any:
+def _add(op: Operator, cell: Cell, args: Arguments, kwargs: Keywords) -> object:
     """Add to a whole weight in float32, so that a change which the weight's own dtype would erase is noticed too."""
     values = cell.weight.dequantize()
     values = values.to(torch.promote_types(values.dtype, torch.float32))

@@ -11,7 +11,7 @@ from torch import nn
 
 import qrepack
 from qrepack._cli.main import main
-from qrepack._core import native
+from qrepack._runtime import native
 
 
 def build() -> nn.Module:

@@ -1,7 +1,7 @@
 # Wheels for Linux and Windows, built and tried on an x86-64 Linux machine. docs/install.md says what that needs.
 WHEEL_PYTHON ?= 3.11
 WINE_TORCH ?= torch==2.9.1
-WINE_TESTS ?= tests/core tests/checkpoint
+WINE_TESTS ?= tests/weight tests/files tests/save
 
 WHEELS := $(abspath build/wheels/$(WHEEL_PYTHON))
 TOOLS := $(WHEELS)/tools

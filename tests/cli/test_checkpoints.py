@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import qrepack
-from qrepack._checkpoint.tensors import StoredTensors
 from qrepack._cli.main import main
+from qrepack._files.stored_tensors import StoredTensors
 from tests.support.checkpoints import write_folder, write_json, write_shards, write_weights
 from tests.support.libraries import tiny_llama
 from tests.support.models import checkpoint_of, loaded, mlp

@@ -1,7 +1,8 @@
 import optimum.quanto
 
 from qrepack._cli.main import main
-from qrepack._core import devices, first_use, native
+from qrepack._runtime import native
+from qrepack._weight import capabilities, first_use
 from tests.support.processes import run_python
 
 
@@ -14,7 +15,7 @@ def test_a_sound_installation(capsys):
 
 
 def test_a_failed_check_and_a_foreign_quanto(monkeypatch, capsys):
-    monkeypatch.setattr(devices, "_described", {})
+    monkeypatch.setattr(capabilities, "_described", {})
     monkeypatch.setattr(native, "_default_isa", native.current_isa())
     monkeypatch.setattr(first_use, "why_failing", lambda check: "the results differ")
     monkeypatch.setattr(optimum.quanto, "__version__", "9")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from optimum.quanto.library.extensions import get_extension
 
-from qrepack._core.toolchain import why_no_toolchain
+from qrepack._runtime.toolchain import why_no_toolchain
 from tests import stand_in as rehearsal
 
 if rehearsal.IS_ACTIVE:

@@ -4,7 +4,7 @@ import transformers
 from torch import nn
 
 import qrepack
-from qrepack._core.devices import describe
+from qrepack._weight.capabilities import describe
 from tests.support.checkpoints import assert_holds, write_folder, write_shards
 from tests.support.libraries import tiny_llama
 from tests.support.models import checkpoint_of, loaded, on_meta, output_of

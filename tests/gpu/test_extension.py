@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils import cpp_extension
 
 from qrepack import QRepackWarning
-from qrepack._tensor import extension
+from qrepack._matmul import extension
 from tests.support.weights import assert_same_bits, sample
 
 from .test_models import assert_close, weight_in

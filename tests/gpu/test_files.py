@@ -17,9 +17,9 @@ def stack(dtype=torch.bfloat16):
 @pytest.fixture(params=["pinned", "pageable"])
 def _staging(request, monkeypatch):
     """Slots so small that a load goes round them several times, or none at all."""
-    monkeypatch.setattr("qrepack._core.transfer.StagedUpload.SLOT_BYTES", 32 << 10)
+    monkeypatch.setattr("qrepack._runtime.transfer.StagedUpload.SLOT_BYTES", 32 << 10)
     if request.param == "pageable":
-        monkeypatch.setattr("qrepack._core.transfer._pinned_slots", list)
+        monkeypatch.setattr("qrepack._runtime.transfer._pinned_slots", list)
 
 
 @pytest.mark.usefixtures("_staging")

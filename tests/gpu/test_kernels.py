@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from qrepack import PackedWeight
-from qrepack._core import devices, ops
-from qrepack._core.formats import PLAIN
-from qrepack._core.torch_quantize import quantize_rows
+from qrepack._weight import capabilities, ops
+from qrepack._weight.packings import PLAIN
+from qrepack._weight.torch_quantize import quantize_rows
 from tests.support.weights import (
     FOUR_BIT_FORMATS,
     assert_every_target_packs_sample,
@@ -23,7 +23,7 @@ HALF_TYPES = [torch.bfloat16, torch.float16]
 
 
 def test_the_first_use_check_passed(gpu):
-    traits = devices.describe(gpu)
+    traits = capabilities.describe(gpu)
     assert traits.has_qrepack_kernels
     assert traits.tinygemm is not None
 
@@ -128,7 +128,7 @@ def test_kernels_run_on_the_current_stream(gpu):
 def test_kernels_can_be_captured(gpu):
     source = sample((256, 512))
     weight, graph = source.weight.to(gpu, "plain"), torch.cuda.CUDAGraph()
-    devices.describe(gpu)
+    capabilities.describe(gpu)
     with torch.cuda.graph(graph):
         packed = weight.repack("marlin")
     graph.replay()

@@ -6,8 +6,8 @@ from optimum import quanto
 from torch import nn
 
 import qrepack
-from qrepack._core import devices
-from qrepack._core.choice import DeviceTraits
+from qrepack._weight import capabilities
+from qrepack._weight.first_use import DeviceTraits
 from tests.support.models import checkpoint_of, layout_of, loaded, mlp, output_of
 from tests.support.weights import assert_is_sample, assert_same_bits, assert_same_state, sample
 
@@ -20,7 +20,7 @@ def _without_kernels(stand_in, monkeypatch):
     def launches():
         return [stand_in.count(name) for name in ("repack", "scales_bfloat16", "dequantize_bfloat16")]
 
-    monkeypatch.setitem(devices._described, DEVICE, DeviceTraits("xpu"))
+    monkeypatch.setitem(capabilities._described, DEVICE, DeviceTraits("xpu"))
     before = launches()
     yield
     assert launches() == before

@@ -4,18 +4,19 @@ import pytest
 import torch
 
 from qrepack import QRepackWarning
-from qrepack._core import devices, first_use, native, ops
+from qrepack._runtime import native
+from qrepack._weight import capabilities, first_use, ops
 from tests.support.weights import assert_packs_sample, sample
 
 
 @pytest.fixture
 def traits(gpu):
-    return devices.describe(gpu)
+    return capabilities.describe(gpu)
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
 def test_bytes_cross_once_and_the_gpu_repacks_if_it_can(gpu, stand_in, traits, monkeypatch, has_kernels):
-    monkeypatch.setitem(devices._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
+    monkeypatch.setitem(capabilities._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
     source = sample()
     weight = source.weight.to("cpu")
     for device, layout in [(gpu, "tinygemm_cuda"), ("cpu", "tinygemm_cpu")]:
@@ -31,7 +32,7 @@ def test_bytes_cross_once_and_the_gpu_repacks_if_it_can(gpu, stand_in, traits, m
 
 @pytest.mark.parametrize("has_kernels", [True, False])
 def test_a_download_that_cpu_kernels_will_read_blocks(gpu, traits, monkeypatch, has_kernels):
-    monkeypatch.setitem(devices._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
+    monkeypatch.setitem(capabilities._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
     source = sample()
     downloaded = source.weight.to(gpu).to("cpu", non_blocking=True)
     torch.cuda.synchronize()

@@ -6,8 +6,8 @@ from torch import nn
 
 import qrepack
 from qrepack._bench.presets import random_layer
-from qrepack._bench.subject import Layer
-from qrepack._core.devices import describe
+from qrepack._save.stand_in import Layer
+from qrepack._weight.capabilities import describe
 from tests.support.checkpoints import assert_holds
 from tests.support.models import Checkpoint, loaded, output_of
 from tests.support.weights import assert_same_bits
@@ -84,7 +84,7 @@ def test_loading_and_offloading_go_on_without_pinned_memory(gpu, stand_in, check
 
 
 def test_the_first_use_check_is_repeated_if_it_ran_out_of_memory(second_gpu, stand_in, monkeypatch):
-    monkeypatch.setattr("qrepack._core.devices._described", {})
+    monkeypatch.setattr("qrepack._weight.capabilities._described", {})
     with stand_in.only_free(second_gpu.index, 0), pytest.raises(torch.OutOfMemoryError):
         describe(second_gpu)
     assert describe(second_gpu).has_qrepack_kernels

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import qrepack
 from qrepack._offload.blocks import Block, Piece
 from qrepack._offload.host_memory import HostMemory
-from qrepack._offload.scheduler import Scheduler
+from qrepack._offload.offloaded_tensor import OffloadedTensor
+from qrepack._offload.scheduler import Backing, Scheduler
 from qrepack._offload.staging import Staging
-from qrepack._offload.tensor import Backing, OffloadedTensor
 from tests.support.models import checkpoint_of, loaded
 from tests.support.offload_modes import Stack, run
 

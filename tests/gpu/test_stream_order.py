@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qrepack
-from qrepack._core import devices
-from qrepack._core.transfer import StagedUpload
+from qrepack._runtime.transfer import StagedUpload
+from qrepack._weight import capabilities
 from tests.support.models import checkpoint_of, loaded, mlp
 from tests.support.weights import assert_packs_sample, assert_same_bits, assert_same_state, sample
 
@@ -70,7 +70,7 @@ def test_scalars_and_strided_tensors(gpu):
 def test_any_stream_may_read_a_loaded_model(gpu, stand_in, pins, source):
     checkpoint = checkpoint_of(mlp()[:1])
     there = checkpoint._replace(state={key: tensor.to(source) for key, tensor in checkpoint.state.items()})
-    devices.describe(gpu)
+    capabilities.describe(gpu)
     with stand_in.only_free(stand_in.PINNED, 2**30 if pins else 0):
         model = loaded(there, lambda: mlp()[:1], gpu)
     read_on_another_stream(lambda: assert_same_state(model.state_dict(), checkpoint.state))

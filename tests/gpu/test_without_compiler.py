@@ -9,7 +9,8 @@ from torch.utils import cpp_extension
 import qrepack
 from qrepack import PackedWeight
 from qrepack._cli.main import main
-from qrepack._core import devices
+from qrepack._runtime import devices
+from qrepack._weight import capabilities
 from tests.support.models import checkpoint_of, layout_of, loaded, output_of
 from tests.support.weights import assert_same_bits, assert_same_state
 
@@ -23,7 +24,7 @@ def _no_compiler(gpu, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
     monkeypatch.setattr(Extension, "lib", property(lambda self: pytest.fail(f"{self.name} was asked for")))
-    monkeypatch.setattr(devices, "_described", {devices.CPU: devices.describe(devices.CPU)})
+    monkeypatch.setattr(capabilities, "_described", {devices.CPU: capabilities.describe(devices.CPU)})
 
 
 def dense_copy(model):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from qrepack._core.devices import CPU
 from qrepack._offload import host_memory
 from qrepack._offload.host_memory import default_pinned_budget, pinned_size
 from qrepack._offload.planning import Demand, plan_pinning
+from qrepack._runtime.devices import CPU
 from tests.support.loose_blocks import LooseBlocks
 
 

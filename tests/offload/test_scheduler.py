@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from qrepack import QRepackError
-from qrepack._core.devices import CPU
 from qrepack._offload.blocks import Block, Piece
-from qrepack._offload.scheduler import Scheduler
-from qrepack._offload.tensor import Backing, OffloadedTensor
+from qrepack._offload.offloaded_tensor import OffloadedTensor
+from qrepack._offload.scheduler import Backing, Scheduler
+from qrepack._runtime.devices import CPU
 
 SIZE = 256
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import qrepack
-from qrepack._checkpoint.mapped_files import is_mapped
+from qrepack._files.file_access import is_mapped
 
 from .checkpoints import assert_holds, write_folder
 from .models import checkpoint_of, layout_of, loaded, on_meta

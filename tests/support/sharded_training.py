@@ -20,7 +20,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import Shard
 
 import qrepack
-from qrepack._tensor.cell import read
+from qrepack._tensor.cell import weight_of
 
 from .models import checkpoint_of, layout_of, loaded
 from .weights import assert_same_bits
@@ -77,7 +77,7 @@ def train(model, dtype=torch.bfloat16):
 
 
 def held_bytes(weight):
-    return sum(tensor.untyped_storage().nbytes() for tensor in read(weight).tensors())
+    return sum(tensor.untyped_storage().nbytes() for tensor in weight_of(weight).tensors())
 
 
 def trains_like_ddp(qtype, dtype=torch.bfloat16, **options):
@@ -111,7 +111,7 @@ def holds_half(qtype):
         assert held_bytes(gathered) == 0
         assert layer.base.weight.to_local().rows.qtype == original.base.weight.qtype
     held = sum(held_bytes(layer.base.weight.to_local().rows) for layer in model)
-    packed = sum(read(layer.base.weight).repack("plain").nbytes for layer in whole)
+    packed = sum(weight_of(layer.base.weight).repack("plain").nbytes for layer in whole)
     assert packed / 2 <= held < 0.501 * packed
     assert all(layer.base.weight.to_local().rows._cell.mirror() is None for layer in model)
 

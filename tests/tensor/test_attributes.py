@@ -8,7 +8,7 @@ from torch import nn
 
 import qrepack
 from qrepack import LayoutError, PackedWeight
-from qrepack._tensor.tensor import build
+from qrepack._tensor.tensor import tensor_for
 from tests.support.models import checkpoint_of, loaded, mlp, output_of
 from tests.support.processes import assert_succeeds
 from tests.support.weight_behaviour import assert_near, values_of
@@ -25,7 +25,7 @@ FUNCTIONS = {
 @pytest.fixture(params=LAYOUTS)
 def weight(request):
     source = PackedWeight.from_quanto(byte_sample("qfloat8")) if "8" in request.param else sample().weight
-    return build(source.repack(request.param.split()[0])._weight)
+    return tensor_for(source.repack(request.param.split()[0])._weight)
 
 
 def test_copies_of_the_inner_tensors_can_be_swapped_in(weight):

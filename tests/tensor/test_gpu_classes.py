@@ -65,7 +65,7 @@ def assert_same_fields(ours, theirs):
 def test_four_bit_weights_equal_quantos(isa, layout, shape, zero_points):
     source = sample(shape, dtype=torch.float16, zero_points=zero_points)
     theirs = packed_by_quanto(layout, source)
-    assert_same_fields(tensors.build(source.weight.repack(layout)._weight), theirs)
+    assert_same_fields(tensors.tensor_for(source.weight.repack(layout)._weight), theirs)
     plain = PackedWeight.from_quanto(theirs).repack("plain")
     assert_same_bits(plain.data, source.weight.data)
     assert_same_bits(plain.shift, theirs.weight_qbits_tensor()._shift)
@@ -83,7 +83,7 @@ def stock_marlin8(monkeypatch):
 def test_float8_weights_equal_quantos(isa, stock_marlin8):
     plain, weight, theirs = stock_marlin8
     assert_same_bits(theirs._data.unpack().contiguous(), plain._data)
-    assert_same_fields(tensors.build(weight._weight), theirs)
+    assert_same_fields(tensors.tensor_for(weight._weight), theirs)
 
 
 def test_a_stock_marlin8_weight_leaves_without_its_defects(stock_marlin8):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import qrepack
-from qrepack._core.torch_private import tree_leaves
+from qrepack._runtime.torch_private import tree_leaves
 from tests.support.models import QTYPES, checkpoint_of
 from tests.support.weights import assert_same_bits
 

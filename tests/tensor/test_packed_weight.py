@@ -1,4 +1,3 @@
-import dataclasses
 import pickle
 
 import pytest
@@ -18,7 +17,7 @@ def test_from_quanto_and_back_copy_nothing():
 
 
 def test_it_is_immutable():
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    with pytest.raises(AttributeError):
         sample().weight.data = None
 
 

@@ -56,7 +56,7 @@ def test_pickles_hold_the_plain_layout_and_restore_the_same_model(checkpoint):
     model[2].requires_grad_(False)
     torch.save(model, file)
     assert b"TinyGemm" not in file.getvalue()
-    assert b"qrepack._quanto.tensors\nunpickle" in file.getvalue(), "saved pickles depend on this name"
+    assert b"qrepack.pickles\nunpickle" in file.getvalue(), "saved pickles depend on this name"
     restored = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert layout_of(restored[0].weight) == layout_of(model[0].weight)
     assert isinstance(restored[0].weight, torch.nn.Parameter)

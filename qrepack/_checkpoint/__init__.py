@@ -1,1 +1,0 @@
-"""Checkpoints in files: finding, reading, checking and writing them."""

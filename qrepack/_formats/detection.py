@@ -1,0 +1,45 @@
+"""Finds out which format a checkpoint is in."""
+
+from collections.abc import Iterable, Sequence
+
+from .._errors import CheckpointError
+from .._files.file_names import is_index, map_names
+from .._files.folder import Folder
+from .._files.json_files import read_index
+from .._files.sources import Source
+from .checkpoint import Checkpoint
+from .floats import FloatFormat, foreign_mark_in
+from .interface import Format
+from .quanto import QuantoFormat, has_quanto_keys
+
+# The first format that claims a checkpoint reads it.
+FORMATS: list[type[Format]] = [QuantoFormat, FloatFormat]
+
+
+def format_of(checkpoint: Checkpoint) -> Format:
+    """Return the reader of a checkpoint, or raise if it is in a format that qrepack does not read."""
+    for format in FORMATS:
+        if format.claims(checkpoint):
+            return format(checkpoint)
+    name, key = foreign_mark_in(checkpoint) or ("", "")
+    raise CheckpointError(
+        f"{checkpoint.location.path} is a {name} checkpoint (it has {key}), not quanto's. Load it with that library."
+    )
+
+
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    return not isinstance(format_of(checkpoint), FloatFormat)
+
+
+def first_checkpoint(source: Source, entries: Iterable[str], mmap: bool = False) -> Checkpoint | None:
+    """Open the first of these weights files or indexes that the source has."""
+    entry = next(filter(source.names().__contains__, entries), None)
+    return None if entry is None else Checkpoint(source.locate(entry=entry), mmap)
+
+
+def first_is_quantos(source: Source, entries: Sequence[str]) -> bool:
+    """Tell whether the first of these weights files or indexes is in quanto's format, without fetching any shard."""
+    entry = next(filter((names := source.names()).__contains__, entries), None)
+    if entry is None or not is_index(entry):
+        return (checkpoint := first_checkpoint(source, entries)) is not None and QuantoFormat.claims(checkpoint)
+    return has_quanto_keys(read_index(Folder(source.fetch([entry])).files[entry]), bool(map_names(names, entry)))

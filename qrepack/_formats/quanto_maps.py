@@ -1,0 +1,136 @@
+"""Finds a checkpoint's quantization map, or derives it from the tensors."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .._errors import CheckpointError
+from .._files.file_contents import refuse_oversized
+from .._files.file_names import map_names
+from .._files.json_files import read_json, write_json
+from .._libraries.wrappers import bare_name
+from .._weight.scheme import CODE_TYPES, QTYPE_NAMES, Quantization
+from .checkpoint import Checkpoint
+from .quanto_keys import ACTIVATION_SCALES, StoredParts, quantized_modules_in, scale_key, tensor_key
+
+Quantizations = dict[str, Quantization]
+
+
+class FoundMap(NamedTuple):
+    quantizations: Quantizations
+    origin: str
+
+
+def parse_from(content: object, origin: object) -> FoundMap:
+    try:
+        quantizations = parse_map(content)
+        for name in quantizations:
+            refuse_oversized("The map", str(name))
+        return FoundMap(quantizations, str(origin))
+    except CheckpointError as error:
+        raise CheckpointError(f"{origin}: {error}") from None
+
+
+def find_map(checkpoint: Checkpoint) -> FoundMap | None:
+    """Find the map, and add the modules that share a quantized weight, which mmgp leaves out of it."""
+    if found := _written_map(checkpoint):
+        for key, kept in checkpoint.ties.items():
+            if scale_key(key) in checkpoint and (entry := found.quantizations.get(kept.rpartition(".")[0])):
+                found.quantizations.setdefault(key.rpartition(".")[0], entry)
+    return found
+
+
+def _written_map(checkpoint: Checkpoint) -> FoundMap | None:
+    if isinstance(given := checkpoint.given_map, str | os.PathLike):
+        return parse_from(read_json(Path(os.path.expanduser(given))), given)
+    if given is not None:
+        return FoundMap(parse_map(given), "the argument")
+    files = checkpoint.location.folder.files
+    found = [parse_from(read_json(files[name]), files[name]) for name in map_names(files, checkpoint.location.entry)]
+    found += [parse_from(content, f"the map inside {path}") for path, content in checkpoint.embedded_maps.items()]
+    for other in found[1:]:
+        if (name := first_difference(found[0].quantizations, other.quantizations)) is not None:
+            raise CheckpointError(
+                f"Two quantization maps disagree on {name!r}: {found[0].origin} and {other.origin}. Remove the wrong "
+                "one, or name the right one as the quantization map."
+            )
+    return next(iter(found), None)
+
+
+def first_difference(*maps: Quantizations) -> str | None:
+    first, second = ({bare_name(name): entry for name, entry in entries.items()} for entries in maps)
+    return next((name for name in first | second if first.get(name) != second.get(name)), None)
+
+
+def derive_map(checkpoint: Checkpoint, origins: Mapping[str, str], known: Mapping[str, str | None]) -> Quantizations:
+    """Derive a map from the tensors, whose keys `origins` has by the model's names.
+
+    `known` settles doubts. It has the weight's qtype, or None, for each module that has activation scales already.
+    """
+
+    def doubt(name: str, reason: str) -> CheckpointError:
+        return CheckpointError(
+            f"{checkpoint.location.path} comes without a quantization map, and none can be derived for {name!r}: "
+            f"{reason}. Pass the map that quanto's `quantization_map(model)` gave."
+        )
+
+    weights = {tensor_key(key): tensor_key(origin) for key, origin in origins.items() if tensor_key(key) != key}
+    derived = {}
+    for name in dict.fromkeys([*(key.rpartition(".")[0] for key in weights), *quantized_modules_in(origins)]):
+        prefix = name and f"{name}."
+        if prefix + "weight" not in weights:
+            if name not in known:
+                raise doubt(name, "it was quantized, but has no frozen weight to show the qtype")
+            continue
+        qtypes = StoredParts(weights[prefix + "weight"], checkpoint.header_of).qtypes
+        if known.get(name) in qtypes:
+            continue
+        if len(qtypes) != 1:
+            raise doubt(name, f"its tensors fit {' and '.join(qtypes) or 'no qtype'}")
+        scales = [checkpoint[origins[prefix + scale]] for scale in ACTIVATION_SCALES if prefix + scale in origins]
+        if any(bool(torch.as_tensor(scale != 1).any()) for scale in scales):
+            raise doubt(name, "its activations are quantized, and nothing records their qtype")
+        derived[name] = Quantization(qtypes[0], None)
+    return derived
+
+
+def parse_map(quantization_map: object) -> dict[str, Quantization]:
+    if not isinstance(quantization_map, Mapping):
+        raise CheckpointError(
+            f"The quantization map: expected a dict, found {type(quantization_map).__name__}. Pass the result of "
+            "quanto's `quantization_map(model)`, or `json.load` its file."
+        )
+    return {name: _parse_entry(name, entry) for name, entry in quantization_map.items() if entry is not None}
+
+
+def _parse_entry(name: str, entry: object) -> Quantization:
+    if not isinstance(entry, Mapping) or "weights" not in entry or "activations" not in entry:
+        raise CheckpointError(
+            f"The quantization map's entry {name!r}: expected the fields 'weights' and 'activations', found "
+            f"{entry!r:.100}. Pass the map that quanto's `quantization_map(model)` gave."
+        )
+
+    def qtype(field: str, accepted: tuple[str, ...]) -> str | None:
+        found = getattr(entry[field], "name", entry[field])  # quanto also takes its qtype objects.
+        if found is not None and found not in (*accepted, "none"):
+            raise CheckpointError(
+                f"The quantization map's entry {name!r}: expected {field} of one of {[*accepted, 'none']}, found "
+                f"{found!r}. Correct the map."
+            )
+        return None if found in (None, "none") else QTYPE_NAMES[str(found)]
+
+    byte_qtypes = tuple(alias for alias, full in QTYPE_NAMES.items() if not CODE_TYPES[full].is_packed)
+    return Quantization(qtype("weights", tuple(QTYPE_NAMES)), qtype("activations", byte_qtypes))
+
+
+def write_map(path: Path, quantizations: Quantizations) -> None:
+    fields = {name: entry._asdict().items() for name, entry in quantizations.items()}
+    write_json(path, {name: {field: qtype or "none" for field, qtype in items} for name, items in fields.items()})
+
+
+def bare_entries(found: FoundMap | None) -> Quantizations:
+    """Return a map's entries under the names that the modules have without wrappers."""
+    return {bare_name(name): entry for name, entry in (found.quantizations if found else {}).items()}

@@ -1,1 +1,0 @@
-"""What adapts qrepack to other libraries, or changes them."""

@@ -1,0 +1,1 @@
+"""Fills a model from a state dict or a checkpoint."""

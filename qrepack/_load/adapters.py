@@ -1,0 +1,102 @@
+"""Handles PEFT's adapters in a load: those beside a checkpoint, and those that only the model has."""
+
+import math
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import CheckpointError
+from .._files.file_names import ADAPTER_CONFIG
+from .._files.json_files import read_json
+from .._files.sources import Source
+from .._libraries.classes import is_instance_of
+from .._libraries.configs import CONFIG
+from .._libraries.peft import adapter_modules, is_adapter_key
+from .._model.inventory import Slot
+from .._model.state_reader import StateReader
+
+_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
+# With these, a new LoRA leaves the base's outputs as they are.
+_INITIALIZERS = {
+    "lora_A": lambda tensor: nn.init.kaiming_uniform_(tensor, a=math.sqrt(5)),
+    "lora_B": nn.init.zeros_,
+    "lora_embedding_A": nn.init.zeros_,
+    "lora_embedding_B": nn.init.normal_,
+}
+
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+
+
+class Adapter(NamedTuple):
+    folder: Path
+    name: str | None = None
+
+
+def base_and_adapter(source: Source) -> tuple[Source, Adapter | None]:
+    """Return the source of the base model, and the adapter if the source has one."""
+    if ADAPTER_CONFIG not in (names := source.names()):
+        return source, None
+    folder = source.fetch(ADAPTER_FILES)
+    if CONFIG not in names:
+        source = Source(
+            str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")), source.subfolder, source.hub
+        )
+    return source, Adapter(folder)
+
+
+def skip_adapter_keys(model: nn.Module, reader: StateReader, is_allowed: bool, strict: bool) -> None:
+    """Refuse to load a checkpoint without its adapters, unless they are loaded from their own files afterwards."""
+    keys = [key for key in reader.origins if is_adapter_key(key)]
+    places = {name for name, _ in model.named_parameters(remove_duplicate=False)} if keys else set()
+    if (keys := [key for key in keys if key not in places]) and is_allowed:
+        reader.skip(keys)
+    elif keys and strict:
+        raise CheckpointError(
+            f"The checkpoint has adapters, such as {keys[0]}, and the model has none. Add the same adapters first and "
+            "call qrepack.load, or pass strict=False for the base model alone."
+        )
+
+
+def load_adapter(model: Any, adapter: Adapter) -> None:
+    if find_spec("peft") is None:
+        raise CheckpointError(f"{adapter.folder} holds an adapter, and loading it needs PEFT. Run `pip install peft`.")
+    model.load_adapter(str(adapter.folder), adapter_name=adapter.name)
+
+
+def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], reader: StateReader) -> set[Slot]:
+    """Find the slots of adapters that need nothing from a checkpoint which has no adapters at all.
+
+    Those that are on `meta` get PEFT's initial values, and a trainable copy of a layer gets that layer's.
+    """
+    kinds = {id(module._parameters): kind for kind, module in adapter_modules(modules.values())}
+    for model in modules.values():
+        if is_instance_of(model, "peft", "PeftModel") and (prompts := model._modules.get("prompt_encoder")):
+            kinds |= {id(module._parameters): "prompt_encoder" for module in prompts.modules()}
+    every_slot = [slot for group in groups for slot in group]
+    slots = [slot for slot in every_slot if id(slot.table) in kinds]
+    copies = [slot for slot in every_slot if ".modules_to_save." in slot.key]
+    if any(key in reader for slot in slots + copies for key in (slot.key, *slot.frozen_keys())):
+        return set()
+    for slot in copies:
+        original = _COPY.sub(".original_module.", slot.key)
+        tied = (other.key for group in groups if any(s.key == original for s in group) for other in group)
+        if stored := next((key for key in (original, *tied) if key in reader), None):
+            reader.duplicate(stored, slot.key)
+    for slot in slots:
+        if slot.tensor.is_meta and (initialize := _INITIALIZERS.get(kinds[id(slot.table)])):
+            values: Tensor = initialize(torch.empty_like(slot.tensor, device="cpu"))
+            slot.tensor = nn.Parameter(values, slot.tensor.requires_grad)
+    return {slot for slot in slots if not slot.tensor.is_meta and not _depends_on_base(slot, kinds, modules)}
+
+
+def _depends_on_base(slot: Slot, kinds: dict[int, str], modules: dict[str, nn.Module]) -> bool:
+    """Tell whether the slot was computed from the weights that the load replaces, as in DoRA and PiSSA."""
+    if kinds[id(slot.table)] == "lora_magnitude_vector":
+        return True
+    configs = vars(modules[""]).get("peft_config") or getattr(modules.get("base_model"), "peft_config", {})
+    starts = (getattr(config, "init_lora_weights", True) for config in configs.values())
+    return any(start not in (True, False, "gaussian", "orthogonal") for start in starts)

@@ -1,0 +1,74 @@
+"""Builds the model that a checkpoint's config describes, without weights."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _libraries
+from .._errors import CheckpointError
+from .._files.json_files import read_json
+from .._formats.checkpoint import Checkpoint
+from .._formats.quanto_keys import ACTIVATION_SCALES, scale_key
+from .._libraries.configs import BUILD_IT, CONFIG, GENERATION_CONFIG, RemoteCode, UnknownOptions
+from .._weight.scheme import SCALE_DTYPES
+
+
+def checkpoint_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """Find the dtype of the quantized modules. Other tensors may have been kept in float32."""
+    for ending in (scale_key("weight"), ACTIVATION_SCALES, ""):
+        dtypes = [header.dtype for key, header in checkpoint.headers.items() if key.endswith(ending)]
+        if floats := Counter(dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1):
+            return floats.most_common(1)[0][0]
+    return torch.float32
+
+
+def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """Find the dtype of a float model: the one that its config names, as in transformers, or else its tensors'."""
+    config = checkpoint.read_config()
+    named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
+    return named if isinstance(named, torch.dtype) and named in SCALE_DTYPES else checkpoint_dtype(checkpoint)
+
+
+def build_empty(
+    model_class: object,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype | None = None,
+    overrides: Mapping[str, object] | None = None,
+    remote: RemoteCode | None = None,
+) -> nn.Module:
+    """Build the model that the config describes, with its weights on `meta`, by default in the checkpoint's dtype."""
+    # quanto's wrappers name the class that they wrap.
+    model_class = getattr(model_class, "auto_class", None) or getattr(model_class, "base_class", None) or model_class
+    if not isinstance(model_class, type) or not any(
+        hasattr(model_class, way) for way in ("from_config", "_from_config")
+    ):
+        raise TypeError(
+            f"from_pretrained takes a class of transformers or diffusers, not {model_class!r:.80}. {BUILD_IT}"
+        )
+    overrides, dtype, folder = dict(overrides or {}), dtype or checkpoint_dtype(checkpoint), checkpoint.location.folder
+    config = checkpoint.read_config() if checkpoint.has_config or overrides.get("config") is None else {}
+    try:
+        if hasattr(model_class, "load_config"):
+            return _libraries.diffusers.build_empty(model_class, config, dtype, overrides, remote)
+        generation = read_json(folder.files[GENERATION_CONFIG]) if GENERATION_CONFIG in folder.files else None
+        return _libraries.transformers_configs.build_empty(model_class, config, generation, dtype, overrides, remote)
+    except (CheckpointError, UnknownOptions):
+        raise
+    except Exception as error:  # Any constructor may run here.
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        origin = f"the config inside {checkpoint.location.path}" if checkpoint.embedded_config else folder.path / CONFIG
+        raise CheckpointError(
+            f"Cannot build a {model_class.__name__} from {origin} ({reason:.200}). "
+            f"Pass the class that it was saved from, or: {BUILD_IT}"
+        ) from error
+
+
+def record_source(model: Any, source: str) -> None:
+    """Note where the model came from, which PEFT saves as an adapter's base."""
+    if _libraries.transformers.is_model(model):
+        model.name_or_path = model.config.name_or_path = source
+    elif _libraries.diffusers.is_model(model):
+        model.register_to_config(_name_or_path=source)

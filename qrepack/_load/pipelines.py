@@ -1,0 +1,189 @@
+"""Loads a diffusers pipeline: a folder with `model_index.json`, and a folder inside it for each component."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from itertools import product
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from .. import _libraries
+from .._errors import CheckpointError, warn
+from .._files.file_names import PIPELINE_INDEX, is_file_name, library_entries
+from .._files.json_files import read_json
+from .._files.pipeline_recovery import finish_pipeline_save, whole_pipeline
+from .._files.replacing import finishing
+from .._files.sources import Source
+from .._formats.checkpoint import Checkpoint
+from .._formats.detection import first_checkpoint, first_is_quantos
+from .._formats.quanto import QuantoFormat
+from .._libraries.diffusers_pipelines import Pipeline
+from .._model.move import to_device
+from .._model.selection import idle_patterns, listed_patterns, refuse_idle_patterns
+from .._runtime.devices import DeviceLike
+from .device_map import STRATEGIES
+from .empty_models import build_empty
+from .load import build_and_load
+from .options import LoadOptions, one_dtype
+
+
+class SavedPipeline:
+    """`classes` has the library and the class of each component that was saved."""
+
+    def __init__(self, source: Source, variant: str | None = None, use_safetensors: bool | None = None) -> None:
+        if PIPELINE_INDEX not in source.names():
+            raise CheckpointError(
+                f"{source} has no {PIPELINE_INDEX}, so it is no pipeline. Check the path, or pass a model's class."
+            )
+        self.source, self.folder = source, source.fetch([PIPELINE_INDEX])
+        # As in diffusers, not every component needs to have the variant.
+        kinds = product((variant, None), ("diffusers", "transformers"))
+        self._entries = [entry for tag, library in kinds for entry in library_entries(library, tag, use_safetensors)]
+        with finishing(self.folder):
+            finish_pipeline_save(self.folder)
+        self.classes: dict[str, tuple[str, str]] = {
+            name: (value[0], value[1])
+            for name, value in read_json(self.folder / PIPELINE_INDEX).items()
+            if isinstance(value, list) and list(map(type, value)) == [str, str] and not name.startswith("_")
+        }
+        if not self.classes:
+            raise CheckpointError(f"{self.folder / PIPELINE_INDEX} names no component. Download or save it again.")
+        if strays := [name for name in self.classes if not is_file_name(name)]:
+            raise CheckpointError(
+                f"{self.folder / PIPELINE_INDEX} names the component {strays[0]!r:.200}, which is not a folder beside "
+                "it. Correct the name."
+            )
+
+    def checkpoint(self, name: str, mmap: bool = False) -> Checkpoint | None:
+        """Open a component's weights, if it has any."""
+        return first_checkpoint(self.source.inside(name), self._entries, mmap)
+
+    def is_quantized(self, passed: Collection[str]) -> bool:
+        """Tell whether any component that is not passed in is quantized, without fetching a shard."""
+        return any(first_is_quantos(self.source.inside(n), self._entries) for n in self.classes if n not in passed)
+
+    def checkpoints(self, pipeline_class: type, passed: Collection[str], mmap: bool = False) -> dict[str, Checkpoint]:
+        """Open the weights of each model that the class takes, unless it is passed in."""
+        taken = _libraries.diffusers_pipelines.arguments_of(pipeline_class)
+        names = (name for name in self.classes if name not in passed and (taken is None or name in taken))
+        return {name: found for name in names if (found := self.checkpoint(name, mmap)) is not None}
+
+
+def without_saves(source: Source) -> AbstractContextManager[None]:
+    """Keep saves out of a pipeline's folder while it is loaded."""
+    return whole_pipeline(source.fetch()) if source.is_local and PIPELINE_INDEX in source.names() else nullcontext()
+
+
+def saved_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    """Find the dtype that most of a float checkpoint has. Left to itself, diffusers would cast it to float32."""
+    sizes = Counter[torch.dtype]()
+    for header in checkpoint.headers.values():
+        if header.dtype.is_floating_point and header.dtype.itemsize > 1:
+            sizes[header.dtype] += header.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def one_device(arguments: Mapping[str, object]) -> DeviceLike | None:
+    """Return a pipeline's device, and refuse the arguments that make sense only for one model."""
+    device, device_map = arguments["device"], arguments["device_map"]
+    is_one_device = device is None and not isinstance(device_map, Mapping) and device_map not in (*STRATEGIES, "disk")
+    refused = [name for name in ("max_memory", "offload_folder", "quantization_map") if arguments[name] is not None]
+    if refused := refused + ["device_map"] * (device_map is not None and not is_one_device):
+        raise CheckpointError(
+            f"A pipeline takes one device, and no {' or '.join(refused)}. Load the component that needs it apart, and "
+            "pass it in. To run a pipeline that does not fit the device, call qrepack.offload on it."
+        )
+    return cast(DeviceLike | None, device if device_map is None else device_map)
+
+
+def load_pipeline(
+    pipeline_class: Any, source: Source, arguments: Mapping[str, Any], passed: dict[str, Any]
+) -> Pipeline:
+    """Load the quantized components, and have diffusers load the others and put them together.
+
+    `arguments` are those of `from_pretrained`, and `passed` has the ones that are meant for diffusers.
+    """
+    library = _libraries.diffusers_pipelines
+    settings = {name: arguments[name] for name in ("weights", "include", "exclude", "dtype", "torch_dtype")}
+    if source.subfolder and not source.is_local:
+        raise CheckpointError("diffusers finds a pipeline only at a repository's top. Download it, and pass its path.")
+    with without_saves(source):
+        saved = SavedPipeline(source, arguments["variant"], passed.get("use_safetensors"))
+        checkpoints = saved.checkpoints(pipeline_class, passed, arguments["mmap"])
+        _check_settings(settings, saved.classes.keys() | passed.keys(), checkpoints)
+        own_settings = {name: _settings_of(name, settings) for name in checkpoints}
+        classes = {
+            name: library.component_class(name, *saved.classes[name])
+            for name, checkpoint in checkpoints.items()
+            if own_settings[name]["weights"] is not None or QuantoFormat.claims(checkpoint)
+        }
+        _share_out_patterns(settings, own_settings, lambda name: build_empty(classes[name], checkpoints[name]))
+        components, dtypes = {}, {"default": _settings_of("default", settings)["dtype"]}
+        for name, checkpoint in checkpoints.items():
+            if (own := own_settings[name])["weights"] is None:
+                own |= {"include": None, "exclude": None}
+            if own["weights"] is not None or QuantoFormat.claims(checkpoint):
+                options = LoadOptions.among({**arguments, **own, "torch_dtype": None})
+                folder = Source(checkpoint.location.folder.path)
+                components[name], _ = build_and_load(classes[name], folder, checkpoint, options, {})
+            else:
+                dtypes[name] = own["dtype"] or saved_dtype(checkpoint)
+        rest = source.hub._asdict() | passed | {"variant": arguments["variant"]} | library.dtype_argument(dtypes)
+        pipeline: Pipeline = pipeline_class.from_pretrained(
+            str(saved.folder) if source.is_local else source.name, **rest | components
+        )
+    library.check_arguments(type(pipeline), passed)  # A generic class shows them only now.
+    for name, model in (_libraries.diffusers.models_in(pipeline) or {}).items():
+        if arguments["device"] is not None and name not in components:
+            to_device(model, arguments["device"])
+    return pipeline
+
+
+def _share_out_patterns(
+    settings: dict[str, Any], own_settings: dict[str, dict[str, Any]], skeleton_of: Callable[[str], nn.Module]
+) -> None:
+    """Give each component only those of the shared patterns that match it. Every pattern must match some component."""
+    shared = {o: None if isinstance(settings[o], Mapping) else settings[o] for o in ("include", "exclude")}
+    if all(patterns is None for patterns in shared.values()):
+        return
+    quantized = {name: own for name, own in own_settings.items() if own["weights"] is not None}
+    idle = {name: idle_patterns(skeleton_of(name), **shared) for name in quantized}
+    everywhere = [
+        pattern for pattern in next(iter(idle.values()), {}) if all(pattern in found for found in idle.values())
+    ]
+    refuse_idle_patterns({pattern: [n for found in idle.values() for n in found[pattern]] for pattern in everywhere})
+    for name, own in quantized.items():
+        for option in (option for option, patterns in shared.items() if patterns is not None):
+            own[option] = [pattern for pattern in listed_patterns(own[option]) if (option, pattern) not in idle[name]]
+        if own["include"] == []:
+            warn(f"No pattern of include matches a layer of {name}, so it stays float.")
+            own["weights"] = None
+
+
+def _settings_of(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    own = {
+        option: value.get(name, value.get("default")) if isinstance(value, Mapping) else value
+        for option, value in settings.items()
+    }
+    own["dtype"] = one_dtype(own["dtype"], own.pop("torch_dtype"))
+    return own
+
+
+def _check_settings(settings: dict[str, Any], components: Collection[str], models: Collection[str]) -> None:
+    if not isinstance(settings["weights"], Mapping | None):
+        raise TypeError(
+            f"A pipeline's weights is a dict by component, not {settings['weights']!r}. Name some of {list(models)}."
+        )
+    for option, setting in settings.items():
+        known = {*components, "default"} if option.endswith("dtype") else set(models)
+        if isinstance(setting, Mapping) and (strangers := [name for name in setting if name not in known]):
+            raise CheckpointError(
+                f"{option} names {strangers}, but the models that are loaded from the files are {list(models)}. "
+                "Correct the name. To quantize a component that you pass in, call qrepack.quantize on it."
+            )
+        if option in ("include", "exclude") and setting is not None:
+            quantized = settings["weights"] or {}
+            if not quantized or (isinstance(setting, Mapping) and not setting.keys() <= quantized.keys()):
+                raise CheckpointError(f"{option} applies only to components that weights names. Name them there too.")

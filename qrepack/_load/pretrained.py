@@ -1,0 +1,73 @@
+"""`from_pretrained`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _libraries
+from .._files.sources import HubOptions, PathLike, Source
+from .._formats.checkpoint import Checkpoint
+from .._libraries.loader_options import drop_library_options
+from .._model.selection import Patterns
+from .._runtime.devices import DeviceLike
+from .._weight.packings import Layout
+from .._weight.scheme import Weights
+from .adapters import base_and_adapter
+from .load import build_and_load
+from .options import DeviceMap, LoadOptions, MaxMemory
+from .pipelines import load_pipeline, one_device
+
+_DType = torch.dtype | str | None
+
+
+def from_pretrained(
+    model_class: type,
+    source: PathLike,
+    *,
+    weights: Weights | Mapping[str, Weights] | None = None,
+    include: Patterns | Mapping[str, Patterns] = None,
+    exclude: Patterns | Mapping[str, Patterns] = None,
+    dtype: _DType | Mapping[str, _DType] = None,
+    torch_dtype: _DType | Mapping[str, _DType] = None,
+    device: DeviceLike | None = None,
+    layout: Layout | None = None,
+    device_map: DeviceMap | None = None,
+    max_memory: MaxMemory | None = None,
+    offload_folder: PathLike | None = None,
+    quantization_map: Mapping[str, Any] | PathLike | None = None,
+    strict: bool = True,
+    mmap: bool = False,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
+    trust_remote_code: bool | None = None,
+    **overrides: Any,
+) -> Any:
+    """Build a transformers or diffusers model from the checkpoint's config, `load` it, and return it in eval mode.
+
+    The arguments that are not listed here are those of `load`.
+
+    Args:
+        model_class: A model class, an Auto class or a diffusers pipeline's class. For a pipeline, `weights` is a dict
+            by component, and `include`, `exclude` and `dtype` may be.
+        torch_dtype: The libraries' older name for `dtype`.
+        trust_remote_code: Whether the Python files that come with the checkpoint may run.
+        overrides: Fields of the config, arguments of the constructor, and transformers' `attn_implementation`,
+            `config` and `generation_config`. For a pipeline, components to use in place of the saved ones.
+    """
+    arguments, hub = dict(locals()), HubOptions.among(locals())
+    if _libraries.diffusers_pipelines.is_pipeline_class(model_class):
+        overrides |= {} if trust_remote_code is None else {"trust_remote_code": trust_remote_code}
+        _libraries.diffusers_pipelines.check_arguments(model_class, overrides)
+        arguments |= {"device": one_device(arguments), "device_map": None}
+        return load_pipeline(model_class, Source(source, subfolder, hub), arguments, overrides)
+    drop_library_options(overrides, source)
+    options, found, adapter = LoadOptions.among(arguments), Source(source, subfolder, hub), None
+    if _libraries.transformers.is_model_class(model_class):
+        found, adapter = base_and_adapter(found)
+    checkpoint = Checkpoint(found.locate(variant), mmap, quantization_map)
+    return build_and_load(model_class, found, checkpoint, options, overrides, adapter, trust_remote_code)[0]

@@ -1,0 +1,1 @@
+"""Multiplies by a quantized weight, and chooses the kernel and the layout for that."""

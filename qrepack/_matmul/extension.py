@@ -1,0 +1,83 @@
+"""Decides, on first use, whether a matmul of quanto's CUDA extension can be trusted: it must build, and be right."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from optimum.quanto.library.extensions import get_extension
+from torch import Tensor
+
+from .._errors import warn
+from .._runtime.toolchain import bounded_lock_waits, why_no_toolchain
+from .._runtime.torch_private import is_recording, real_tensors
+from .._weight.first_use import text_of, why_failing
+from .._weight.weight import Weight
+
+Kernel = Callable[[Tensor, Weight], Tensor]
+
+_SHAPE, _GROUP_SIZE = torch.Size([256, 512]), 128
+# Each kernel has variants for different numbers of rows.
+_ROW_COUNTS = (1, 24, 100, 150, 300)
+# A 16-bit matmul is well within this share of the product's norm. A misplaced code or scale is far outside it.
+_TOLERANCE = 0.02
+
+_lock = threading.RLock()
+_verdicts: dict[tuple[str, torch.dtype, torch.device], bool] = {}
+_reported: set[str] = set()
+
+
+def is_sound(kernel: Kernel, weight: Weight, most_rows: int) -> bool:
+    """Tell whether `kernel` can run weights like this one. The first call checks that, and warns if it cannot."""
+    key = weight.layout, weight.dtype, weight.device
+    if (verdict := _verdicts.get(key)) is not None:
+        return verdict
+    if is_recording():  # The check synchronises, so it waits for a later call.
+        return False
+    with _lock, real_tensors():
+        problem = _why_not_loaded() or _why_wrong(kernel, _sample_like(weight), most_rows)
+        _verdicts[key] = problem is None
+        if problem is not None and problem not in _reported:
+            _reported.add(problem)
+            warn(f"{problem} Weights that need it are dequantized for each matmul instead, which is slower.")
+    return problem is None
+
+
+@cache
+def _why_not_loaded() -> str | None:
+    if missing := why_no_toolchain():
+        return f"quanto cannot build its CUDA extension, since {missing}."
+    try:
+        with bounded_lock_waits():
+            _ = get_extension("quanto_cuda").lib
+    except Exception as error:  # A compiler, a linker, the loader or a read-only folder: each fails in its own way.
+        return f"quanto's CUDA extension did not build or load ({text_of(error)})."
+    return None
+
+
+def _sample_like(weight: Weight) -> Weight:
+    """Make a small weight with the same packing, dtype and device. The user's own may be all zeros, or hold a NaN."""
+    packing, (n, k), random = weight.packing, _SHAPE, torch.Generator().manual_seed(0)
+    rows, columns = (n * k // _GROUP_SIZE, _GROUP_SIZE) if packing.codes.has_groups else (n, k)
+    scale = (torch.rand(rows, 1, generator=random) + 0.5).div(16).to(weight.dtype)
+    if not packing.codes.has_offsets:
+        data, shift, group_size = torch.randn(n, k, generator=random).to(torch.float8_e4m3fn), None, None
+    else:
+        data = torch.randint(256, (rows // 2, columns), generator=random, dtype=torch.uint8)
+        shift, group_size = (scale * (4 + 8 * torch.rand(rows, 1, generator=random))).to(weight.dtype), _GROUP_SIZE
+    return Weight(data, scale, shift, _SHAPE, group_size, packing.plain, (k, 1)).converted(packing, weight.device)
+
+
+def _why_wrong(kernel: Kernel, sample: Weight, most_rows: int) -> str | None:
+    inputs = torch.randn(max(_ROW_COUNTS), _SHAPE[1], generator=torch.Generator().manual_seed(1)).to(sample.dtype)
+    expected = inputs.float() @ sample.dequantize().cpu().float().t()
+
+    def is_close(count: int) -> bool:
+        found = kernel(inputs[:count].to(sample.device), sample).cpu().float()
+        return bool((found - expected[:count]).norm() < _TOLERANCE * expected[:count].norm())
+
+    reason = why_failing(lambda: all(is_close(count) for count in _ROW_COUNTS if count <= most_rows))
+    return (
+        reason
+        and f"quanto's {sample.layout} matmul on {sample.device} does not give the dequantized product ({reason})."
+    )

@@ -1,0 +1,105 @@
+"""Calls the GPU matmuls of torch and quanto, only in the ways in which they are sound.
+
+Note [quanto's broken kernels]
+- For 1 to 7 rows, AWQ runs a GEMV that stores into shared memory and is launched with none, which can poison the CUDA
+  context. For 8 to 32 rows its GEMM synchronises on memory that it never initialises. So it gets 33 rows at least.
+- For 65 to 128 rows, that GEMM fetches 384 columns before it looks at how many there are.
+- Marlin's int4 kernel gives corrupt outputs beyond 32 rows, so it gets no more.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._errors import QRepackError
+from .._weight.capabilities import describe
+from .._weight.ops import aligned
+from .._weight.packings import MARLIN
+from .._weight.weight import Weight
+from .extension import Kernel, is_sound
+from .layout_choice import MAX_ELEMENTS
+
+_AWQ_FEWEST_ROWS, _MARLIN_MOST_ROWS = 33, 32
+_AWQ_PREFETCHING_ROWS, _AWQ_PREFETCHED_COLUMNS = range(65, 129), 384
+
+
+def kernel_for(input: Tensor, weight: Weight) -> Kernel | None:
+    """Return the kernel that multiplies a matrix by the weight, or None if there is no sound one."""
+    rows, layout, (n, k) = len(input), weight.layout, weight.shape
+    if input.device != weight.device:  # quanto's kernels would take its address as it is. torch's matmul raises.
+        return None
+    if not 0 < rows <= MAX_ELEMENTS // max(n, k) or n * k > MAX_ELEMENTS:
+        return None
+    if layout == "tinygemm_cuda":  # The device's first-use check has covered it.
+        return _tinygemm
+    if layout == "marlin" and rows > _MARLIN_MOST_ROWS:
+        return None
+    if layout == "awq" and k < _AWQ_PREFETCHED_COLUMNS and rows in _AWQ_PREFETCHING_ROWS:
+        return None
+    if layout == "awq" and torch.cuda.is_current_stream_capturing():  # The default stream cannot be captured.
+        if not describe(weight.device).has_qrepack_kernels:
+            raise QRepackError(
+                "An awq weight can run in a CUDA graph only with qrepack's CUDA kernels. Rebuild qrepack with "
+                "nvcc, or load the model under `disable_optimizations()`."
+            )
+        return None
+    kernel = GPU_KERNELS[layout]
+    return kernel if is_sound(kernel, weight, _MARLIN_MOST_ROWS if layout == "marlin" else MAX_ELEMENTS) else None
+
+
+def _operands(rows: Tensor, weight: Weight) -> list[Tensor]:
+    """List the rows, the codes, the scales and any shifts. The kernels read each in vectors of 16 bytes."""
+    return [aligned(tensor) for tensor in (rows, weight.data, weight.scale, weight.shift) if tensor is not None]
+
+
+def _tinygemm(rows: Tensor, weight: Weight) -> Tensor:
+    rows, data, pairs = _operands(rows, weight)
+    return torch._weight_int4pack_mm(rows, data, weight.group_size or weight.shape[1], pairs)
+
+
+def _marlin(rows: Tensor, weight: Weight) -> Any:
+    with torch.cuda.device_of(rows):  # The kernel runs on the current device, wherever its tensors are.
+        return torch.ops.quanto.gemm_f16i4_marlin(*_operands(rows, weight), marlin_workspace(weight))
+
+
+def _marlin8(rows: Tensor, weight: Weight) -> Any:
+    sizes = {"size_m": len(rows), "size_n": weight.shape[0], "size_k": weight.shape[1]}
+    return torch.ops.quanto.gemm_f16f8_marlin(*_operands(rows, weight), marlin_workspace(weight), num_bits=8, **sizes)
+
+
+def _awq(rows: Tensor, weight: Weight) -> Tensor:
+    count, (n, k) = len(rows), weight.shape
+    padded = functional.pad(rows, (0, 0, 0, _AWQ_FEWEST_ROWS - count)) if count < _AWQ_FEWEST_ROWS else rows
+    operands, sizes = _operands(padded, weight), {"rows": len(padded), "out_cols": n, "in_cols": k}
+    with torch.cuda.device_of(rows):  # The kernel runs on this device's default stream, wherever its tensors are.
+        output = _on_default_stream(
+            lambda: torch.ops.quanto.gemm_f16i4_awq(*operands, **sizes, bits=4, group_size=weight.group_size or k)
+        )
+    # A slice would be a view, which autograd lets nobody change in place.
+    return output if padded is rows else output[:count].clone()
+
+
+def _on_default_stream(compute: Callable[[], Tensor]) -> Tensor:
+    """Order work on the default stream as if it ran on the current one."""
+    current, default = torch.cuda.current_stream(), torch.cuda.default_stream()
+    if current == default:
+        return compute()
+    default.wait_stream(current)
+    with torch.cuda.stream(default):
+        output = compute()
+    # This wait also covers the inputs: the current stream cannot reuse their memory before it.
+    current.wait_stream(default)
+    output.record_stream(current)
+    return output
+
+
+GPU_KERNELS: dict[str, Kernel] = {"tinygemm_cuda": _tinygemm, "awq": _awq, "marlin": _marlin, "marlin8": _marlin8}
+
+
+def marlin_workspace(weight: Weight) -> Tensor:
+    """Allocate the locks that Marlin's matmuls need."""
+    locks = 16 * (weight.shape[0] // (128 if weight.packing is MARLIN else 64))
+    return torch.zeros(locks, dtype=torch.int32, device=weight.device)

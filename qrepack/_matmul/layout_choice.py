@@ -1,0 +1,145 @@
+"""Which packings can hold a weight, which of them a device can run, and which one it wants."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+
+from .._errors import LayoutError
+from .._runtime.devices import DeviceLike, resolve_device
+from .._runtime.scoped import set_to
+from .._runtime.transfer import Transfer
+from .._weight.capabilities import describe
+from .._weight.first_use import DeviceTraits
+from .._weight.packings import AWQ, LAYOUTS, MARLIN8, PACKINGS, PLAIN, Packing, why_not_held, why_not_multiples
+from .._weight.scheme import WeightTraits
+from .._weight.weight import Weight
+
+_TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
+# The matmuls of torch and quanto index their operands with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
+
+
+def why_not_run(packing: Packing, weight: WeightTraits, device: DeviceTraits) -> str | None:
+    """Say what keeps quanto's matmul from running a weight in a packing that holds it, or return None."""
+    if packing.layout == "plain":
+        return None
+    n, k = weight.shape
+    group_size = weight.scheme.group_size or k
+    if packing.interleaves_scales:
+        if device.tinygemm is None or device.tinygemm.layout != packing.layout:
+            return "it runs on a CPU" if packing.layout == "tinygemm_cpu" else "it needs NVIDIA sm80+ and CUDA 12.1+"
+        if packing.layout == "tinygemm_cuda" and weight.dtype != torch.bfloat16:
+            return f"its matmul takes torch.bfloat16, and the weight is {weight.dtype}"
+        if group_size not in _TINYGEMM_GROUP_SIZES:
+            return f"its matmul takes groups of {list(_TINYGEMM_GROUP_SIZES)}, and the weight's have {group_size}"
+        return f"its matmul takes under 2^31 codes, and the weight has {n * k:,}" if n * k > MAX_ELEMENTS else None
+    if not device.has_quanto_kernels:
+        return "it needs NVIDIA sm80+ and Linux"
+    if packing.layout == "marlin8":
+        if weight.scheme.qtype != "qfloat8_e4m3fn" or weight.scheme.activation_qtype:
+            return "quanto's matmul takes only qfloat8_e4m3fn weights, with unquantized activations"
+        return None if n % 128 == 0 and k % 64 == 0 else why_not_multiples(weight, 64, 128)
+    if weight.dtype != torch.float16:
+        return f"its matmul takes torch.float16, and the weight is {weight.dtype}"
+    if group_size != 128:
+        return f"its matmul takes groups of 128, and the weight's have {group_size}"
+    if packing.layout == "marlin" and k == group_size:
+        return "its matmul ignores the shifts of a weight with one group per row"
+    return why_not_multiples(weight, *((128, 256) if packing.layout == "awq" else (256, 128)))
+
+
+def choose_packing(weight: WeightTraits, device: DeviceTraits) -> Packing:
+    choice = packing_or_reason(weight, device)
+    return choice if isinstance(choice, Packing) else PLAIN[weight.scheme.qtype]
+
+
+def packing_or_reason(weight: WeightTraits, device: DeviceTraits) -> Packing | str:
+    """Choose as quanto does, except where its choice fails, or say why the weight stays plain. It is never marlin."""
+    if weight.scheme.qtype == "qfloat8_e4m3fn":
+        candidate = MARLIN8[weight.scheme.qtype]
+    elif weight.scheme.qtype != "qint4":
+        return f"{weight.scheme.qtype} runs in the plain layout"
+    elif weight.scheme.group_size != 128:
+        return "it is not in groups of 128"
+    elif weight.dtype == torch.float16:
+        candidate = AWQ
+    elif weight.scheme.has_zero_points:  # A mid would turn their exact zero into an approximate one.
+        return "it has zero-points"
+    elif device.tinygemm is None:
+        return "the device has no int4 matmul"
+    else:
+        candidate = device.tinygemm
+    reason = why_not_held(candidate, weight) or why_not_run(candidate, weight, device)
+    if reason is None and not candidate.interleaves_scales:
+        reason = device.why_no_toolchain
+    return candidate if reason is None else f"not {candidate.layout}, since {reason}"
+
+
+@dataclass
+class _Scope:
+    # A task started inside a block inherits its scope, and may outlive the block.
+    is_open: bool = True
+
+
+_plain_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("qrepack_plain_scopes", default=())
+
+
+def optimizations_enabled() -> bool:
+    scopes = _plain_scopes.get()
+    return not scopes or not any(scope.is_open for scope in scopes)
+
+
+@contextmanager
+def only_plain() -> Iterator[None]:
+    """Make every device want the plain layout, in this thread or task."""
+    scope = _Scope()
+    try:
+        _plain_scopes.set((*(outer for outer in _plain_scopes.get() if outer.is_open), scope))
+        yield
+    finally:
+        scope.is_open = False
+
+
+_requested_layout: ContextVar[str | None] = ContextVar("qrepack_requested_layout", default=None)
+
+
+def requested_layout(layout: str | None) -> AbstractContextManager[None]:
+    """Make every device want a layout for the weights that it can run in it, in this thread or task."""
+    if layout is not None and layout not in LAYOUTS:
+        raise LayoutError(f"There is no layout {layout!r}. Use one of {list(LAYOUTS)}.")
+    return set_to(_requested_layout, layout or _requested_layout.get())
+
+
+def packing_in_layout(layout: str, weight: WeightTraits, device: DeviceTraits) -> Packing | str:
+    """Return the packing in which the device runs a weight in a layout, or say why it cannot."""
+    packings = [
+        packing for packing in PACKINGS.values() if (packing.layout, packing.qtype) == (layout, weight.scheme.qtype)
+    ]
+    if not packings:
+        return f"it does not hold {weight.scheme.qtype}"
+    packing = device.tinygemm if device.tinygemm in packings and device.tinygemm else packings[0]
+    return why_not_held(packing, weight) or why_not_run(packing, weight, device) or packing
+
+
+def wanted_packing(weight: WeightTraits, device: DeviceTraits) -> Packing:
+    """Choose a weight's packing as the caller has asked, and otherwise as the device wants."""
+    layout = _requested_layout.get()
+    if layout is not None and isinstance(packing := packing_in_layout(layout, weight, device), Packing):
+        return packing
+    return choose_packing(weight, device) if optimizations_enabled() else PLAIN[weight.scheme.qtype]
+
+
+def packing_for(weight: Weight, device: torch.device) -> Packing:
+    return wanted_packing(weight.traits(), describe(device))
+
+
+def placed(
+    weight: Weight, device: DeviceLike, layout: str | None = None, *, non_blocking: bool = False, copy: bool = False
+) -> Weight:
+    """Bring a weight to a device, by default in the layout that the device wants."""
+    device = resolve_device(device)
+    packing = packing_for(weight, device) if layout is None else weight.packing_in(layout)
+    return weight.converted(packing, device, copy, Transfer(non_blocking))

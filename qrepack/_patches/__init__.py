@@ -1,0 +1,1 @@
+"""Everything that changes another library. `table.py` lists the changes."""

@@ -1,0 +1,121 @@
+"""The libraries' `from_pretrained` under `patch()`. Only a quanto checkpoint takes another way than it did.
+
+Each function is given the library's own method first. Where qrepack cannot look into a source, the library has its own
+words for what is wrong. If the library then reads quanto's keys after all, its random model is never returned.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from .._errors import CheckpointError, warn
+from .._files.file_names import library_entries
+from .._files.sources import HubOptions, PathLike, Source
+from .._formats.checkpoint import Checkpoint
+from .._formats.detection import first_checkpoint, first_is_quantos
+from .._formats.quanto import QuantoFormat
+from .._formats.quanto_keys import is_part
+from .._libraries.diffusers_pipelines import dtype_argument
+from .._libraries.loader_options import drop_library_options
+from .._libraries.transformers_configs import without_marker
+from .._load.adapters import Adapter, base_and_adapter
+from .._load.load import build_and_load
+from .._load.options import LoadOptions
+from .._load.pipelines import SavedPipeline, saved_dtype, without_saves
+
+_Method = Callable[..., Any]
+_FINDERS = (*HubOptions._fields, "subfolder", "variant", "trust_remote_code", "output_loading_info")
+_PLACING = ("dtype", "torch_dtype", "device_map", "max_memory", "offload_folder")
+
+
+def load_transformers_model(
+    original: _Method, cls: type, /, pretrained_model_name_or_path: PathLike | None, *args: object, **options: Any
+) -> object:
+    name, rest, source, adapter = pretrained_model_name_or_path, dict(options), None, None
+    if any(map(is_part, options.get("state_dict") or ())):
+        raise CheckpointError("from_pretrained cannot take a quantized state_dict. Pass it to qrepack.requantize.")
+    # An Auto class has already followed an adapter to its base, and passes the adapter's path on.
+    followed = (rest.pop("adapter_kwargs", None) or {}).get("_adapter_model_path")
+    with suppress(CheckpointError):
+        if not options.get("gguf_file") and (source := _source(name, options)):
+            source, adapter = base_and_adapter(source)
+    if source is None or (checkpoint := _quantized_checkpoint("transformers", source, options)) is None:
+        if "config" in options:
+            options["config"] = without_marker(options["config"])
+        return _by_the_library(original, cls, name, args, options)
+    if args:
+        raise TypeError(f"qrepack loads {name} without positional arguments. Leave that out.")
+    if followed:
+        adapter = base_and_adapter(Source(followed, source.subfolder, source.hub))[1] or Adapter(followed)
+    adapter_name = rest.pop("adapter_name", None)
+    return _load(cls, source, checkpoint, rest, adapter and adapter._replace(name=adapter_name))
+
+
+def load_diffusers_model(
+    original: _Method, cls: type, /, pretrained_model_name_or_path: PathLike | None, **options: Any
+) -> object:
+    source = _source(pretrained_model_name_or_path, options)
+    if source is None or (checkpoint := _quantized_checkpoint("diffusers", source, options)) is None:
+        return _by_the_library(original, cls, pretrained_model_name_or_path, (), options)
+    return _load(cls, source, checkpoint, dict(options))
+
+
+def load_pipeline(
+    original: _Method, cls: type, /, pretrained_model_name_or_path: PathLike | None, **options: Any
+) -> object:
+    """Fetch the components' maps, which diffusers leaves on the hub, and keep the dtypes that they were saved in."""
+    if (source := _source(pretrained_model_name_or_path, options | {"subfolder": None})) is None:
+        return original(cls, pretrained_model_name_or_path, **options)
+    with without_saves(source):
+        saved = None
+        with suppress(CheckpointError):
+            found = SavedPipeline(source, options.get("variant"), options.get("use_safetensors"))
+            saved = found if found.is_quantized(options) else None
+        checkpoints = {} if saved is None else saved.checkpoints(cls, options)
+        if checkpoints and not (options.get("dtype") or options.get("torch_dtype")):
+            options |= dtype_argument(
+                {n: None if QuantoFormat.claims(c) else saved_dtype(c) for n, c in checkpoints.items()}
+            )
+        return original(cls, pretrained_model_name_or_path, **options)
+
+
+def _source(name: PathLike | None, options: Mapping[str, Any]) -> Source | None:
+    with suppress(CheckpointError):
+        return None if name is None else Source(name, options.get("subfolder"), HubOptions.among(options))
+    return None
+
+
+def _quantized_checkpoint(library: str, source: Source, options: Mapping[str, Any]) -> Checkpoint | None:
+    entries, is_quantos = library_entries(library, options.get("variant"), options.get("use_safetensors")), False
+    with suppress(CheckpointError):
+        is_quantos = first_is_quantos(source, entries)
+    return first_checkpoint(source, entries) if is_quantos else None
+
+
+def _by_the_library(
+    original: _Method, cls: type, source: object, args: Sequence[object], options: dict[str, Any]
+) -> object:
+    result = original(cls, source, *args, **options | {"output_loading_info": True})
+    model, info = result if isinstance(result, tuple) else (result, {})
+    if key := next(filter(is_part, (info or {}).get("unexpected_keys", ())), None):
+        raise CheckpointError(
+            f"{source} has quantized weights, such as {key}, which the library skipped, and qrepack could not open it. "
+            "Load it with qrepack.from_pretrained, which says why."
+        )
+    return result if options.get("output_loading_info") else model
+
+
+def _load(
+    cls: type, source: Source, checkpoint: Checkpoint, options: dict[str, Any], adapter: Adapter | None = None
+) -> object:
+    """Return the model, with the libraries' loading info if that is asked for."""
+    if options.pop("quantization_config", None) is not None:
+        warn(f"{source.name} is quantized already, so quantization_config is ignored.")
+    drop_library_options(options, source.name)
+    if not isinstance(options.get("device_map"), str):  # The libraries take max_memory beside a finished map too.
+        options.pop("max_memory", None)
+    overrides = {name: value for name, value in options.items() if name not in (*_FINDERS, *_PLACING)}
+    loading = LoadOptions.among({name: options.get(name) for name in _PLACING})
+    model, report = build_and_load(cls, source, checkpoint, loading, overrides, adapter)
+    info = {"missing_keys": report.missing_keys, "unexpected_keys": report.unexpected_keys}
+    return (model, info | {"mismatched_keys": [], "error_msgs": []}) if options.get("output_loading_info") else model

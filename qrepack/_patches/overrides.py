@@ -1,0 +1,161 @@
+"""Installs changes to other libraries, and takes them out again. A library is changed only once it is imported."""
+
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, wraps
+from importlib import metadata
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import optimum.quanto
+import wrapt
+
+from .._errors import QRepackError
+
+SUPPORTED_VERSION = "0.2.7"
+_INHERITED = object()
+
+
+@dataclass(frozen=True)
+class Override:
+    owner: Any
+    name: str
+    parameters: str | None  # What the original must take, as names between spaces. None if it is no function.
+    make: Callable[[Any], Any]  # From the original attribute to its replacement.
+
+
+class OverrideSet:
+    """Overrides that are in place while anyone holds them. Where two sets meet, the higher one wins."""
+
+    def __init__(self, purpose: str, height: int, overrides: Sequence[Override]) -> None:
+        self.purpose, self.height, self.overrides = purpose, height, overrides
+
+    @property
+    def is_held(self) -> bool:
+        return self in _holds
+
+    def hold(self) -> None:
+        with lock:
+            if not self.is_held:
+                self._check_internals()
+            _holds[self] += 1
+            _synchronize()
+
+    def release(self) -> None:
+        with lock:
+            _holds[self] -= 1
+            if _holds[self] <= 0:
+                del _holds[self]
+            _synchronize()
+
+    def _check_internals(self) -> None:
+        version = getattr(optimum.quanto, "__version__", "unknown")
+        differences = [] if version == SUPPORTED_VERSION else [f"it is version {version}"]
+        for override in self.overrides:
+            if (override.owner, override.name) not in _installed and _parameters(override) != override.parameters:
+                differences.append(f"{override.owner.__name__}.{override.name} does not take ({override.parameters})")
+        if differences:
+            raise QRepackError(
+                f"{self.purpose} changed nothing, because this optimum-quanto is not the one that qrepack knows: "
+                f"{'; '.join(differences)}. Run `pip install optimum-quanto=={SUPPORTED_VERSION}`."
+            )
+
+
+lock = threading.RLock()
+_holds: Counter[OverrideSet] = Counter()
+# For each replaced attribute: its override, and what the owner itself held before.
+_installed: dict[tuple[Any, str], tuple[Override, Any]] = {}
+
+
+def _parameters(override: Override) -> str | None:
+    function = override.owner if override.name == "__code__" else getattr(override.owner, override.name, None)
+    function = function.fget if isinstance(function, property) else function
+    return " ".join(inspect.signature(function).parameters) if callable(function) else None
+
+
+def _own_attribute(owner: object, name: str) -> object:
+    return vars(owner).get(name, _INHERITED) if isinstance(owner, type) else getattr(owner, name)
+
+
+def _synchronize() -> None:
+    """Install what the held sets want. Each attribute changes in one step, so that no thread sees a gap."""
+    sets = sorted(_holds, key=lambda held: held.height)
+    wanted = {(override.owner, override.name): override for held in sets for override in held.overrides}
+    for owner, name in _installed.keys() - wanted.keys():
+        _, original = _installed.pop((owner, name))
+        if original is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+    for (owner, name), override in wanted.items():
+        current, original = _installed.get((owner, name)) or (None, _own_attribute(owner, name))
+        if current is not override:
+            behavior = getattr(super(owner, owner), name, None) if original is _INHERITED else original
+            setattr(owner, name, override.make(getattr(behavior, "__func__", behavior)))
+            _installed[owner, name] = (override, original)
+
+
+def is_patched() -> bool:
+    return any(held.purpose == "patch()" for held in list(_holds))
+
+
+class Change(NamedTuple):
+    """A wrapper around one function or method of another library."""
+
+    target: str  # As "module:Class.method".
+    needs: str  # The parameters of the original that the wrapper relies on, with spaces between them.
+    wrapper: Callable[..., Any]  # It gets the original first, and then the call's arguments.
+
+
+class ChangeSet(OverrideSet):
+    def __init__(self, purpose: str, height: int, changes: Sequence[Change]) -> None:
+        super().__init__(purpose, height, overrides=[])
+        self._changes, self._is_watching = changes, False
+
+    def watch(self) -> None:
+        """Start looking out for the modules. Their hooks take the lock, so the caller must not hold it."""
+        if not self._is_watching:
+            self._is_watching = True
+            for module in dict.fromkeys(change.target.partition(":")[0] for change in self._changes):
+                wrapt.register_post_import_hook(self._add, module)
+
+    def _check_internals(self) -> None:
+        """A method that has drifted raises only when it is called, since most programs never call it."""
+
+    def _add(self, module: ModuleType) -> None:
+        with lock:
+            self.overrides = [*self.overrides, *filter(None, (_override(change, module) for change in self._changes))]
+            if self.is_held:
+                self.hold()
+                self.release()
+
+
+def _override(change: Change, module: ModuleType) -> Override | None:
+    """Return None for another module's change, and for a function that this version of the library lacks."""
+    module_name, _, path = change.target.partition(":")
+    class_name, _, name = path.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    if module_name != module.__name__ or not callable(getattr(owner, name, None)):
+        return None
+    return Override(owner, name, None, partial(_wrapped, change, inspect.ismethod(getattr(owner, name))))
+
+
+def _wrapped(change: Change, is_class_method: bool, original: Callable[..., object]) -> object:
+    parameters = inspect.signature(original).parameters
+    # A wrapper from a third library may take only `*args`.
+    is_known = set(change.needs.split()) <= parameters.keys() or "args" in parameters
+
+    @wraps(original)
+    def function(*args: object, **kwargs: object) -> object:
+        if not is_known:
+            library = change.target.partition(".")[0]
+            raise QRepackError(
+                f"qrepack does not know {library} {metadata.version(library)}: {change.target.replace(':', '.')} no "
+                f"longer takes ({change.needs}). Upgrade qrepack, or install an earlier {library}."
+            )
+        return change.wrapper(original, *args, **kwargs)
+
+    return classmethod(function) if is_class_method else function

@@ -1,0 +1,59 @@
+"""Host memory that is lent to temporary tensors, and reused.
+
+A place is free again when the last tensor over it is gone, so whoever holds one never sees it change.
+"""
+
+import math
+from collections.abc import Sequence
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+_PAGE_BYTES = 4096
+
+
+def in_whole_pages(nbytes: int) -> int:
+    return -(-nbytes // _PAGE_BYTES) * _PAGE_BYTES
+
+
+class Pool:
+    """One allocation, from which places are lent."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._memory = memoryview(torch.empty(nbytes, dtype=torch.uint8, device="cpu").numpy().data)
+        self._loans: list[tuple[int, int, ref[memoryview]]] = []  # In the order of their offsets.
+
+    def lend(self, nbytes: int, dtype: torch.dtype) -> Tensor | None:
+        """A flat tensor in the first place that is free, if there is one."""
+        self._loans = [loan for loan in self._loans if loan[2]() is not None]
+        start = position = 0
+        for begin, end, _ in self._loans:
+            if begin - start >= nbytes:
+                break
+            start, position = in_whole_pages(end), position + 1
+        if start + nbytes > self.nbytes:
+            return None
+        place = self._memory[start : start + nbytes]
+        self._loans.insert(position, (start, start + nbytes, ref(place)))
+        return torch.frombuffer(place, dtype=dtype)
+
+
+class Scratch:
+    """Lends from a pool that grows as needed.
+
+    glibc seldom fits one aligned temporary into the hole that the one before it left, so on its heap the holes of a
+    load add up to hundreds of megabytes.
+    """
+
+    def __init__(self) -> None:
+        self._pool: Pool | None = None
+
+    def empty(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        nbytes = math.prod(size) * dtype.itemsize
+        while self._pool is None or (flat := self._pool.lend(nbytes, dtype)) is None:
+            # The old pool lives on until its loans end. The new one has room to spare for the rest of this layer,
+            # since pages cost nothing before they are lent.
+            self._pool = Pool((self._pool.nbytes if self._pool else 0) + 2 * in_whole_pages(nbytes))
+        return flat.view(size).data  # As a view, it would show a base.

@@ -1,0 +1,199 @@
+"""Every use of torch's private modules, apart from FSDP2's. A new torch is likely to break this file first."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, wraps
+from typing import Any, Protocol, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as Operator
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._contextlib import context_decorator
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["Operator", "context_decorator", "tree_leaves", "tree_map_only"]
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_autocast = torch._C._DisableAutocast
+# An operator's arguments, as torch hands them to a tensor subclass.
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_aten_kernels = torch.library.Library("aten", "IMPL")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def wrapper_tensor(
+    cls: type, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device, offset: int = 0
+) -> Any:
+    """Make an instance of a tensor subclass that has a shape but no memory."""
+    return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+
+
+def guard_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `check(tensor, value)` before each `tensor.data = value` in which a subclass with a dispatch takes part.
+
+    torch does not tell the value's class of that assignment. It does ask an operator whether the two are compatible.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(tensor: Tensor, value: Tensor) -> Any:
+        check(tensor, value)
+        return operator._op_dk(_COMPOSITE, tensor, value)
+
+    _aten_kernels.impl(operator, is_compatible, "PythonTLSSnapshot")
+
+
+def subclass_over(cls: type, values: Tensor) -> Any:
+    """Make an instance of a tensor subclass that has the memory of `values`."""
+    return Tensor._make_subclass(cls, values)
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """Return a number that all views of the same memory share, or None for a tensor without a storage."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None
+
+
+def inference(enabled: bool) -> AbstractContextManager[object]:
+    """Enter or leave inference mode, without turning gradients back on.
+
+    Weights are always built outside it: an inference tensor could not be trained through or be a Parameter later.
+    """
+    return nullcontext() if enabled == torch.is_inference_mode_enabled() else _switched_inference(enabled)
+
+
+@contextmanager
+def _switched_inference(enabled: bool) -> Iterator[None]:
+    with torch.inference_mode(enabled), torch.no_grad():
+        yield
+
+
+@contextmanager
+def real_tensors() -> Iterator[None]:
+    """Set aside whatever the caller is inside of: a dispatch mode, a default device or autocast."""
+    with _disable_current_modes(), torch.device("cpu"), without_autocast():
+        yield
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Tell whether torch.compile or torch.export is looking at the tensor."""
+    if torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None:
+        return True
+    return type(tensor) is not Tensor and is_fake(tensor)
+
+
+def is_compiling() -> bool:
+    """Tell whether torch.compile is at work in this thread, also between its traces."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Keep torch.compile out of a function and of all that it calls, without importing the compiler for that."""
+    disabled: list[Callable[..., Any]] = []
+
+    @wraps(function)
+    def call(*args: object, **kwargs: object) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return cast(_Function, call)
+
+
+def is_recording() -> bool:
+    """Tell whether CUDA work would be recorded instead of run, by a tracer or by a CUDA graph."""
+    is_tracing = torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None
+    return is_tracing or torch.cuda.is_current_stream_capturing()
+
+
+def has_bfloat16_instructions() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+
+
+def release_pinned_memory() -> None:
+    """Give back the pinned memory that torch caches after it is freed."""
+    if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()
+
+
+@cache
+def is_composite(op: Operator) -> bool:
+    """Tell whether torch defines an operator by others. Such a one may return its input, or a copy, as it likes.
+
+    torch usually takes it apart before a subclass sees it, but not in inference mode, nor inside another operator.
+    """
+    return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+
+def decomposed(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a composite operator as the operators that define it."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@cache
+def _written_arguments(op: Operator) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [
+        (position, formal.name) for position, formal in arguments if formal.alias_info and formal.alias_info.is_write
+    ]
+
+
+def written_by(op: Operator, args: Arguments, kwargs: Keywords) -> list[Any]:
+    """List the tensors that a call of an operator changes."""
+    written = [
+        args[position] if position < len(args) else kwargs.get(name) for position, name in _written_arguments(op)
+    ]
+    return written and tree_leaves(written)
+
+
+def map_arguments(change: Callable[[Any], Any], kind: type | tuple[type, ...], value: Any) -> Any:
+    """Change every instance of `kind` among an operator's arguments or results. torch's pytree is ten times slower."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_arguments(change, kind, item) for item in value])
+    return {name: map_arguments(change, kind, item) for name, item in value.items()} if type(value) is dict else value
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Make an instance of a subclass count as an `nn.Parameter`, without the `detach` of that constructor."""
+    vars(tensor)["_is_param"] = True
+
+
+def rebind(tensor: Tensor, value: Tensor) -> None:
+    """Do `tensor.data = value`, also between devices for which torch refuses that. `value` is used up."""
+    with without_torch_function():
+        if torch._has_compatible_shallow_copy_type(tensor, value):
+            Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+            return
+        value.requires_grad_(tensor.requires_grad)
+        torch._C._swap_tensor_impl(tensor, value)
+        vars(value).update(vars(tensor))  # A graph that holds the old tensor now sees it under this object.
+
+
+def rebind_with_class(tensor: Tensor, value: Tensor, stale_attributes: tuple[str, ...]) -> None:
+    """Give a tensor the contents and the class of `value`, which is used up, and drop its old class's attributes."""
+    value.requires_grad_(tensor.requires_grad)
+    torch._C._swap_tensor_impl(tensor, value)
+    tensor.__class__, value.__class__ = type(value), type(tensor)
+    kept = {name: attribute for name, attribute in vars(tensor).items() if name not in (*stale_attributes, "_is_param")}
+    tensor.__dict__, value.__dict__ = kept | vars(value), vars(tensor)
+
+
+class Context(Protocol):
+    """What an autograd function carries from its forward to its backward. It takes any further attribute."""
+
+    needs_input_grad: Sequence[bool]
+    saved_tensors: Sequence[Tensor]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: object) -> None: ...

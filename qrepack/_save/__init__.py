@@ -1,0 +1,1 @@
+"""Writes checkpoints, converts them, and reports on them."""

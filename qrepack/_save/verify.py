@@ -1,0 +1,91 @@
+"""Looks for every fault in a checkpoint that can be found without running its model."""
+
+import warnings
+from collections.abc import Iterator
+
+from torch import nn
+
+from .._errors import CheckpointError, QRepackWarning, abridged
+from .._files.file_access import FileReader
+from .._files.writing import checksum_of
+from .._formats.checkpoint import Checkpoint
+from .._formats.quanto_faults import SAVE_AGAIN, map_faults, module_faults
+from .._formats.quanto_keys import ACTIVATION_SCALES, frozen_weights_in, tensor_key
+from .._libraries.configs import Json
+from .._load.load import load_checkpoint
+from .._load.options import LoadOptions
+from .._load.plans import Placement
+from .survey import Survey
+
+_CHUNK = 1 << 22
+
+
+def verify(checkpoint: Checkpoint) -> Json:
+    survey, location = Survey(checkpoint), checkpoint.location
+    faults = [
+        *_index_faults(checkpoint),
+        *_checksum_faults(checkpoint),
+        *module_faults(checkpoint),
+        *_value_faults(checkpoint),
+    ]
+    notes = [] if survey.map else ["There is no quantization map, so a load derives it."]
+    if any(file.checksums is None for file in checkpoint.files.values()):
+        notes.append("The files have no checksums, so damaged codes go unnoticed. `qrepack.save` records them.")
+    try:
+        if isinstance(survey.model, str):
+            notes.append(f"Shapes were not compared with the model's, because {survey.model}.")
+            faults += map_faults(checkpoint)
+        elif not faults and (spare := _load_without_values(survey.model, checkpoint)):
+            notes.append(f"The model has no place for {abridged(spare)}.")
+    except CheckpointError as error:
+        faults.append(str(error))
+    source = str(location.folder.path / location.entry)
+    return {
+        "source": source,
+        "ok": not faults,
+        "layers": len(frozen_weights_in(checkpoint)),
+        "faults": faults,
+        "notes": notes,
+    }
+
+
+def float_faults(checkpoint: Checkpoint) -> list[str]:
+    """List the faults that a checkpoint without quantized weights can have."""
+    return [*_index_faults(checkpoint), *_checksum_faults(checkpoint), *_value_faults(checkpoint)]
+
+
+def _index_faults(checkpoint: Checkpoint) -> Iterator[str]:
+    for name, file in checkpoint.files.items() if checkpoint.index else ():
+        if strays := [key for key in file.headers if checkpoint.index and checkpoint.index.get(key) != name]:
+            yield f"{file.path} holds keys that the index does not put there: {abridged(strays)}. {SAVE_AGAIN}"
+
+
+def _checksum_faults(checkpoint: Checkpoint) -> Iterator[str]:
+    for file in checkpoint.files.values():
+        if (recorded := file.checksums) is None:
+            continue
+        with FileReader() as reader:
+            found = {key: checksum_of(file.read(key, reader)) for key in sorted(file.extents)}
+        if recorded != "".join(found.values()):
+            damaged = (
+                abridged(key for key, checksum in found.items() if checksum not in recorded) or "its list of tensors"
+            )
+            yield f"{file.path} has changed since it was saved: the checksums differ for {damaged}. {SAVE_AGAIN}"
+
+
+def _value_faults(checkpoint: Checkpoint) -> Iterator[str]:
+    for key, header in checkpoint.headers.items():
+        # Other buffers may hold infinities on purpose, as masks do.
+        if tensor_key(key).endswith((*ACTIVATION_SCALES, "weight", "bias")) and header.dtype.is_floating_point:
+            values = checkpoint[key]
+            if values.is_meta:
+                yield f"{key} was saved from the meta device, without values. Load the model before saving it."
+            elif count := sum(int((~part.float().isfinite()).sum()) for part in values.flatten().split(_CHUNK)):
+                yield f"{key} has {count} values that are not finite. Quantize the model again, from finite weights."
+
+
+def _load_without_values(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
+    """Load onto `meta`, which makes every check of a real load, and return the unexpected keys."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", QRepackWarning)
+        return load_checkpoint(model, checkpoint, LoadOptions(), Placement(model, "meta"), 0, True).unexpected_keys

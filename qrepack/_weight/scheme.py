@@ -1,0 +1,67 @@
+"""Says how a weight is quantized, as data: the type of its codes, its groups, and the kind of its offsets."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class CodeType(NamedTuple):
+    """What all weights of one qtype have in common."""
+
+    bits: int
+    dtype: torch.dtype  # This is the dtype of the tensor that holds the codes in the plain layout.
+    is_packed: bool = False  # Whether several codes share a byte.
+    has_groups: bool = False  # Whether a row may have several scales.
+    has_offsets: bool = False  # Whether each scale comes with a shift or a zero-point.
+
+
+CODE_TYPES = {
+    "qint2": CodeType(2, torch.uint8, is_packed=True, has_groups=True, has_offsets=True),
+    "qint4": CodeType(4, torch.uint8, is_packed=True, has_groups=True, has_offsets=True),
+    "qint8": CodeType(8, torch.int8),
+    "qfloat8_e4m3fn": CodeType(8, torch.float8_e4m3fn),
+    "qfloat8_e4m3fnuz": CodeType(8, torch.float8_e4m3fnuz),
+    "qfloat8_e5m2": CodeType(8, torch.float8_e5m2),
+}
+# This gives the full name for each name that a user or a map may use.
+QTYPE_NAMES = {name: name for name in CODE_TYPES} | {"qfloat8": "qfloat8_e4m3fn"}
+Weights = Literal["qint2", "qint4", "qint8", "qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"]
+
+
+class Scheme(NamedTuple):
+    """How one weight is quantized, whatever its layout."""
+
+    qtype: str
+    group_size: int | None = None  # None means that each row is one group.
+    activation_qtype: str | None = None
+    has_zero_points: bool = False  # Otherwise its offsets, if its codes have any, are float shifts.
+
+    @property
+    def codes(self) -> CodeType:
+        return CODE_TYPES[self.qtype]
+
+    def admits(self, other: "Scheme") -> bool:
+        """Tell whether a layer with this scheme can run a weight with the other. It takes either kind of offset."""
+        return self == other._replace(has_zero_points=self.has_zero_points)
+
+
+class WeightTraits(NamedTuple):
+    """All that the choice of a layout or a kernel needs to know of a weight."""
+
+    scheme: Scheme
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Quantization(NamedTuple):
+    """One entry of a quantization map: the qtypes of a layer's weight and of its activations."""
+
+    weights: str | None
+    activations: str | None
+
+
+def group_size_for(in_features: int) -> int | None:
+    """Choose the group size as quanto's layers do."""
+    return next((size for size in (128, 96, 64, 32) if in_features > 128 and in_features % size == 0), None)
