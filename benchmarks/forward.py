@@ -1,4 +1,4 @@
-"""The forward of one layer: the Python around a matmul that is too small to count, and a layer of FLUX's width."""
+"""The Python around the forward of a layer whose matmul is too small to count."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ from optimum import quanto
 from torch import nn
 
 import qrepack
-from qrepack._bench.rows import Row, faster_than, time_beside
+from qrepack._bench.rows import Row, time_beside
 from qrepack._bench.timing import medians, seconds_of
 
 from . import Options
@@ -41,20 +41,6 @@ def _python_time(qtype: str) -> list[Row]:
     ]
 
 
-def _wide_layer(qtype: str) -> list[Row]:
-    models = {name: _stock(qtype, 3072, 3072, 1) for name in ("quanto", "qrepack")}
-    models["dense"] = nn.ModuleList([nn.Linear(3072, 3072, dtype=torch.bfloat16)])
-    qrepack.to_device(models["qrepack"], "cpu")
-    times = medians({name: partial(_seconds_per_layer, model) for name, model in models.items()}, _ROUNDS // 5)
-    what = f"{qtype} forward, 3072 x 3072, one token"
-    return [
-        faster_than(what, times["qrepack"], "quanto", times["quanto"]),
-        time_beside(what, times["qrepack"], "dense", times["dense"]),
-    ]
-
-
 def run(options: Options) -> Iterator[Row]:
     for qtype in ("qint4", "qint8"):
         yield from _python_time(qtype)
-    for qtype in ("qfloat8", "qint2"):
-        yield from _wide_layer(qtype)

@@ -1,4 +1,4 @@
-"""A forward and a backward pass through one frozen layer, as in training an adapter before it."""
+"""A LoRA's forward and backward pass over one frozen layer, beside the same over a dense one."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,13 +12,20 @@ from qrepack._bench.timing import medians, seconds_of
 
 from . import Options, flux
 
-_BATCHES = {256: 9, 1: 41}  # With the number of runs.
-_HOPELESS = 10
+_BATCHES = {512: 9, 1: 41}  # With the number of runs.
+_HOPELESS, _RANK = 10, 16
 
 
 def _step(layer: nn.Module, inputs: Tensor) -> float:
+    """As in PEFT, the adapter is float32 whatever the layer is."""
+    down, up = (torch.randn(shape, requires_grad=True) for shape in ((flux.WIDTH, _RANK), (_RANK, flux.WIDTH)))
     gradient = torch.ones_like(inputs)
-    return seconds_of(lambda: torch.autograd.grad(layer(inputs), inputs, gradient))
+
+    def step() -> object:
+        output = layer(inputs) + (inputs.float() @ down @ up).to(inputs.dtype)
+        return torch.autograd.grad(output, (inputs, down, up), gradient)
+
+    return seconds_of(step)
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -42,5 +49,5 @@ def run(options: Options) -> Iterator[Row]:
         times = medians(steps, repeats)
         best = min(times.keys() & dense, key=times.get)
         for qtype in ("qint4", "qint8"):
-            what = f"forward + backward, {qtype}, {flux.WIDTH} x {flux.WIDTH}, batch {batch}"
+            what = f"a LoRA step, {qtype}, {flux.WIDTH} x {flux.WIDTH}, {batch} rows"
             yield time_beside(what, times[qtype], f"dense {best}", times[best])

@@ -15,7 +15,7 @@ struct Buffer {
 // Packed codes, or their scales or shifts, as a layout stores them.
 struct Stored {
   Buffer buffer;
-  Format format;
+  Packing packing;
 };
 
 struct Scales {
@@ -35,13 +35,18 @@ void convert_scales(const Scales& source, Stored target_scale, Buffer target_shi
 // Codes and their plain scales to a row-major [n, k] matrix of the scales' type.
 void dequantize(Stored source, const Scales& scales, Buffer target, Shape shape, Index groups, const Launch& launch);
 
+// The same for some rows, on the CPU. With `widens` the target is float32, and 8-bit codes are not rounded on the way.
+void dequantize_panel(Stored source, const Scales& scales, Buffer target, Shape shape, Index groups, Rows panel,
+                      bool widens, const Launch& launch);
+
 // A row-major matrix with one group in each row to plain codes, and to scales and shifts of its own type. 8-bit codes
 // have no shifts. See Note [Quantizing].
 void quantize(Buffer source, FloatType type, Stored target, Buffer scale, Buffer shift, Shape shape,
               const Launch& launch);
 
 // target = input @ weight.T + bias, for a row-major [rows, k] input and an optional bias, both of the scales' type.
-// The codes are plain and packed as quanto packs them, with one row for each group. It suits a few rows.
+// The codes are plain and packed as quanto packs them, with one row for each group. On the CPU they may also be
+// tinygemm_cpu, with its pairs as the scales and no shifts. It suits a few rows.
 void matmul(Buffer input, Index rows, Stored codes, const Scales& scales, Buffer bias, Buffer target, Shape shape,
             Index groups, const Launch& launch);
 

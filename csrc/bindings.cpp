@@ -5,11 +5,57 @@
 #include "api.h"
 #include "cpu/arena.h"
 #include "cpu/dispatch.h"
+#include "cpu/loading.h"
 #include "cpu/pages.h"
 #include "cuda/runtime.h"
 
 namespace py = pybind11;
 using namespace qrepack;
+
+// Python passes the small structs as tuples, which cost a tenth of what instances of a bound class do.
+template <class Struct, class... Fields>
+struct TupleCaster {
+  PYBIND11_TYPE_CASTER(Struct, py::detail::const_name("tuple"));
+
+  bool load(py::handle source, bool converts) {
+    py::detail::make_caster<std::tuple<Fields...>> fields;
+    if (!fields.load(source, converts)) return false;
+    value = std::apply([](auto... each) { return Struct{each...}; },
+                       py::detail::cast_op<std::tuple<Fields...>>(std::move(fields)));
+    return true;
+  }
+};
+
+struct Address {
+  std::uintptr_t number;
+  operator Byte*() const { return reinterpret_cast<Byte*>(number); }
+};
+
+namespace pybind11::detail {
+
+template <>
+struct type_caster<Address> {
+  PYBIND11_TYPE_CASTER(Address, const_name("int"));
+
+  bool load(handle source, bool) {
+    value.number = source.cast<std::uintptr_t>();
+    return true;
+  }
+};
+
+// clang-format off
+template <> struct type_caster<Buffer> : TupleCaster<Buffer, Address, Index> {};
+template <> struct type_caster<Shape> : TupleCaster<Shape, Index, Index> {};
+template <> struct type_caster<Rows> : TupleCaster<Rows, Index, Index> {};
+template <> struct type_caster<Stored> : TupleCaster<Stored, Buffer, Packing> {};
+template <> struct type_caster<Scales> : TupleCaster<Scales, Stored, std::optional<Stored>, FloatType, bool> {};
+template <> struct type_caster<cpu::FilePlace> : TupleCaster<cpu::FilePlace, std::intptr_t, Index> {};
+template <> struct type_caster<cpu::TensorRead> : TupleCaster<cpu::TensorRead, cpu::FilePlace, Buffer> {};
+template <> struct type_caster<cpu::WeightRead> : TupleCaster<
+    cpu::WeightRead, cpu::FilePlace, std::optional<cpu::FilePlace>, Stored, Buffer, Buffer, FloatType, Shape, Index> {};
+// clang-format on
+
+}  // namespace pybind11::detail
 
 PYBIND11_MODULE(_native, module) {
   py::enum_<Layout>(module, "Layout")
@@ -30,25 +76,18 @@ PYBIND11_MODULE(_native, module) {
       .value("float16", FloatType::kFloat16)
       .value("float32", FloatType::kFloat32);
 
-  py::class_<Buffer>(module, "Buffer")
-      .def(
-          py::init([](std::uintptr_t address, Index bytes) { return Buffer{reinterpret_cast<Byte*>(address), bytes}; }))
-      .def_property_readonly("address", [](Buffer self) { return reinterpret_cast<std::uintptr_t>(self.data); })
-      .def_readonly("size", &Buffer::bytes);
-  py::class_<Format>(module, "Format").def(py::init<Layout, int, CodeType, int, bool, int>());
+  py::class_<Packing>(module, "Packing").def(py::init<Layout, int, CodeType, int, bool, int>());
   py::class_<Launch>(module, "Launch")
       .def_static("cpu",
                   [](const std::string& isa, int threads) { return Launch{&cpu::kernels_for(isa), threads, 0, 0}; })
       .def_static("cuda",
                   [](int device, std::uintptr_t stream) { return Launch{&cuda::kernels(), 1, device, stream}; });
-  py::class_<Stored>(module, "Stored").def(py::init<Buffer, Format>());
-  py::class_<Scales>(module, "Scales").def(py::init<Stored, std::optional<Stored>, FloatType, bool>());
-  py::class_<Shape>(module, "Shape").def(py::init<Index, Index>());
 
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("repack", &repack, without_gil);
   module.def("convert_scales", &convert_scales, without_gil);
   module.def("dequantize", &dequantize, without_gil);
+  module.def("dequantize_panel", &dequantize_panel, without_gil);
   module.def("quantize", &quantize, without_gil);
   module.def("matmul", &matmul, without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
@@ -57,6 +96,11 @@ PYBIND11_MODULE(_native, module) {
     return py::buffer_info(self.buffer().data, self.buffer().bytes);
   });
   py::class_<cpu::Arena>(module, "Arena").def(py::init<>()).def("allocate", &cpu::Arena::allocate, without_gil);
+  py::class_<cpu::ReadOutcome>(module, "ReadOutcome")
+      .def_readonly("failed_file", &cpu::ReadOutcome::failed_file)
+      .def_readonly("error", &cpu::ReadOutcome::error)
+      .def_readonly("not_finite", &cpu::ReadOutcome::not_finite);
+  module.def("read_batch", &cpu::read_batch, without_gil);
   module.def("read_cached", &cpu::read_cached, without_gil);
   module.def("read_ahead", &cpu::read_ahead, without_gil);
   module.def("supported_isas", &cpu::supported_isas);

@@ -2,16 +2,22 @@
 #pragma once
 
 #include "floats.h"
-#include "format.h"
+#include "packing.h"
 
 namespace qrepack {
 
+struct Rows {
+  Index first, count;
+};
+
 struct RepackJob {
   const Byte* source;
-  Format source_format;
+  Packing source_packing;
   Byte* target;
-  Format target_format;
+  Packing target_packing;
   Shape shape;
+  // If this has rows, `source` holds only those rows of bytes of a plain 4-bit weight. Only the CPU's kernels take it.
+  Rows band = {};
 };
 
 struct ScaleArray {
@@ -28,13 +34,16 @@ struct ScaleJob {
 
 struct DequantizeJob {
   const Byte* source;
-  Format format;
+  Packing packing;
   const Byte *scale, *shift;  // In plain order. 8-bit codes have no shifts.
   FloatType type;
   bool zero_points;
   Byte* target;
   Shape shape;
   Index groups, group_size;
+  // The CUDA kernel always writes all rows, in the type of the scales.
+  Rows panel;
+  bool widens;  // Whether the target is float32, whatever the scales are.
 };
 
 // Each row is one group, and everything is in the plain layout.
@@ -53,7 +62,7 @@ struct MatmulJob {
   const Byte* input;  // Row-major, [rows, shape.k].
   Index rows;
   const Byte* codes;
-  Format format;
+  Packing packing;
   const Byte *scale, *shift;  // 8-bit codes have no shifts.
   FloatType type;
   bool zero_points;
@@ -63,7 +72,7 @@ struct MatmulJob {
   Index groups, group_size;
 
   // quanto packs one row for each group, so with an odd number of features a byte's codes come from different columns.
-  QREPACK_INLINE Index plain_bytes() const { return Plain{{shape.n * groups, group_size}, format.bits}.bytes(); }
+  QREPACK_INLINE Index plain_bytes() const { return Plain{{shape.n * groups, group_size}, packing.bits}.bytes(); }
 
   // The kernels take the features in turns: one from each part of the weight that the bytes stack, and then the next
   // from each. So features that share their bytes are multiplied together. A turn without a feature gives shape.n.
@@ -73,7 +82,7 @@ struct MatmulJob {
     return in_part < features_per_part() ? lesser(part * features_per_part() + in_part, shape.n) : shape.n;
   }
 
-  QREPACK_INLINE int log2_of_parts() const { return format.bits == 8 ? 0 : format.bits == 4 ? 1 : 2; }
+  QREPACK_INLINE int log2_of_parts() const { return packing.bits == 8 ? 0 : packing.bits == 4 ? 1 : 2; }
   QREPACK_INLINE Index features_per_part() const { return (shape.n + (1 << log2_of_parts()) - 1) >> log2_of_parts(); }
 };
 

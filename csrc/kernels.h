@@ -17,6 +17,8 @@ struct Kernels {
 };
 
 struct Launch {
+  bool is_on_cpu() const { return kernels->alignment == 1; }
+
   const Kernels* kernels;
   int threads;            // CPU only
   int device;             // CUDA only

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._load.load import load
     from ._load.pretrained import from_pretrained
     from ._load.requantize import LoadReport, requantize
+    from ._matmul.preference import use_matmul
     from ._model.move import to_device
     from ._model.quantize import quantize
     from ._model.widen import widen
@@ -36,6 +37,7 @@ _HOMES = {
     "save": "._save.save",
     "to_device": "._model.move",
     "unpatch": "._patches.patch",
+    "use_matmul": "._matmul.preference",
     "widen": "._model.widen",
 }
 

@@ -1,4 +1,4 @@
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 has_cuda: bool
 
@@ -13,12 +13,7 @@ class FloatType:
     float16: ClassVar[FloatType]
     float32: ClassVar[FloatType]
 
-class Buffer:
-    address: int
-    size: int
-    def __init__(self, address: int, size: int, /) -> None: ...
-
-class Format:
+class Packing:
     def __init__(
         self, layout: Layout, bits: int, type: CodeType, block_rows: int, pairs_halves: bool, inner_k_tiles: int, /
     ) -> None: ...
@@ -29,14 +24,19 @@ class Launch:
     @staticmethod
     def cuda(device: int, stream: int, /) -> Launch: ...
 
-class Stored:
-    def __init__(self, buffer: Buffer, format: Format, /) -> None: ...
+# These are the structs of csrc/api.h and csrc/cpu/loading.h, field by field.
+Buffer: TypeAlias = tuple[int, int]  # An address and a number of bytes.
+Shape: TypeAlias = tuple[int, int]
+Stored: TypeAlias = tuple[Buffer, Packing]
+Scales: TypeAlias = tuple[Stored, Stored | None, FloatType, bool]
+FilePlace: TypeAlias = tuple[int, int]
+TensorRead: TypeAlias = tuple[FilePlace, Buffer]
+WeightRead: TypeAlias = tuple[FilePlace, FilePlace | None, Stored, Buffer, Buffer, FloatType, Shape, int]
 
-class Scales:
-    def __init__(self, scale: Stored, shift: Stored | None, type: FloatType, zero_points: bool, /) -> None: ...
-
-class Shape:
-    def __init__(self, n: int, k: int, /) -> None: ...
+class ReadOutcome:
+    failed_file: int
+    error: int
+    not_finite: list[int]
 
 class Allocation: ...
 
@@ -49,6 +49,17 @@ def convert_scales(
 ) -> None: ...
 def dequantize(
     source: Stored, scales: Scales, target: Buffer, shape: Shape, groups: int, launch: Launch, /
+) -> None: ...
+def dequantize_panel(
+    source: Stored,
+    scales: Scales,
+    target: Buffer,
+    shape: Shape,
+    groups: int,
+    panel: tuple[int, int],
+    widens: bool,
+    launch: Launch,
+    /,
 ) -> None: ...
 def quantize(
     source: Buffer, type: FloatType, target: Stored, scale: Buffer, shift: Buffer, shape: Shape, launch: Launch, /
@@ -67,6 +78,7 @@ def matmul(
 ) -> None: ...
 def prefault(buffer: Buffer, threads: int, /) -> None: ...
 def is_backed(buffer: Buffer, /) -> bool: ...
+def read_batch(tensors: list[TensorRead], weights: list[WeightRead], launch: Launch, /) -> ReadOutcome: ...
 def read_cached(file: int, offset: int, buffer: Buffer, threads: int, /) -> bool: ...
 def read_ahead(buffers: list[Buffer], /) -> None: ...
 def why_cuda_unavailable(device: int, /) -> str: ...

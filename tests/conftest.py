@@ -21,7 +21,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _isolated():
     torch.manual_seed(0)
-    yield
+    with qrepack.use_matmul("fastest"):
+        yield
     qrepack.unpatch()
 
 
@@ -39,3 +40,9 @@ def checkpoint():
 @pytest.fixture
 def skeleton():
     return on_meta(mlp)
+
+
+@pytest.fixture
+def quantos_matmul(_isolated):
+    """For the tests of bit identity with quanto's outputs."""
+    qrepack.use_matmul("quanto")

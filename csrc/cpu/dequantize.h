@@ -8,11 +8,12 @@
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-template <class T>
+// T is the type of the scales, and Value that of the target.
+template <class T, class Value>
 class Dequantizer {
  public:
   Dequantizer(const DequantizeJob& job, bool streams)
-      : job_(job), streams_(streams), products_(byte_products_for<T>(job.format.type, streams)) {}
+      : job_(job), streams_(streams), products_(byte_products_for<Value>(job.packing.type, streams)) {}
 
   template <Index Columns>
   void write(const TileOf<Columns>& tile) const {
@@ -32,13 +33,19 @@ class Dequantizer {
 
  private:
   using Bits = typename T::Bits;
-  static constexpr Index kBytes = sizeof(Bits);
+  static constexpr Index kBytes = sizeof(typename Value::Bits);
   static constexpr int kTableSize = 16;
 
-  QREPACK_INLINE Byte* output(Index n, Index k) const { return job_.target + (n * job_.shape.k + k) * kBytes; }
+  QREPACK_INLINE Byte* output(Index n, Index k) const {
+    return job_.target + ((n - job_.panel.first) * job_.shape.k + k) * kBytes;
+  }
 
   QREPACK_INLINE Floats scale_of(Index group) const {
     return Floats::all(T::widen(load_element<Bits>(job_.scale, group)));
+  }
+
+  static QREPACK_INLINE void store(Floats values, Byte* to) {
+    (std::is_same_v<T, Value> ? values : values.rounded<T>()).template store<Value>(to);
   }
 
   // Rounds after each operation, as quanto does.
@@ -50,13 +57,13 @@ class Dequantizer {
       Byte differences[kTableSize];
       for (int i = 0; i < kTableSize; ++i) differences[i] = Byte(i - job_.shift[group] + 128);
       for (int i = 0; i < kTableSize; i += Floats::kSize) {
-        (scale * (Floats::from_codes(differences + i) - Floats::all(128))).template store<T>(table + i * kBytes);
+        store(scale * (Floats::from_codes(differences + i) - Floats::all(128)), table + i * kBytes);
       }
     } else {
       const Floats shift = Floats::all(T::widen(load_element<Bits>(job_.shift, group)));
       for (int i = 0; i < kTableSize; i += Floats::kSize) {
         const Floats product = (scale * Floats::from_codes(kCodes + i)).template rounded<T>();
-        (product - shift).template store<T>(table + i * kBytes);
+        store(product - shift, table + i * kBytes);
       }
     }
   }
@@ -65,10 +72,10 @@ class Dequantizer {
     if (products_) return products_(T::widen(load_element<Bits>(job_.scale, group)), codes, count, 0, to);
     Byte table[kTableSize * kBytes];
     fill_table(group, table);
-    const Lookup<T> lookup(table);
+    const Lookup<Value> lookup(table);
     Index i = 0;
     for (; i + Bytes::kSize <= count; i += Bytes::kSize) lookup.apply(codes + i, to + i * kBytes);
-    for (; i < count; ++i) store_element(to, i, load_element<Bits>(table, codes[i]));
+    for (; i < count; ++i) store_element(to, i, load_element<typename Value::Bits>(table, codes[i]));
   }
 
   const DequantizeJob job_;
@@ -80,42 +87,56 @@ class Dequantizer {
 inline bool streams(const DequantizeJob& job) {
   constexpr Index kLeastValues = 8 << 20;
   const bool fills_lines = address_of(job.target) % kCacheLine == 0 && job.group_size % kCacheLine == 0;
-  return Bytes::kCanStream && job.format.bits == 8 && fills_lines && job.shape.n * job.shape.k >= kLeastValues;
+  return Bytes::kCanStream && job.packing.bits == 8 && fills_lines && job.panel.count * job.shape.k >= kLeastValues;
 }
 
-template <class T, class From>
+// A row of 8-bit codes has one scale, so a longer run of it shares the work of setting up.
+template <class T, class Value, class From, Index Columns = std::is_same_v<From, Marlin8> ? kWideTile : kMediumTile>
 void dequantize_tiles(From from, const DequantizeJob& job, int threads) {
-  // A row of 8-bit codes has one scale, so a longer run of it shares the work of setting up.
-  constexpr Index kColumns = std::is_same_v<From, Marlin8> ? kWideTile : kMediumTile;
-  using Reader = Tiles<From, kColumns>;
-  const Dequantizer<T> dequantizer(job, streams(job));
+  using Reader = Tiles<From, Columns>;
+  const Dequantizer<T, Value> dequantizer(job, streams(job));
   // Floats can be written in any order, so the reader gets the tiles that suit it.
-  for_each_tile<kColumns, PastTheCache>(job.shape, Reader::second_half(from), threads, [=](auto& tile) {
+  const Shape shape = {job.panel.count, job.shape.k};
+  const Index second_half = shape.n == job.shape.n ? Reader::second_half(from) : aligned_second_half(shape);
+  for_each_tile<Columns, PastTheCache>(shape, second_half, threads, [=](auto& tile) {
+    for (auto& panel : tile.panels) panel.first_row += job.panel.first;
     Reader::read(from, job.source, tile);
     dequantizer.write(tile);
   });
 }
 
+constexpr Index kCodesAhead = 1024;
+
 // Plain 8-bit codes are in the order of their values, so they need no tile.
-template <class T>
+template <class T, class Value>
 void dequantize_bytes(const DequantizeJob& job, int threads) {
-  constexpr Index kAhead = 1024, kBytes = sizeof(typename T::Bits);
-  const ByteProductsKernel products = byte_products_for<T>(job.format.type, streams(job));
-  const Index size = job.group_size;
-  parallel_for(job.shape.n * job.groups, job.shape.n * job.shape.k, threads, [&](Index begin, Index end) {
+  const ByteProductsKernel products = byte_products_for<Value>(job.packing.type, streams(job));
+  const Index size = job.group_size, first = job.panel.first * job.groups;
+  parallel_for(job.panel.count * job.groups, job.panel.count * job.shape.k, threads, [&](Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
-      const float scale = T::widen(load_element<typename T::Bits>(job.scale, group));
-      products(scale, job.source + group * size, size, kAhead, job.target + group * size * kBytes);
+      const float scale = T::widen(load_element<typename T::Bits>(job.scale, first + group));
+      products(scale, job.source + (first + group) * size, size, kCodesAhead,
+               job.target + group * size * sizeof(typename Value::Bits));
     }
     PastTheCache::finish();
+  });
+}
+
+template <class T, class Value>
+void dequantize_to(const DequantizeJob& job, int threads) {
+  if (job.packing.layout == Layout::kPlain && job.packing.bits == 8) return dequantize_bytes<T, Value>(job, threads);
+  visit_layout(job.packing, job.shape, [&](auto from) {
+    using From = decltype(from);
+    if constexpr (std::is_same_v<T, Value> || std::is_same_v<From, Plain> || std::is_same_v<From, TinyGemmCpu>) {
+      dequantize_tiles<T, Value>(from, job, threads);
+    }
   });
 }
 
 inline void dequantize_codes(const DequantizeJob& job, const Launch& launch) {
   visit_float_type(job.type, [&](auto type) {
     using T = decltype(type);
-    if (job.format.layout == Layout::kPlain && job.format.bits == 8) return dequantize_bytes<T>(job, launch.threads);
-    visit_layout(job.format, job.shape, [&](auto from) { dequantize_tiles<T>(from, job, launch.threads); });
+    job.widens ? dequantize_to<T, Float32>(job, launch.threads) : dequantize_to<T, T>(job, launch.threads);
   });
 }
 

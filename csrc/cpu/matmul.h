@@ -4,53 +4,15 @@
 // decoded there and never stored, so the memory is read once, and at the size of the codes.
 #pragma once
 
+#include "cpu/matmul_sides.h"
+#include "cpu/matmul_tinygemm.h"
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
 #include "kernels.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
 
-inline void widen_array(FloatType type, const Byte* from, Index count, float* to) {
-  visit_float_type(type, [&](auto tag) {
-    using T = decltype(tag);
-    Index i = 0;
-    for (; i + Floats::kSize <= count; i += Floats::kSize) {
-      Floats::load<T>(from + i * sizeof(typename T::Bits)).template store<Float32>(reinterpret_cast<Byte*>(to + i));
-    }
-    for (; i < count; ++i) to[i] = T::widen(load_element<typename T::Bits>(from, i));
-  });
-}
-
-// The input as float32. Rows are whole cache lines apart, and never a multiple of the size of the cache's ways.
-class WideInput {
- public:
-  explicit WideInput(const MatmulJob& job)
-      : stride(round_up(job.shape.k, 2 * kLine) + kLine), memory_(new float[job.rows * stride + kLine]) {
-    values = memory_ + (kCacheLine - address_of(reinterpret_cast<Byte*>(memory_)) % kCacheLine) / sizeof(float);
-    for (Index row = 0; row < job.rows; ++row) {
-      widen_array(job.type, job.input + row * job.shape.k * size_of(job.type), job.shape.k, values + row * stride);
-    }
-  }
-  WideInput(const WideInput&) = delete;
-  ~WideInput() { delete[] memory_; }
-
-  const Index stride;
-  float* values;
-
- private:
-  static constexpr Index kLine = kCacheLine / sizeof(float);
-  float* const memory_;
-};
-
-// Rounds the sum of one feature and one row, with its bias, into the target.
-inline void store_output(const MatmulJob& job, Index row, Index feature, float sum) {
-  visit_float_type(job.type, [&](auto tag) {
-    using T = decltype(tag);
-    const auto element = [&](const Byte* array) { return T::widen(load_element<typename T::Bits>(array, feature)); };
-    const float scaled = job.format.bits == 8 ? sum * element(job.scale) : sum;
-    store_element(job.target, row * job.shape.n + feature, T::narrow(job.bias ? scaled + element(job.bias) : scaled));
-  });
-}
+// The 4-bit codes of an even number of features. Two turns in a row then read the two halves of the same bytes.
+struct PairedNibbles : Unsigned {};
 
 template <class Code, int Features, int Rows>
 class Products {
@@ -63,12 +25,15 @@ class Products {
     for (int f = 0; f < Features; ++f) {
       features[f] = lesser(job.feature_at(first_turn + f), job.shape.n - 1);
       next_byte[f] = features[f] * job.shape.k;
+      if constexpr (kIsPaired) next_byte[f] = lesser((first_turn + f) / 2, job.shape.n / 2 - 1) * job.shape.k;
     }
-    // The codes of the next turns lie this far on.
-    const Index ahead = ceil_div(Features, Index{1} << job.log2_of_parts()) * job.shape.k;
+    // The codes of some later turns lie this far on.
+    const Index ahead = round_up(kLeastAhead, ceil_div(Features, Index{1} << job.log2_of_parts()) * job.shape.k);
 
-    Floats sums[Features][Rows];
-    for (int i = 0; i < Features * Rows; ++i) sums[i / Rows][i % Rows] = Floats::all(0);
+    Floats sums[Features][Rows * kChains];
+    for (int f = 0; f < Features; ++f) {
+      for (Floats& sum : sums[f]) sum = Floats::all(0);
+    }
     float rests[Features][Rows] = {};
     [[maybe_unused]] float scales[Features][kGroupsAtOnce], shifts[Features][kGroupsAtOnce];
     const float* inputs = input.values + first_row * input.stride;
@@ -81,9 +46,14 @@ class Products {
         const Byte* codes[Features];
         GroupValues values[Features];
         for (int f = 0; f < Features; ++f) {
-          for (; next_byte[f] >= bytes; next_byte[f] -= bytes) first_bit[f] += job.format.bits;
+          if constexpr (kIsPaired) {
+            codes[f] = job.codes + next_byte[f & ~1] + (first_group + group) * size;
+            values[f].set(scales[f][group], shifts[f][group], f % 2 * 4, 4);
+            continue;
+          }
+          for (; next_byte[f] >= bytes; next_byte[f] -= bytes) first_bit[f] += job.packing.bits;
           codes[f] = job.codes + next_byte[f], next_byte[f] += size;
-          if constexpr (kIsPacked) values[f].set(scales[f][group], shifts[f][group], first_bit[f], job.format.bits);
+          if constexpr (kIsPacked) values[f].set(scales[f][group], shifts[f][group], first_bit[f], job.packing.bits);
         }
         Index k = 0;
         for (; k + kStep <= size; k += kStep) {
@@ -96,8 +66,8 @@ class Products {
             for (int half = 0; half < 2; ++half) {
               for (int row = 0; row < Rows; ++row) {
                 const float* const at = inputs + row * input.stride + k + half * Floats::kSize;
-                sums[f][row] =
-                    multiply_add(weights[half], Floats::load<Float32>(reinterpret_cast<const Byte*>(at)), sums[f][row]);
+                Floats& sum = sums[f][row + half % kChains * Rows];
+                sum = multiply_add(weights[half], Floats::load<Float32>(reinterpret_cast<const Byte*>(at)), sum);
               }
             }
           }
@@ -109,19 +79,26 @@ class Products {
     }
 
     float totals[Features][Rows];
-    for (int i = 0; i < Features * Rows; ++i) totals[i / Rows][i % Rows] = sum_of(sums[i / Rows][i % Rows]);
+    for (int i = 0; i < Features * Rows; ++i) {
+      const int f = i / Rows, row = i % Rows;
+      totals[f][row] = sum_of(kChains == 1 ? sums[f][row] : sums[f][row] + sums[f][row + (kChains - 1) * Rows]);
+    }
     for (int f = 0; f < Features; ++f) {
       for (int row = 0; row < Rows && job.feature_at(first_turn + f) < job.shape.n; ++row) {
-        store_output(job, first_row + row, features[f], (totals[f][row] + rests[f][row]) * factor_of<Code>());
+        store_output(job, first_row + row, features[f],
+                     (totals[f][row] + rests[f][row]) * factor_of<std::conditional_t<kIsPacked, Unsigned, Code>>());
       }
     }
   }
 
  private:
-  static constexpr bool kIsPacked = std::is_same_v<Code, Unsigned>;
-  static constexpr Index kStep = 2 * Floats::kSize, kGroupsAtOnce = 64;
+  static constexpr bool kIsPacked = std::is_base_of_v<Unsigned, Code>, kIsPaired = std::is_same_v<Code, PairedNibbles>;
+  static constexpr Index kStep = 2 * Floats::kSize, kGroupsAtOnce = 64, kLeastAhead = 8 << 10;
+  // Each addition waits for the one before it, so a few sums are split in two.
+  static constexpr int kChains = Features * Rows < 4 ? 2 : 1;
 
   static void widen_groups(const MatmulJob& job, Index first, Index count, float* scales, float* shifts) {
+    count = lesser(round_up(count, Floats::kSize), job.shape.n * job.groups - first);  // Whole vectors are faster.
     widen_array(job.type, job.scale + first * size_of(job.type), count, scales);
     if (!job.zero_points) return widen_array(job.type, job.shift + first * size_of(job.type), count, shifts);
     for (Index i = 0; i < count; ++i) shifts[i] = scales[i] * float(job.shift[first + i]);
@@ -156,7 +133,8 @@ constexpr int kTurnsPerBand = 4;
 
 template <class Code, int Rows>
 void multiply_band(const MatmulJob& job, const WideInput& input, Index first_turn, Index first_row) {
-  constexpr int kFeatures = Rows <= 2 || kVectorRegisters >= 32 ? 4 : 2;
+  // Packed codes also need registers for the scale and the shift of each feature.
+  constexpr int kFeatures = (Rows <= 2 && !std::is_base_of_v<Unsigned, Code>) || kVectorRegisters >= 32 ? 4 : 2;
   for (; first_row + Rows <= job.rows; first_row += Rows) {
     for (int turn = 0; turn < kTurnsPerBand; turn += kFeatures) {
       Products<Code, kFeatures, Rows>::run(job, input, first_turn + turn, first_row);
@@ -165,15 +143,20 @@ void multiply_band(const MatmulJob& job, const WideInput& input, Index first_tur
   if constexpr (Rows > 1) multiply_band<Code, Rows - 1>(job, input, first_turn, first_row);
 }
 
-inline void multiply_codes(const MatmulJob& job, const Launch& launch) {
+template <class Code>
+void multiply_bands(const MatmulJob& job, int threads) {
   const WideInput input(job);
-  visit_code_type(job.format.type, [&](auto code) {
-    const Index work = job.shape.n * job.shape.k * job.rows;
-    parallel_for(ceil_div(job.turns(), kTurnsPerBand), work, launch.threads, [&](Index begin, Index end) {
-      for (Index band = begin; band < end; ++band)
-        multiply_band<decltype(code), 4>(job, input, band * kTurnsPerBand, 0);
-    });
-  });
+  parallel_for(ceil_div(job.turns(), kTurnsPerBand), job.shape.n * job.shape.k * job.rows, threads,
+               [&](Index begin, Index end) {
+                 for (Index band = begin; band < end; ++band)
+                   multiply_band<Code, 4>(job, input, band * kTurnsPerBand, 0);
+               });
+}
+
+inline void multiply_codes(const MatmulJob& job, const Launch& launch) {
+  if (job.packing.layout == Layout::kTinyGemmCpu) return multiply_tinygemm(job, launch);
+  if (job.packing.bits == 4 && job.shape.n % 2 == 0) return multiply_bands<PairedNibbles>(job, launch.threads);
+  visit_code_type(job.packing.type, [&](auto code) { multiply_bands<decltype(code)>(job, launch.threads); });
 }
 
 }  // namespace qrepack::cpu::QREPACK_ISA

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 
 #include "cpu/parallel.h"
 #endif
@@ -109,7 +110,11 @@ void prefault([[maybe_unused]] Buffer buffer, [[maybe_unused]] int threads) {
 #if defined(__linux__)
   const auto address = reinterpret_cast<std::intptr_t>(buffer.data);
   const std::intptr_t begin = round_up(address, page), end = (address + buffer.bytes) / page * page;
-  if (begin >= end || is_backed(buffer)) return;
+  static const int mode = getenv("QP") ? atoi(getenv("QP")) : 1;  // EXPERIMENT
+  if (mode == 0 || begin >= end || is_backed(buffer)) return;
+  if (mode == 1)
+    return parallel_for((end - begin) / page, end - begin, threads,
+                        [&](Index a, Index b) { advise(begin + a * page, begin + b * page, kPopulateWrite); });
   Backing backing(begin, end);
   parallel_for(ceil_div(end - begin, kHugePage), end - begin, threads, [&](Index, Index) { backing.work(); });
 #endif

@@ -164,10 +164,10 @@ class ScalePatch {
 
 template <class T>
 void convert_patches(const ScaleJob& job, int threads) {
-  constexpr Index kRows = ScalePatch<T>::kRows;
-  parallel_for(ceil_div(job.n, kRows), job.n * job.groups * 4, threads, [&](Index begin, Index end) {
-    ScalePatch<T> patch(job);
-    for (Index row = begin * kRows; row < end * kRows; row += kRows) {
+  using Patch = ScalePatch<T>;
+  parallel_for(ceil_div(job.n, Patch::kRows), job.n * job.groups * 4, threads, [&](Index begin, Index end) {
+    Patch patch(job);
+    for (Index row = begin * Patch::kRows; row < end * Patch::kRows; row += Patch::kRows) {
       for (Index group = 0; group < job.groups; group += patch.kGroups) patch.convert(row, group);
     }
   });

@@ -18,12 +18,12 @@ struct DequantizeKernel {
   static Index blocks(const Job& job) { return Tile::count(job.shape, aligned_second_half(job.shape)); }
 
   QREPACK_INLINE static void load(const Job& job, unsigned block, int thread, Shared& shared) {
-    read_tile(job.format, job.shape, job.source, tile_at(job, block), thread, shared);
+    read_tile(job.packing, job.shape, job.source, tile_at(job, block), thread, shared);
   }
 
   QREPACK_INLINE static void store(const Job& job, unsigned block, int thread, const Shared& shared) {
     const Tile tile = tile_at(job, block);
-    visit_code_type(job.format.type, [&](auto code) { write<decltype(code)>(job, tile, thread, shared); });
+    visit_code_type(job.packing.type, [&](auto code) { write<decltype(code)>(job, tile, thread, shared); });
   }
 
  private:

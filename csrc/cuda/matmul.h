@@ -54,7 +54,7 @@ struct MatmulKernel {
     const Team team = team_at(job, block, thread >> job.log2_of_team);
     const int member = thread & ((1 << job.log2_of_team) - 1);
     Sums sums = {};
-    visit_code_type(job.format.type, [&](auto code) {
+    visit_code_type(job.packing.type, [&](auto code) {
       using Code = decltype(code);
       if constexpr (Kind == Step::kOneCode) {
         sum_singly<Code>(job, team, member, sums);
@@ -73,7 +73,7 @@ struct MatmulKernel {
     const Index feature = job.feature_at(team.first_turn + output % kFeaturesPerTeam);
     const Index row = team.first_row + output / kFeaturesPerTeam;
     if (feature >= job.shape.n || row >= job.rows) return;
-    const float scale = job.format.bits == 8 ? element(job.scale, feature) : 1;
+    const float scale = job.packing.bits == 8 ? element(job.scale, feature) : 1;
     const float bias = job.bias == nullptr ? 0 : element(job.bias, feature);
     const auto* const sums = reinterpret_cast<const Byte*>(&shared.sums[output][index * members]);
     float totals[4] = {};
@@ -123,7 +123,7 @@ struct MatmulKernel {
   // A feature's codes may reach the weight's last byte, and go on in the next bits of its first.
   QREPACK_INLINE static Position locate(const Job& job, Index feature, Index column) {
     Position at = {feature * job.shape.k + column, 0};
-    for (; at.byte >= job.bytes; at.byte -= job.bytes) at.bit += job.format.bits;
+    for (; at.byte >= job.bytes; at.byte -= job.bytes) at.bit += job.packing.bits;
     return at;
   }
 
@@ -133,7 +133,7 @@ struct MatmulKernel {
     const int columns = int(job.shape.k), step = kVectorBytes << job.log2_of_team, first = member * kVectorBytes;
     const int last_row = int(lesser(job.rows - team.first_row, Rows)) - 1;
     const Byte* input = job.input + (team.first_row * job.shape.k + first) * kBytes;
-    const Word mask = 0x01010101u * ((1u << job.format.bits) - 1);
+    const Word mask = 0x01010101u * ((1u << job.packing.bits) - 1);
     const auto bytes = unsigned(job.bytes);
     unsigned next_bytes[kFeaturesPerTeam], first_bits[kFeaturesPerTeam], first_groups[kFeaturesPerTeam];
     Word nans[kFeaturesPerTeam] = {};
@@ -149,7 +149,7 @@ struct MatmulKernel {
       [[maybe_unused]] Group groups[kFeaturesPerTeam];
       QREPACK_UNROLL
       for (int f = 0; f < kFeaturesPerTeam; ++f) {
-        if (kIsPacked && next_bytes[f] >= bytes) next_bytes[f] -= bytes, first_bits[f] += job.format.bits;
+        if (kIsPacked && next_bytes[f] >= bytes) next_bytes[f] -= bytes, first_bits[f] += job.packing.bits;
         codes[f] = cuda::load<Vector>(job.codes + next_bytes[f]), next_bytes[f] += step;
         if constexpr (kIsPacked)
           groups[f] = group_at(job, first_groups[f] + unsigned(column) / unsigned(job.group_size));
@@ -201,7 +201,7 @@ struct MatmulKernel {
       for (int f = 0; f < kFeaturesPerTeam; ++f) {
         const Index feature = feature_of(job, team, f);
         const Position at = locate(job, feature, column);
-        const Word code = job.codes[at.byte] >> at.bit & ((1u << job.format.bits) - 1);
+        const Word code = job.codes[at.byte] >> at.bit & ((1u << job.packing.bits) - 1);
         float numbers[4];
         numbers_of<Code>(code, numbers);
         float weight = hidden_nans<Code>(code) ? NAN : numbers[0] * factor_of<Code>();

@@ -64,7 +64,7 @@ struct KernelTable {
   template <class T>
   static void matmul_as(const MatmulPlan& plan, const Launch& launch) {
     if (!plan.has_vectors()) return Runner::template run<MatmulKernel<T, Step::kOneCode, 1>>(plan, launch);
-    plan.format.bits == 8 ? matmul_by<T, Step::kBytes>(plan, launch) : matmul_by<T, Step::kPackedCodes>(plan, launch);
+    plan.packing.bits == 8 ? matmul_by<T, Step::kBytes>(plan, launch) : matmul_by<T, Step::kPackedCodes>(plan, launch);
   }
 
   template <class T, Step Kind>

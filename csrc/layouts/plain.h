@@ -1,4 +1,4 @@
-// plain: quanto's own packing, and the format of every state dict.
+// plain: quanto's own packing, and the layout of every state dict.
 //
 // The rows are cut into 8 / bits equal parts, and the parts are stacked inside the bytes. With 4 bits and n = 4:
 //

@@ -15,11 +15,13 @@ from .._errors import QRepackError
 from .measure import Result, Settings
 from .subject import Subject
 
-_ROW = "{:10}{:14}{:>10}{:>8}{:>6}{:>7}{:>11}{:2} {}"
+_ROW = "{:13}{:14}{:>10}{:>8}{:>6}{:>7}{:>11}{:2} {}"
 _COLOURS = {"floor": "#9aa0a6", "quanto": "#e8710a", "qrepack": "#1a73e8"}
 _MEANINGS = {
     "quantize": "From the float checkpoint to a quantized model. The floor reads its files and copies each tensor.",
     "load": "The floor reads the files and copies each tensor.",
+    "forward 1": "Linear layers run on one row, as in decoding. The floor is torch's dense layer in the same dtype.",
+    "forward 512": "Some of the layers run on 512 rows, as for a prompt or an image. The floor is the same.",
     "move": "From the CPU to the device and back. The floor copies each tensor twice.",
     "save": "Flushed to the disk. The floor writes the same tensors.",
     "offload": "Each layer is fetched, runs on one token and is dropped. The floor only copies its tensors.",
@@ -70,7 +72,15 @@ class Report:
             runs, ratio = len(result.seconds), f"{result.median / floor.median:.2f}x"
             peaks = (f"{size / 1e9:.2f} GB{' GPU' * (at == 'device')}" for at, size in result.peak_bytes.items())
             spread, rate = f"{result.spread:.0%}" if runs > 1 else "", result.nbytes / result.median / 1e9
-            cells = [duration(result.median), spread, str(runs), f"{rate:.2f}", ratio, mark, " + ".join(peaks)]
+            cells = [
+                duration(result.median),
+                spread,
+                str(runs),
+                "" if "forward" in result.step else f"{rate:.2f}",
+                ratio,
+                mark,
+                " + ".join(peaks),
+            ]
         self.has_noisy_ratio |= "?" in cells
         return _ROW.format(step, name, *cells).rstrip()
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ import torch
 from optimum import quanto
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .._files.weight_files import open_weight_file
 from .._formats.quanto_keys import tensor_key
@@ -25,6 +27,9 @@ from .._runtime.devices import CPU
 from .._save.save import save
 from .stock import leave_and_enter_layouts, make_stock
 from .subject import Subject
+
+# For each number of rows, a forward runs about this many weights. For one row they must exceed the cache.
+_FORWARD_WEIGHTS = {1: 400e6, 512: 20e6}
 
 
 @dataclass(frozen=True)
@@ -174,9 +179,30 @@ def offload_qrepack(task: Task) -> Prepared:
     return patch.object(OffloadedTensor, "borrow", borrow_timed)(model.__call__) if task.device == CPU else model, model
 
 
+def _forward(kind: str, rows: int, task: Task) -> Prepared:
+    """Run layers from all over the model. The dense ones have the same values, in the same dtype."""
+    layers = linears(model := _loaded(task, task.device))
+    count = sum(layer.weight.numel() for layer in layers)
+    layers = layers[:: max(1, round(count / _FORWARD_WEIGHTS[rows]))]
+    if kind == "quanto":
+        make_stock(model)
+    weights = [layer.weight.dequantize() if kind == "floor" else layer.weight for layer in layers]
+    inputs = [torch.randn(rows, weight.shape[1]).to(task.device, weight.dtype) for weight in weights]
+    calls = [
+        partial(functional.linear, *pair, layer.bias) for *pair, layer in zip(inputs, weights, layers, strict=True)
+    ]
+    for call in calls[: None if rows == 1 else 1]:  # A kernel's first use is slow.
+        call()
+    return lambda: deque((call() for call in calls), maxlen=0), model
+
+
 STEPS: dict[str, dict[str, Step]] = {
     "quantize": {"floor": load_floor, "quanto": quantize_quanto, "qrepack": quantize_qrepack},
     "load": {"floor": load_floor, "quanto": load_quanto, "qrepack": load_qrepack},
+    **{
+        f"forward {rows}": {kind: partial(_forward, kind, rows) for kind in ("floor", "quanto", "qrepack")}
+        for rows in _FORWARD_WEIGHTS
+    },
     "move": {"floor": move_floor, "quanto": move_quanto, "qrepack": move_qrepack},
     "save": {"floor": save_floor, "quanto": save_quanto, "qrepack": save_qrepack},
     "offload": {"floor": offload_floor, "quanto": partial(move_quanto, runs_layers=True), "qrepack": offload_qrepack},

@@ -22,7 +22,7 @@ from .checkpoints import source_of
 _DEFAULT_SCALE, _FALLBACK_SCALE = 0.1, 0.01
 _TIME_LIMIT = 30
 # On a CPU, quanto takes far longer for the last three, and a first run should not be spent waiting for it.
-_TIME_LIMITS_OF_THE_DEMO = {"quantize": 5, "load": 5, "move": 2, "save": 2, "offload": 2}
+_TIME_LIMITS_OF_THE_DEMO = {"quantize": 5, "load": 5, "forward": 3, "move": 2, "save": 2, "offload": 2}
 
 
 def bench(options: Namespace) -> int:
@@ -94,9 +94,11 @@ def _print_table(options: Namespace, settings: Settings) -> Report:
     report = Report(subject, settings)
     print(*report.heading(), sep="\n", flush=True)
     for step, contenders in STEPS.items():
-        if step in (options.only or STEPS) and (timed := subject.floats if step == "quantize" else subject):
+        if (not options.only or step.split()[0] in options.only) and (
+            timed := subject.floats if step == "quantize" else subject
+        ):
             contenders = {name: run for name, run in contenders.items() if not (trouble and name == "quanto")}
             if not (options.time_limit or options.source or options.preset):
-                settings = settings._replace(time_limit=_TIME_LIMITS_OF_THE_DEMO[step])
+                settings = settings._replace(time_limit=_TIME_LIMITS_OF_THE_DEMO[step.split()[0]])
             print(*report.add(measure(timed, step, contenders, settings)), sep="\n", flush=True)
     return report

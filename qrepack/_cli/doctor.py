@@ -1,6 +1,7 @@
 """`qrepack doctor`. It imports as it goes, since a broken installation is what it is for."""
 
 import itertools
+import math
 import platform
 import warnings
 from collections.abc import Iterator
@@ -18,12 +19,6 @@ _OPTIONAL = ("accelerate", "diffusers", "transformers", "peft")
 _REBUILD = (
     "Install the CUDA toolkit, and run `QREPACK_CUDA=1 pip install --force-reinstall --no-deps .` in qrepack's source."
 )
-_MATMULS = {
-    "tinygemm_cpu": "torch's int4 matmul",
-    "tinygemm_cuda": "torch's int4 matmul",
-    "awq": "quanto's AWQ GEMM, compiled and checked on first use",
-    "marlin8": "quanto's Marlin fp8 GEMM, compiled and checked on first use",
-}
 
 
 class Finding(NamedTuple):
@@ -86,28 +81,29 @@ def _device(device: "torch.device", name: str) -> Iterator[Finding]:
 
 
 def _matmuls(device: "DeviceTraits") -> Iterator[Finding]:
-    """Say which matmul a large Linear of each qtype will use, and why if that could have been a faster one."""
+    """Say which matmuls a large Linear of each qtype will use, and why if a tool is missing for a faster one."""
     import torch
 
     from .._matmul.layout_choice import packing_or_reason
-    from .._weight.packings import PLAIN
-    from .._weight.scheme import Scheme, WeightTraits
+    from .._matmul.preference import is_fastest
+    from .._matmul.table import matmuls_for
+    from .._weight.scheme import CODE_TYPES, Scheme, WeightTraits
 
     cases: dict[str, list[str]] = {}
-    for qtype, dtype in itertools.product(PLAIN, ("bfloat16", "float16")):
-        weight = WeightTraits(
-            Scheme(qtype, 128 if PLAIN[qtype].codes.has_groups else None), (4096, 4096), getattr(torch, dtype)
-        )
-        if not isinstance(choice := packing_or_reason(weight, device), str):
-            matmul = _MATMULS[choice.layout]
-        elif (device.kind, qtype, dtype) == ("cpu", "qint8", "bfloat16"):
-            matmul = "torch's int8 matmul"
-        else:
-            is_for_want_of_a_tool = device.why_no_toolchain is not None and device.why_no_toolchain in choice
-            matmul = f"dequantize, then a dense matmul{f' ({choice})' if is_for_want_of_a_tool else ''}"
-        cases.setdefault(matmul, []).append(f"{qtype}/{dtype}")
-    for matmul, names in cases.items():
-        yield Finding("  matmul", f"{matmul}: {', '.join(names)}")
+    for (qtype, codes), dtype in itertools.product(CODE_TYPES.items(), ("bfloat16", "float16")):
+        weight = WeightTraits(Scheme(qtype, 128 if codes.has_groups else None), (4096, 4096), getattr(torch, dtype))
+        choice = packing_or_reason(weight, device)
+        steps = []
+        for rows, matmul in matmuls_for(getattr(choice, "layout", "plain"), weight, device, is_fastest()):
+            steps.append(matmul.name if rows == math.inf else f"{matmul.name} up to {rows} row{'s' * (rows > 1)}")
+            if rows == math.inf:
+                break
+        text = ", else ".join(steps)
+        if isinstance(choice, str) and device.why_no_toolchain is not None and device.why_no_toolchain in choice:
+            text += f" ({choice})"
+        cases.setdefault(text, []).append(f"{qtype}/{dtype}")
+    for text, names in cases.items():
+        yield Finding("  matmul", f"{text}: {', '.join(names)}")
 
 
 def doctor() -> int:

@@ -8,7 +8,7 @@ import qrepack
 
 _SUMMARIES = {
     "quantize": "write a quantized copy of a float checkpoint, without ever holding the model in memory",
-    "bench": "time quantizing, loads, moves, saves and offloading with quanto and with qrepack, beside plain copies",
+    "bench": "time quantizing, loads, forwards, moves, saves and offloading beside quanto and plain copies",
     "inspect": "show a checkpoint's qtypes and sizes, and the layout that each device would give its layers",
     "verify": "check a checkpoint's index, map, shapes and scales, and exit with 1 on a fault",
     "doctor": "show the versions, and whether the CPU and CUDA kernels work here",
@@ -53,7 +53,7 @@ def _add_bench_options(command: argparse.ArgumentParser) -> None:
         "--only",
         action="append",
         default=[],
-        choices=["quantize", "load", "move", "save", "offload"],
+        choices=["quantize", "load", "forward", "move", "save", "offload"],
         help="one step; may be repeated",
     )
     add("--repeats", type=_positive(int), default=3, metavar="N", help="runs of each step (default: 3)")

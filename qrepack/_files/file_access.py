@@ -90,7 +90,7 @@ class FileReader:
         except OSError as error:
             raise unreadable(path, error) from error
 
-    def read_if_cached(self, place: lib.Buffer, path: Path, offset: int) -> bool:
+    def read_if_cached(self, place: "lib.Buffer", path: Path, offset: int) -> bool:
         """Read on all of torch's threads, unless that would wait for the disk or fail. Tell whether it is done."""
         try:
             return lib.read_cached(self._opened(path).fileno(), offset, place, threads())

@@ -55,17 +55,17 @@ class WeightFile:
     def read_piece(self, key: str, tensor: Tensor, start: int, end: int, reader: FileReader) -> None:
         """Fill the bytes from `start` to `end` of a tensor."""
         if end - start >= LARGE_BYTES:
-            lib.prefault(lib.Buffer(tensor.data_ptr() + start, end - start), 1)
+            lib.prefault((tensor.data_ptr() + start, end - start), 1)
         reader.read_into(memory_of(tensor, end)[start:], self.path, self.extents[key].offset + start)
 
     def seems_cached(self, key: str, reader: FileReader) -> bool:
         """Judge by the last byte, which the system's own reading ahead reaches last."""
         extent, byte = self.extents[key], ctypes.c_byte()
         last = extent.offset + extent.nbytes - 1
-        return reader.read_if_cached(lib.Buffer(ctypes.addressof(byte), 1), self.path, last)
+        return reader.read_if_cached((ctypes.addressof(byte), 1), self.path, last)
 
     def read_if_cached(self, key: str, tensor: Tensor, reader: FileReader) -> bool:
-        lib.prefault(place := lib.Buffer(tensor.data_ptr(), self.extents[key].nbytes), threads())
+        lib.prefault(place := (tensor.data_ptr(), self.extents[key].nbytes), threads())
         return reader.read_if_cached(place, self.path, self.extents[key].offset)
 
     def can_map(self, key: str) -> bool:

@@ -19,25 +19,25 @@ from .._weight.capabilities import describe
 from .._weight.ops import aligned
 from .._weight.packings import MARLIN
 from .._weight.weight import Weight
-from .extension import Kernel, is_sound
-from .layout_choice import MAX_ELEMENTS
+from .trust import Kernel, is_sound
+
+# The matmuls of torch and quanto index their operands with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
 
 _AWQ_FEWEST_ROWS, _MARLIN_MOST_ROWS = 33, 32
 _AWQ_PREFETCHING_ROWS, _AWQ_PREFETCHED_COLUMNS = range(65, 129), 384
 
 
-def kernel_for(input: Tensor, weight: Weight) -> Kernel | None:
-    """Return the kernel that multiplies a matrix by the weight, or None if there is no sound one."""
-    rows, layout, (n, k) = len(input), weight.layout, weight.shape
-    if input.device != weight.device:  # quanto's kernels would take its address as it is. torch's matmul raises.
-        return None
-    if not 0 < rows <= MAX_ELEMENTS // max(n, k) or n * k > MAX_ELEMENTS:
+def gpu_matmul(rows: Tensor, weight: Weight) -> Tensor | None:
+    """Multiply a matrix with the kernel of the weight's layout, or return None if that is not sound for this call."""
+    count, layout, (n, k) = len(rows), weight.layout, weight.shape
+    if not 0 < count <= MAX_ELEMENTS // max(n, k) or n * k > MAX_ELEMENTS:
         return None
     if layout == "tinygemm_cuda":  # The device's first-use check has covered it.
-        return _tinygemm
-    if layout == "marlin" and rows > _MARLIN_MOST_ROWS:
+        return _tinygemm(rows, weight)
+    if layout == "marlin" and count > _MARLIN_MOST_ROWS:
         return None
-    if layout == "awq" and k < _AWQ_PREFETCHED_COLUMNS and rows in _AWQ_PREFETCHING_ROWS:
+    if layout == "awq" and k < _AWQ_PREFETCHED_COLUMNS and count in _AWQ_PREFETCHING_ROWS:
         return None
     if layout == "awq" and torch.cuda.is_current_stream_capturing():  # The default stream cannot be captured.
         if not describe(weight.device).has_qrepack_kernels:
@@ -46,8 +46,8 @@ def kernel_for(input: Tensor, weight: Weight) -> Kernel | None:
                 "nvcc, or load the model under `disable_optimizations()`."
             )
         return None
-    kernel = GPU_KERNELS[layout]
-    return kernel if is_sound(kernel, weight, _MARLIN_MOST_ROWS if layout == "marlin" else MAX_ELEMENTS) else None
+    kernel, most_rows = _KERNELS[layout], _MARLIN_MOST_ROWS if layout == "marlin" else MAX_ELEMENTS
+    return kernel(rows, weight) if is_sound(kernel, weight, most_rows) else None
 
 
 def _operands(rows: Tensor, weight: Weight) -> list[Tensor]:
@@ -96,7 +96,7 @@ def _on_default_stream(compute: Callable[[], Tensor]) -> Tensor:
     return output
 
 
-GPU_KERNELS: dict[str, Kernel] = {"tinygemm_cuda": _tinygemm, "awq": _awq, "marlin": _marlin, "marlin8": _marlin8}
+_KERNELS: dict[str, Kernel] = {"awq": _awq, "marlin": _marlin, "marlin8": _marlin8}
 
 
 def marlin_workspace(weight: Weight) -> Tensor:

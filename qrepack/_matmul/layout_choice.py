@@ -1,4 +1,4 @@
-"""Which packings can hold a weight, which of them a device can run, and which one it wants."""
+"""Chooses the layout that a weight gets on a device, among those whose matmul can run it there."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,42 +13,10 @@ from .._runtime.scoped import set_to
 from .._runtime.transfer import Transfer
 from .._weight.capabilities import describe
 from .._weight.first_use import DeviceTraits
-from .._weight.packings import AWQ, LAYOUTS, MARLIN8, PACKINGS, PLAIN, Packing, why_not_held, why_not_multiples
+from .._weight.packings import AWQ, LAYOUTS, MARLIN8, PACKINGS, PLAIN, Packing, why_not_held
 from .._weight.scheme import WeightTraits
 from .._weight.weight import Weight
-
-_TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
-# The matmuls of torch and quanto index their operands with 32-bit integers.
-MAX_ELEMENTS = 2**31 - 1
-
-
-def why_not_run(packing: Packing, weight: WeightTraits, device: DeviceTraits) -> str | None:
-    """Say what keeps quanto's matmul from running a weight in a packing that holds it, or return None."""
-    if packing.layout == "plain":
-        return None
-    n, k = weight.shape
-    group_size = weight.scheme.group_size or k
-    if packing.interleaves_scales:
-        if device.tinygemm is None or device.tinygemm.layout != packing.layout:
-            return "it runs on a CPU" if packing.layout == "tinygemm_cpu" else "it needs NVIDIA sm80+ and CUDA 12.1+"
-        if packing.layout == "tinygemm_cuda" and weight.dtype != torch.bfloat16:
-            return f"its matmul takes torch.bfloat16, and the weight is {weight.dtype}"
-        if group_size not in _TINYGEMM_GROUP_SIZES:
-            return f"its matmul takes groups of {list(_TINYGEMM_GROUP_SIZES)}, and the weight's have {group_size}"
-        return f"its matmul takes under 2^31 codes, and the weight has {n * k:,}" if n * k > MAX_ELEMENTS else None
-    if not device.has_quanto_kernels:
-        return "it needs NVIDIA sm80+ and Linux"
-    if packing.layout == "marlin8":
-        if weight.scheme.qtype != "qfloat8_e4m3fn" or weight.scheme.activation_qtype:
-            return "quanto's matmul takes only qfloat8_e4m3fn weights, with unquantized activations"
-        return None if n % 128 == 0 and k % 64 == 0 else why_not_multiples(weight, 64, 128)
-    if weight.dtype != torch.float16:
-        return f"its matmul takes torch.float16, and the weight is {weight.dtype}"
-    if group_size != 128:
-        return f"its matmul takes groups of 128, and the weight's have {group_size}"
-    if packing.layout == "marlin" and k == group_size:
-        return "its matmul ignores the shifts of a weight with one group per row"
-    return why_not_multiples(weight, *((128, 256) if packing.layout == "awq" else (256, 128)))
+from .table import why_not_run
 
 
 def choose_packing(weight: WeightTraits, device: DeviceTraits) -> Packing:

@@ -23,7 +23,7 @@ from .._runtime.devices import CPU, META
 from .._runtime.torch_private import inference
 from .._weight.capabilities import describe
 from .._weight.weight import Stored, Weight, parts_of, with_parts
-from .host_memory import aligned, place
+from .host_memory import in_whole_vectors, place
 
 
 def bytes_of(part: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def bytes_of(part: Tensor) -> Tensor:
 
 def _offsets(parts: Sequence[Tensor]) -> list[int]:
     """Return where each part starts if they follow one another, and then where they end."""
-    return [0, *accumulate(aligned(part.nbytes) for part in parts)]
+    return [0, *accumulate(in_whole_vectors(part.nbytes) for part in parts)]
 
 
 def _has_gaps(part: Tensor) -> bool:

@@ -17,7 +17,7 @@ _PINNED_SHARE = 0.4 if sys.platform == "win32" else 0.5  # Windows lets a GPU ha
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def aligned(size: int) -> int:
+def in_whole_vectors(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 

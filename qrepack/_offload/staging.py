@@ -105,6 +105,6 @@ def _fill(chunk: Tensor, start: int, parts: list[tuple[int, Tensor]]) -> None:
         begin, end = max(start, offset), min(start + chunk.nbytes, offset + part.nbytes)
         if begin < end:
             copies.append((chunk.data_ptr() + begin - start, part.data_ptr() + begin - offset, end - begin))
-    native.lib.read_ahead([native.lib.Buffer(source, size) for _, source, size in copies])
+    native.lib.read_ahead([(source, size) for _, source, size in copies])
     for target, source, size in copies:
         ctypes.memmove(target, source, size)

@@ -3,11 +3,13 @@
 import os
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import cache
 
 import torch  # Before the native module, which then finds torch's OpenMP runtime already loaded.
 
 from .._errors import QRepackError
 from .scoped import set_to
+from .torch_private import current_raw_stream
 
 try:
     from .. import _native as lib
@@ -26,7 +28,7 @@ FLOAT_TYPES = {
     torch.float32: lib.FloatType.float32,
 }
 _ISA_VARIABLE = "QREPACK_CPU_ISA"
-_NO_BUFFER = lib.Buffer(0, 0)
+_NO_BUFFER = (0, 0)
 
 
 def _initial_isa() -> str:
@@ -68,13 +70,18 @@ def sparing_a_core() -> AbstractContextManager[None]:
     return set_to(_spared_cores, 1)
 
 
+@cache
+def _cpu_launch(isa: str, count: int) -> lib.Launch:
+    return lib.Launch.cpu(isa, count)
+
+
 def cpu_launch() -> lib.Launch:
-    return lib.Launch.cpu(current_isa(), threads())
+    return _cpu_launch(current_isa(), threads())
 
 
 def cuda_launch(device: torch.device) -> lib.Launch:
     """Use it inside `torch.cuda.device(device)`, which restores the current device afterwards."""
-    return lib.Launch.cuda(device.index, torch.cuda.current_stream(device).cuda_stream)
+    return lib.Launch.cuda(device.index, current_raw_stream(device.index))
 
 
 def why_cuda_unavailable(device: torch.device) -> str:
@@ -88,6 +95,6 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def buffer(tensor: torch.Tensor | None) -> lib.Buffer:
+def buffer(tensor: torch.Tensor | None) -> "lib.Buffer":
     """The memory of a contiguous tensor, which the caller keeps alive."""
-    return _NO_BUFFER if tensor is None else lib.Buffer(tensor.data_ptr(), tensor.nbytes)
+    return _NO_BUFFER if tensor is None else (tensor.data_ptr(), tensor.nbytes)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as Operator
 from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
 from torch.utils._contextlib import context_decorator
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -18,6 +19,7 @@ __all__ = ["Operator", "context_decorator", "tree_leaves", "tree_map_only"]
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 # An operator's arguments, as torch hands them to a tensor subclass.
 Arguments = Sequence[Any]
@@ -113,7 +115,9 @@ def is_recording() -> bool:
 
 
 def has_bfloat16_instructions() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    """Tell whether torch's dense matmul uses them. The user may have held torch or oneDNN to older instructions."""
+    is_usable = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return is_usable and torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def release_pinned_memory() -> None:
@@ -197,3 +201,14 @@ class Context(Protocol):
     def __getattr__(self, name: str) -> Any: ...
 
     def __setattr__(self, name: str, value: object) -> None: ...
+
+
+def is_watched() -> bool:
+    """Tell whether something records or transforms this thread's operators, and so must see every one of them."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_transformed or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def current_raw_stream(index: int) -> int:
+    """Return the handle of a GPU's current stream. The public way takes ten times as long."""
+    return torch._C._cuda_getCurrentRawStream(index)

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from .._errors import LayoutError, warn
-from .._matmul.layout_choice import packing_for, why_not_run
+from .._matmul.layout_choice import packing_for
+from .._matmul.shortcut import Shortcut
+from .._matmul.table import why_not_run
 from .._runtime.torch_private import inference
 from .._weight.capabilities import describe
 from .._weight.packings import why_not_held
@@ -33,6 +35,7 @@ class Cell:
         self._weight = weight
         self._attributes: dict[str, Any] | None = None  # quanto's attributes are derived when someone first asks.
         self.mirror: Callable[[], Any] = lambda: None  # This becomes a weak reference to what the views share.
+        self.shortcut: Shortcut | None = None
         self.is_compiled = False
         self.has_lent_tensors = False  # Whoever has got `_scale` or `_data` can write into it unnoticed.
 
@@ -49,7 +52,7 @@ class Cell:
     def weight(self, weight: Weight) -> None:
         old, attributes = self.weight, self._attributes
         self.forget_graphs_unless_like(weight)
-        self._weight, self._attributes = weight, None
+        self._weight, self._attributes, self.shortcut = weight, None, None
         if attributes is not None and weight.data is old.data and weight.packing is old.packing:
             self._attributes = attributes_of(weight) | {"_data": attributes["_data"]}
 
@@ -61,7 +64,8 @@ class Cell:
         self._attributes = self._attributes or attributes_of(weight)
         if name not in self._attributes:
             raise AttributeError(name)
-        self.has_lent_tensors |= isinstance(self._attributes[name], Tensor)
+        if isinstance(self._attributes[name], Tensor):
+            self.has_lent_tensors, self.shortcut = True, None
         return self._attributes[name]
 
     def set_attribute(self, name: str, value: object) -> None:

@@ -13,17 +13,20 @@ import torch
 from optimum.quanto import QTensor
 from optimum.quanto.tensor.weights import awq, qbits, qbytes, tinygemm
 from optimum.quanto.tensor.weights.marlin import fp8, int4
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from .._matmul.gradients import input_gradient, weight_gradient
-from .._matmul.matmuls import matmul
-from .._runtime.torch_private import Context, is_traced, without_torch_function
+from .._matmul.dense import input_gradient, weight_gradient
+from .._matmul.preference import is_fastest
+from .._matmul.shortcut import Shortcut
+from .._matmul.table import autocast_dtype, multiply
+from .._runtime.torch_private import Context, is_traced, is_watched, without_torch_function
 from .._weight.packings import Packing
 from .._weight.weight import RemoteTensor, Weight
 from .cell import cell_of, weight_of
 from .views import values_of
 
+_DECODED_ROWS = 16
 _QUANTO_FUNCTIONS = {
     "tinygemm_cpu": (tinygemm.qbits, "TinyGemmQBitsLinearFunction"),
     "tinygemm_cuda": (tinygemm.qbits, "TinyGemmQBitsLinearFunction"),
@@ -47,6 +50,14 @@ def is_foreign(function: Callable[..., object]) -> bool:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Do `functional.linear` when any of its arguments is qrepack's."""
+    if type(input) is Tensor and not torch.compiler.is_dynamo_compiling() and not torch.is_grad_enabled():
+        shortcut = (cell := cell_of(weight)) and cell.shortcut
+        if (
+            shortcut
+            and not is_foreign(quanto_function(shortcut.weight.packing).forward)
+            and (product := shortcut(input, bias)) is not None
+        ):
+            return product
     if is_traced(input) and not isinstance(input, QTensor) and isinstance(weight, QTensor):
         return traced_linear(input, weight, bias)
     if torch.compiler.is_dynamo_compiling() or not (cell := cell_of(weight)):
@@ -54,47 +65,69 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return functional.linear(input, weight, bias)
     packed = cell.weight
     packing, function = packed.packing, quanto_function(packed.packing)
-    if packing is not packing.plain and input.dtype != packed.dtype and torch.is_autocast_enabled(input.device.type):
-        input = input.to(packed.dtype)  # Autocast does not know these kernels.
     with without_torch_function():
         if is_foreign(function.forward):
+            if packing is not packing.plain and autocast_dtype(input, packed.dtype):
+                input = input.to(packed.dtype)  # Autocast does not know these kernels.
             # quanto's own forward for marlin8 drops the bias, and a replacement may call it.
             passed, bias = (None, bias) if packing.layout == "marlin8" else (bias, None)
             output: Tensor = function.apply(input, weight, passed)
-        elif torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
-            if is_foreign(function.backward):
-                output = _ForeignBackward.apply(input, weight, None)
-            else:
-                output = _Matmul.apply(input, _Link.apply(weight) if weight.requires_grad else None, packed)
-        elif bias is not None and torch.is_grad_enabled() and bias.requires_grad:
-            output = unrecorded_linear(input, packed)
+            return output if bias is None else output + bias
+        fused, late = _split_bias(input, weight, bias)
+        if not torch.is_grad_enabled() or not any(t is not None and t.requires_grad for t in (input, weight, fused)):
+            output = unrecorded_linear(input, packed, fused)
+            # Whoever has been lent the weight's tensors may change them in ways that a shortcut would not notice.
+            if (
+                cell.shortcut is None
+                and is_fastest()
+                and not (cell.has_lent_tensors or is_watched())
+                and output.numel() <= _DECODED_ROWS * packed.shape[0]
+            ):
+                cell.shortcut = Shortcut(packed)
+        elif is_foreign(function.backward):
+            output, late = _ForeignBackward.apply(input, weight, None), bias
         else:
-            return unrecorded_linear(input, packed, bias)
-    return output if bias is None else output + bias
+            output = _Matmul.apply(input, _Link.apply(weight) if weight.requires_grad else None, packed, fused)
+    return output if late is None else output + late
+
+
+def _split_bias(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Return the bias first if the matmul can add it, which saves a pass over the output, and otherwise second."""
+    if (
+        bias is None
+        or bias.dtype != weight.dtype
+        or bias.shape != weight.shape[:1]
+        or autocast_dtype(input, bias.dtype)
+    ):
+        return None, bias
+    return bias, None
 
 
 def traced_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Record the operator of Note [Compiled linear]."""
     with without_torch_function():
-        output: Tensor = torch.ops.qrepack.matmul(input.to(weight.dtype), weight, False)
-        if torch.is_autocast_enabled(input.device.type):
-            output = output.to(torch.get_autocast_dtype(input.device.type))
-    return output if bias is None else output + bias
+        (fused, late), lowered = _split_bias(input, weight, bias), autocast_dtype(input, weight.dtype)
+        output: Tensor = torch.ops.qrepack.matmul(
+            input if lowered else input.to(weight.dtype), weight, False, fused, lowered
+        )
+    return output if late is None else output + late
 
 
 def unrecorded_linear(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """Do `linear` without autograd. An offloaded weight and its bias are borrowed together, which is faster."""
     if type(input) is not Tensor and (cell_of(input) or not isinstance(input, QTensor)):
         input = input.dequantize() if cell_of(input) else input.clone()  # The kernels need plain memory.
+    if isinstance(weight.data, RemoteTensor):
+        return weight.data.borrow(
+            [*weight.tensors(), bias], lambda lent: _multiply(input, weight.with_tensors(lent[:-1]), lent[-1])
+        )
+    return _multiply(input, weight, bias)
 
-    bias = bias if bias is None else values_of(bias)
 
-    def compute(weight: Weight, bias: Tensor | None) -> Tensor:
-        return matmul(input, weight) if bias is None else matmul(input, weight) + bias
-
-    if not isinstance(weight.data, RemoteTensor):
-        return compute(weight, bias)
-    return weight.data.borrow([*weight.tensors(), bias], lambda lent: compute(weight.with_tensors(lent[:-1]), lent[-1]))
+def _multiply(input: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if bias is not None and type(bias) not in (Tensor, nn.Parameter):
+        bias = values_of(bias).clone()
+    return multiply(input, weight, bias)
 
 
 class _Link(torch.autograd.Function):
@@ -111,20 +144,21 @@ class _Link(torch.autograd.Function):
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, input: Tensor, link: Tensor | None, weight: Weight) -> Tensor:
+    def forward(ctx: Context, input: Tensor, link: Tensor | None, weight: Weight, bias: Tensor | None) -> Tensor:
         ctx.rebuild = weight.rebuilder()
         ctx.save_for_backward(None if link is None else input, link, *weight.tensors())
-        return unrecorded_linear(input, weight)
+        return unrecorded_linear(input, weight, bias).data  # Autograd would let nobody change a view in place.
 
     @staticmethod
-    def backward(ctx: Context, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Context, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None, Tensor | None]:
         (gradient,), (input, link, *inner) = gradients, ctx.saved_tensors
         for_input = input_gradient(gradient, ctx.rebuild(inner)) if ctx.needs_input_grad[0] else None
+        for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if ctx.needs_input_grad[3] else None
         if link is None:
-            return for_input, None, None
+            return for_input, None, None, for_bias
         if for_input is not None and torch.is_grad_enabled():  # A second derivative must reach the weight too.
             for_input = for_input + gradient @ link.to(gradient.dtype)
-        return for_input, weight_gradient(gradient, input.dequantize() if isinstance(input, QTensor) else input), None
+        return for_input, weight_gradient(gradient, values_of(input)), None, for_bias
 
 
 class _ForeignBackward(torch.autograd.Function):
@@ -134,7 +168,7 @@ class _ForeignBackward(torch.autograd.Function):
     def forward(ctx: Context, input: Tensor, tensor: Tensor, bias: None) -> Tensor:
         ctx.save_for_backward(input, tensor.data)
         ctx.function = quanto_function(weight_of(tensor).packing)
-        return unrecorded_linear(input, weight_of(tensor))
+        return unrecorded_linear(input, weight_of(tensor)).data
 
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor) -> Any:

@@ -4,11 +4,13 @@ import torch
 from optimum.quanto import QTensor
 from torch import Tensor
 
+from .._matmul.dense import in_working_dtype
 from .._runtime import torch_private
+from .._runtime.torch_private import Operator, map_arguments
 from .._weight.rows import has_own_scales_per_row, rows_of
 from .._weight.weight import on_host
 from .cell import cell_of, weight_of, why_unreadable
-from .views import Transposed
+from .views import Transposed, values_of
 
 
 def transpose(tensor: QTensor) -> object:
@@ -31,8 +33,13 @@ def embedding(table: Tensor, indices: Tensor, *_: object) -> object:
     return rows.converted(rows.packing, weight.device).dequantize().view(*indices.shape, -1)
 
 
-def take_apart(input: Tensor, weight: Tensor, backward: bool) -> object:
+def take_apart(input: Tensor, weight: Tensor, *others: object) -> object:
     """Turn `qrepack::matmul` into an operator on plain tensors. See Note [Compiled linear]."""
     if why_unreadable(weight):
         return NotImplemented
-    return torch.ops.qrepack.packed_matmul(input, weight_of(weight).tensors(), weight_of(weight).signature, backward)
+    return torch.ops.qrepack.packed_matmul(input, weight_of(weight).tensors(), weight_of(weight).signature, *others)
+
+
+def convolution(op: Operator, *args: object) -> object:
+    """Run a convolution or its backward pass on the dequantized weight."""
+    return in_working_dtype(op, map_arguments(values_of, Tensor, args))

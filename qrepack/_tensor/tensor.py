@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -16,7 +17,8 @@ from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
 from torch import Tensor, nn
 
 from .._errors import LayoutError
-from .._matmul.layout_choice import placed, why_not_run
+from .._matmul.layout_choice import placed
+from .._matmul.table import why_not_run
 from .._runtime import torch_private
 from .._runtime.devices import CPU
 from .._runtime.scoped import set_to
@@ -29,7 +31,7 @@ from .attributes import ATTRIBUTES, build_stock
 from .cell import Cell, cell_of, check_shape, in_place_of, is_offloaded, quantized_like, weight_of, why_unreadable
 from .copies import WEIGHT_OPERATORS, clone
 from .linear import linear
-from .readers import embedding, take_apart, transpose
+from .readers import convolution, embedding, take_apart, transpose
 from .views import TracedView, Transposed, WeightView, read_only_array, run_on_values, values_of
 
 aten = torch.ops.aten
@@ -378,6 +380,7 @@ OPERATORS: dict[object, Callable[..., object]] = {
     aten.t.default: transpose,
     aten.as_strided.default: _as_strided,
     aten.embedding.default: embedding,
+    **{op: partial(convolution, op) for op in (aten.convolution.default, aten.convolution_backward.default)},
 }
 
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from .._errors import LayoutError
 from .._runtime import memory, native
 from .._runtime.native import buffer, lib
+from .._runtime.torch_private import is_watched
 from .packings import PACKINGS
 from .torch_quantize import unpacked
 
 _library = torch.library.Library("qrepack", "DEF")
 _Output = TypeVar("_Output")
-_CUDA_ALIGNMENT = 16
+CUDA_ALIGNMENT = 16
 
 
 def dequantize_bytes(data: Tensor, scale: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def dequantize_bits(data: Tensor, bits: int, rows: int, scale: Tensor, shift: Te
 def aligned(tensor: Tensor) -> Tensor:
     """Return the tensor as a GPU kernel needs it: contiguous, and starting at a multiple of 16 bytes."""
     tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor
+    return tensor.clone() if tensor.data_ptr() % CUDA_ALIGNMENT else tensor
 
 
 def _define(schema: str, allocate: Callable[..., _Output], fill: Callable[..., None]) -> Callable[..., _Output]:
@@ -65,19 +66,30 @@ def _define(schema: str, allocate: Callable[..., _Output], fill: Callable[..., N
     _library.impl(name, on_cuda, "CUDA")
     torch.library.register_fake(f"qrepack::{name}", allocate, lib=_library)
     operator: Callable[..., _Output] = getattr(torch.ops.qrepack, name).default
-    return operator
+
+    def call(*arguments: object) -> _Output:
+        """Go around torch's dispatcher where it has nothing to add, since it takes longer than a small kernel."""
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if (
+            all(type(t) is Tensor and t.is_cpu and not t.requires_grad and not t.is_neg() for t in tensors)
+            and not is_watched()
+        ):
+            return on_cpu(*arguments)
+        return operator(*arguments)
+
+    return call
 
 
-def _stored(tensor: Tensor, packing: str) -> lib.Stored:
-    return lib.Stored(buffer(tensor), PACKINGS[packing].native)
+def native_codes(tensor: Tensor, packing: str) -> "lib.Stored":
+    return (buffer(tensor), PACKINGS[packing].native)
 
 
-def _scales(scale: Tensor, scale_packing: str, shift: Tensor | None, shift_packing: str) -> lib.Scales:
+def native_scales(scale: Tensor, scale_packing: str, shift: Tensor | None, shift_packing: str) -> "lib.Scales":
     if scale.dtype not in native.FLOAT_TYPES or (shift is not None and shift.dtype not in (scale.dtype, torch.uint8)):
         raise ValueError("scales must be bfloat16, float16 or float32, and shifts the same or uint8")
-    shifts = None if shift is None else _stored(shift, shift_packing)
+    shifts = None if shift is None else native_codes(shift, shift_packing)
     zero_points = shift is not None and shift.dtype == torch.uint8
-    return lib.Scales(_stored(scale, scale_packing), shifts, native.FLOAT_TYPES[scale.dtype], zero_points)
+    return (native_codes(scale, scale_packing), shifts, native.FLOAT_TYPES[scale.dtype], zero_points)
 
 
 def _allocate_codes(data: Tensor, source: str, target: str, n: int, k: int) -> Tensor:
@@ -85,7 +97,7 @@ def _allocate_codes(data: Tensor, source: str, target: str, n: int, k: int) -> T
 
 
 def _fill_codes(launch: lib.Launch, output: Tensor, data: Tensor, source: str, target: str, n: int, k: int) -> None:
-    lib.repack(_stored(data, source), _stored(output, target), lib.Shape(n, k), launch)
+    lib.repack(native_codes(data, source), native_codes(output, target), (n, k), launch)
 
 
 repack = _define(
@@ -112,9 +124,9 @@ def _fill_scales(
     n: int,
     groups: int,
 ) -> None:
-    source = _scales(scale, scale_packing, shift, shift_packing)
+    source = native_scales(scale, scale_packing, shift, shift_packing)
     target_shift = buffer(output[1] if len(output) == 2 else None)
-    lib.convert_scales(source, _stored(output[0], target), target_shift, n, groups, launch)
+    lib.convert_scales(source, native_codes(output[0], target), target_shift, n, groups, launch)
 
 
 # Gives [scale, shift], or one tensor if the target interleaves them or no shift is passed.
@@ -144,8 +156,8 @@ def _fill_floats(
     groups: int,
 ) -> None:
     plain = PACKINGS[packing].plain.key
-    scales = _scales(scale, plain, shift, plain)
-    lib.dequantize(_stored(data, packing), scales, buffer(output), lib.Shape(n, k), groups, launch)
+    scales = native_scales(scale, plain, shift, plain)
+    lib.dequantize(native_codes(data, packing), scales, buffer(output), (n, k), groups, launch)
 
 
 dequantize = _define(
@@ -164,11 +176,44 @@ def _allocate_quantized(values: Tensor, target: str) -> list[Tensor]:
 def _fill_quantized(launch: lib.Launch, output: list[Tensor], values: Tensor, target: str) -> None:
     if values.dtype not in native.FLOAT_TYPES:
         raise ValueError("values must be bfloat16, float16 or float32")
-    codes, scale, shift = _stored(output[0], target), buffer(output[1]), buffer(output[2] if output[2:] else None)
+    codes, scale, shift = native_codes(output[0], target), buffer(output[1]), buffer(output[2] if output[2:] else None)
     lib.quantize(
-        buffer(values), native.FLOAT_TYPES[values.dtype], codes, scale, shift, lib.Shape(*values.shape), launch
+        buffer(values), native.FLOAT_TYPES[values.dtype], codes, scale, shift, (len(values), values.shape[1]), launch
     )
 
 
 # Takes a matrix with one group in each row. Gives the plain [codes, scale, shift], without the shift for 8 bits.
 quantize = _define("quantize(Tensor values, str target) -> Tensor[]", _allocate_quantized, _fill_quantized)
+
+
+def _allocate_panel(
+    data: Tensor, packing: str, scale: Tensor, shift: Tensor | None, sizes: list[int], widens: bool
+) -> Tensor:
+    _, k, _, _, count = sizes
+    return memory.empty((count, k), torch.float32 if widens else scale.dtype, data.device)
+
+
+def _fill_panel(
+    launch: lib.Launch,
+    output: Tensor,
+    data: Tensor,
+    packing: str,
+    scale: Tensor,
+    shift: Tensor | None,
+    sizes: list[int],
+    widens: bool,
+) -> None:
+    (n, k, groups, first, count), plain = sizes, PACKINGS[packing].plain.key
+    scales = native_scales(scale, plain, shift, plain)
+    lib.dequantize_panel(
+        native_codes(data, packing), scales, buffer(output), (n, k), groups, (first, count), widens, launch
+    )
+
+
+# This dequantizes some rows on the CPU, to float32 if it `widens`. The sizes are n, k, the groups in a row, the first
+# row and the number of rows.
+dequantize_panel = _define(
+    "dequantize_panel(Tensor data, str packing, Tensor scale, Tensor? shift, SymInt[] sizes, bool widens) -> Tensor",
+    _allocate_panel,
+    _fill_panel,
+)

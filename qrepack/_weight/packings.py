@@ -55,10 +55,10 @@ class Packing:
         return self.layout in ("tinygemm_cpu", "tinygemm_cuda")
 
     @cached_property
-    def native(self) -> lib.Format:
+    def native(self) -> lib.Packing:
         layout = lib.Layout.__members__[self.layout]
         codes = lib.CodeType.__members__[str(self.codes.dtype).removeprefix("torch.")]
-        return lib.Format(layout, self.bits, codes, self.block_rows, self.pairs_halves, self.inner_k_tiles or 0)
+        return lib.Packing(layout, self.bits, codes, self.block_rows, self.pairs_halves, self.inner_k_tiles or 0)
 
     def storage(self, n: int, k: int) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and dtype of the codes of an [n, k] weight."""

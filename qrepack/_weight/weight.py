@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -154,7 +154,7 @@ class Weight:
         """Return the shifts as the plain layout has them, or None if they would have to be computed."""
         return self.shift if self.packing is self.packing.plain else self.original_shift
 
-    @property
+    @cached_property
     def scheme(self) -> Scheme:
         shift = self.plain_shift()
         has_zero_points = shift is not None and not shift.is_floating_point()
@@ -185,18 +185,22 @@ class Weight:
         if isinstance(self.data, RemoteTensor):
             return self.data.borrow(self.tensors(), lambda lent: self.with_tensors(lent).dequantize())
         packing = self.packing
-        if not (self._suits_kernels() and describe(self.device).has_qrepack_kernels):
+        if not (self.suits_kernels() and describe(self.device).has_qrepack_kernels):
             plain = self.converted(packing.plain, self.device)
             if plain.shift is None:
                 return ops.dequantize_bytes(plain.data, plain.scale)
             rows = self.shape[0] * self.groups()
             return ops.dequantize_bits(plain.data, packing.bits, rows, plain.scale, plain.shift).reshape(self.shape)
-        n, groups = self.shape[0], self.groups()
-        k = math.prod(self.shape[1:])
-        if packing is packing.plain and n * packing.bits % 8:  # Its bytes pair groups, not whole rows.
-            n, k, groups = n * groups, k // groups, 1
-        scale, shift = self.scales_in(packing.plain)
-        return ops.dequantize(self.data, packing.key, scale, shift, n, k, groups).view(self.shape)
+        return ops.dequantize(self.data, packing.key, *self.scales_in(packing.plain), *self.sizes_for_kernels()).view(
+            self.shape
+        )
+
+    def sizes_for_kernels(self) -> tuple[int, int, int]:
+        """Return the rows, the columns and the groups in a row, as the kernels that dequantize need to see them."""
+        n, k, groups = self.shape[0], math.prod(self.shape[1:]), self.groups()
+        if self.packing is self.packing.plain and n * self.packing.bits % 8:  # Its bytes pair groups, not whole rows.
+            return n * groups, k // groups, 1
+        return n, k, groups
 
     def converted(
         self, packing: Packing, device: torch.device, copy: bool = False, transfer: Transfer = _BLOCKING
@@ -243,7 +247,8 @@ class Weight:
             data, scale, shift, self.shape, self.group_size, packing, self.stride, self.activation_qtype, original
         )
 
-    def _suits_kernels(self) -> bool:
+    def suits_kernels(self) -> bool:
+        """Tell whether the native kernels can read the codes and the scales as they are."""
         if self.packing is not self.packing.plain:
             return True
         # quanto gives a weight of one row a scale per column, or a single one.

@@ -37,7 +37,7 @@ def test_a_users_checkpoint(tmp_path, capsys):
     outputs = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
     assert main(["bench", str(folder), "--repeats", "2", "--cache", "cold", *outputs]) == 0
     report, printed = json.loads((tmp_path / "r.json").read_text()), capsys.readouterr().out
-    assert [len(result["seconds"]) for result in report["results"]] == [2] * 12
+    assert [len(result["seconds"]) for result in report["results"]] == [2] * 18
     assert sum(report["results"][2]["phases"].values()) == pytest.approx(1)
     assert all(text in printed for text in ("bit-identical", "size of 2 layers", "qrepack's load: ", "cold"))
     offload = report["results"][-1]

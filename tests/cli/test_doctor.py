@@ -1,5 +1,8 @@
+import re
+
 import optimum.quanto
 
+import qrepack
 from qrepack._cli.main import main
 from qrepack._runtime import native
 from qrepack._weight import capabilities, first_use
@@ -10,6 +13,12 @@ def test_a_sound_installation(capsys):
     main(["doctor"])
     output = capsys.readouterr().out
     assert all(text in output for text in ("0.2.7", native.current_isa(), "passed their check", "CUDA kernels"))
+    assert re.search(
+        r"own matmul up to 1 row, else torch's int4 matmul up to \d+ rows, else dequ.*: qint4/bfloat16\n", output
+    )
+    with qrepack.use_matmul("quanto"):
+        main(["doctor"])
+    output = capsys.readouterr().out
     assert "torch's int4 matmul: qint4/bfloat16\n" in output
     assert "torch's int8 matmul: qint8/bfloat16\n" in output
 

@@ -40,7 +40,7 @@ def cache(request, monkeypatch):
         pytest.skip("only Linux tells what it has cached")
 
     def answered(reader, place, path, offset):
-        return request.param == "cached in part" and place.size == 1
+        return request.param == "cached in part" and place[1] == 1
 
     if request.param != "cached":
         monkeypatch.setattr(file_access.FileReader, "read_if_cached", answered)
@@ -57,8 +57,8 @@ def reads(monkeypatch, cache):
         read_into(reader, memory, path, offset)
 
     def recorded_if_cached(reader, place, path, offset):
-        if (is_done := read_if_cached(reader, place, path, offset)) and place.size > 1:
-            seen.append((threading.get_ident(), place.address, place.size))
+        if (is_done := read_if_cached(reader, place, path, offset)) and place[1] > 1:
+            seen.append((threading.get_ident(), *place))
         elif not is_done and cache == "cached":
             pytest.skip("this file system does not tell what it has cached")
         return is_done

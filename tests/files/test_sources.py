@@ -18,6 +18,7 @@ from tests.support.models import checkpoint_of, loaded, mlp, on_meta, output_of
     "name", ["model.safetensors", "diffusion_pytorch_model.safetensors", "flux é.sft", "pytorch_model.bin", "any.pt"]
 )
 @pytest.mark.parametrize("by", ["file", "folder"])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_single_files(tmp_path, checkpoint, skeleton, name, by):
     folder = write_folder(tmp_path / "mes modèles [1]", checkpoint, name)
     (folder / f"._{name}").write_text("from macOS")

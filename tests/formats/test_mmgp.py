@@ -40,6 +40,7 @@ def test_importing_mmgp_breaks_nothing(run_beside_mmgp, order):
 
 @pytest.mark.parametrize("qtype", QTYPES)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("quantos_matmul")
 def test_a_file_gives_mmgps_output_and_saves_again(folder, name, qtype, tmp_path):
     path, cls = folder / f"{name}-{qtype}.safetensors", MODELS[name][0]
     assert main(["verify", str(path)]) == main(["inspect", str(path)]) == 0

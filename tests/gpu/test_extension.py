@@ -7,21 +7,23 @@ from torch.nn import functional
 from torch.utils import cpp_extension
 
 from qrepack import QRepackWarning
-from qrepack._matmul import extension
+from qrepack._matmul import trust
 from tests.support.weights import assert_same_bits, sample
 
 from .test_models import assert_close, weight_in
 
+# Under this switch the kernels get any number of rows.
+pytestmark = pytest.mark.usefixtures("quantos_matmul")
 KERNELS = {"awq": "awq_v2_gemm_f16i4", "marlin": "marlin_gemm_f16i4", "marlin8": "fp8_marlin_gemm"}
 
 
 @pytest.fixture
 def first_use(gpu, monkeypatch):
-    monkeypatch.setattr(extension, "_verdicts", {})
-    monkeypatch.setattr(extension, "_reported", set())
-    extension._why_not_loaded.cache_clear()
+    monkeypatch.setattr(trust, "_verdicts", {})
+    monkeypatch.setattr(trust, "_reported", set())
+    trust._why_not_loaded.cache_clear()
     yield
-    extension._why_not_loaded.cache_clear()
+    trust._why_not_loaded.cache_clear()
 
 
 @pytest.fixture
@@ -114,7 +116,7 @@ def test_an_extension_that_does_not_build_or_load(gpu, first_use, monkeypatch, e
         attempts.append(error)
         raise error
 
-    monkeypatch.setattr(extension, "why_no_toolchain", lambda: None)
+    monkeypatch.setattr(trust, "why_no_toolchain", lambda: None)
     monkeypatch.setattr(type(get_extension("quanto_cuda")), "lib", property(load))
     assert_warns_once_and_dequantizes(gpu, KERNELS, r"cusparse\.h")
     assert len(attempts) == 1
@@ -152,7 +154,7 @@ def test_a_cuda_graph(gpu, first_use, quanto_kernels, layout, is_checked):
     inputs.neg_()
     graph.replay()
     assert_close(output, inputs.cpu().float() @ weight.dequantize().cpu().float().t())
-    assert bool(extension._verdicts) == is_checked
+    assert bool(trust._verdicts) == is_checked
 
 
 @pytest.mark.parametrize("layout", KERNELS)

@@ -36,6 +36,7 @@ def assert_like_quanto(checkpoint, build, inputs=None):
 @pytest.mark.parametrize("qtype", QTYPES)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("freeze", [True, False])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_linear_models(qtype, dtype, freeze):
     assert_like_quanto(checkpoint_of(mlp(dtype), qtype, freeze=freeze), partial(mlp, dtype))
 
@@ -58,6 +59,7 @@ def test_convolutions(qtype, dtype, memory_format):
 
 @pytest.mark.parametrize("qtype", ["qint2", "qint4", "qint8"])
 @pytest.mark.parametrize("shape", [(64, 1), (256, 1), (130, 7), (160, 5), (192, 3), (128, 16), (1, 4)], ids=str)
+@pytest.mark.usefixtures("quantos_matmul")
 def test_odd_shapes(qtype, shape):
     def build():
         return nn.Sequential(nn.Linear(*shape))
@@ -96,6 +98,7 @@ def test_subclasses_of_linear():
     assert type(ours[0]).__bases__ == (Dense, type(theirs[0]))
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_a_head_that_the_kernel_cannot_take_stays_plain():
     source = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 1000)).bfloat16()
     checkpoint, model = checkpoint_of(source), nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 1000))
@@ -211,6 +214,7 @@ def test_loading_inside_the_meta_context_and_onto_meta():
     assert layout_of(loaded(checkpoint, device="meta")[0].weight) == "plain"
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_a_registered_quantized_module_is_used(monkeypatch):
     class Doubling(quanto.QLinear):
         def forward(self, input):
@@ -229,6 +233,7 @@ def test_a_mask_saved_as_uint8():
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.usefixtures("quantos_matmul")
 def test_a_torchscript_submodule():
     def build():
         return nn.Sequential(nn.Linear(256, 8), torch.jit.script(nn.Conv1d(3, 3, 1)))

@@ -48,6 +48,7 @@ def test_quantos_language_wrapper_opens_what_save_wrote(tmp_path, exclude, max_s
 
 
 @pytest.mark.parametrize("cls", [diffusers.FluxTransformer2DModel, diffusers.AutoModel, QuantizedFlux])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_what_quantos_diffusers_wrapper_saved(tmp_path, cls):
     original = QuantizedFlux.quantize(tiny_flux(), "qint8")
     original.save_pretrained(tmp_path / "transformer")
@@ -89,6 +90,7 @@ class QuantizedMaskedLM(quanto.QuantizedTransformersModel):
     auto_class = transformers.AutoModelForMaskedLM
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_a_bias_that_stays_tied_under_a_quantized_head(tmp_path):
     config = transformers.BertConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
     checkpoint_of(model := transformers.BertForMaskedLM(config).eval(), "qint8")
@@ -133,6 +135,7 @@ def test_a_wrong_class_or_no_config(tmp_path):
         qrepack.from_pretrained(diffusers.FluxTransformer2DModel, tmp_path)
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_smollm_runs_in_a_pipeline(tmp_path):
     original, tokenizer = from_hub(transformers.AutoModelForCausalLM, SMOL), from_hub(transformers.AutoTokenizer, SMOL)
     quanto.quantize(original, weights="qint8", exclude="lm_head")

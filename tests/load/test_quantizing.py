@@ -125,6 +125,7 @@ def test_dtype_casts_a_quantized_checkpoint(tmp_path, qtype):
     assert_same_state(model.state_dict(), cast)
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_a_device_map_is_planned_from_the_packed_sizes(tmp_path):
     def build():
         return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(6)))

@@ -41,6 +41,7 @@ def test_float_ties(dropped, options):
 
 @pytest.mark.parametrize("dropped", ["nothing", "0.weight", "1.weight"])
 @pytest.mark.parametrize("qtype", ["qint4", "qfloat8"])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_quantized_ties(dropped, qtype):
     checkpoint = checkpoint_of(twin_layers(), qtype)
     model = loaded(without(checkpoint, dropped), twin_layers)

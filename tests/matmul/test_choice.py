@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from qrepack._matmul.layout_choice import choose_packing, why_not_run
+from qrepack._matmul.layout_choice import choose_packing
+from qrepack._matmul.table import why_not_run
 from qrepack._runtime import native
 from qrepack._weight import capabilities
 from qrepack._weight.first_use import DeviceTraits

@@ -1,4 +1,4 @@
-// Calls the entry points with random formats, shapes, sizes and alignments. Each call must be refused, or stay inside
+// Calls the entry points with random packings, shapes, sizes and alignments. Each call must be refused, or stay inside
 // its buffers, which end where their allocations do. Usage: native_fuzz [calls [seed]]
 #include <algorithm>
 #include <cstdio>
@@ -34,7 +34,7 @@ Index random_size() {
   return any_of<Index>({1, 2, 4, 16, 32, 64, 64, 64}) * (1 + below(5));
 }
 
-Format random_format(int bits) {
+Packing random_packing(int bits) {
   if (one_in(30))
     return {Layout(below(6)), int(below(10)), CodeType(below(5)), int(below(70)), one_in(2), int(below(10))};
   Layout layout = Layout::kPlain;
@@ -62,7 +62,7 @@ struct Memory {
 };
 
 void fuzz_repack(int bits, Shape shape, const Launch& launch) {
-  const Format from = random_format(bits), to = random_format(bits);
+  const Packing from = random_packing(bits), to = random_packing(bits);
   const Memory source(shape.n, shape.k, bits), target(shape.n, shape.k, bits);
   repack({source.buffer, from}, {target.buffer, to}, shape, launch);
   std::vector<Byte> back(source.buffer.bytes);
@@ -73,12 +73,12 @@ void fuzz_repack(int bits, Shape shape, const Launch& launch) {
   }
 }
 
-bool interleaves(const Format& format) {
-  return format.layout == Layout::kTinyGemmCpu || format.layout == Layout::kTinyGemmCuda;
+bool interleaves(const Packing& packing) {
+  return packing.layout == Layout::kTinyGemmCpu || packing.layout == Layout::kTinyGemmCuda;
 }
 
 void fuzz_scales(int bits, Index n, Index groups, const Launch& launch) {
-  const Format from = random_format(bits), to = random_format(bits);
+  const Packing from = random_packing(bits), to = random_packing(bits);
   const bool zero_points = one_in(5), has_shifts = bits < 8 || one_in(20);
   const Memory scale(n, groups, interleaves(from) ? 32 : 16), shift(n, groups, zero_points ? 8 : 16);
   const Memory target(n, groups, interleaves(to) ? 32 : 16),
@@ -89,7 +89,7 @@ void fuzz_scales(int bits, Index n, Index groups, const Launch& launch) {
 }
 
 void fuzz_dequantize(int bits, Shape shape, Index groups, const Launch& launch) {
-  const Format plain{Layout::kPlain, bits, CodeType::kUnsigned, 0, false, 0};
+  const Packing plain{Layout::kPlain, bits, CodeType::kUnsigned, 0, false, 0};
   const auto type = FloatType(below(3));
   const Index width = type == FloatType::kFloat32 ? 32 : 16;
   const bool zero_points = one_in(3);
@@ -97,22 +97,29 @@ void fuzz_dequantize(int bits, Shape shape, Index groups, const Launch& launch) 
   const Memory scale(shape.n, groups, width), shift(shape.n, groups, zero_points ? 8 : width);
   Scales scales{{scale.buffer, plain}, {}, type, zero_points};
   if (bits < 8 || one_in(20)) scales.shift = Stored{shift.buffer, plain};
-  dequantize({codes.buffer, random_format(bits)}, scales, values.buffer, shape, groups, launch);
+  if (one_in(3)) {
+    const Rows panel = {one_in(20) ? random_size() : below(40), one_in(20) ? random_size() : below(40)};
+    const bool widens = one_in(2);
+    const Memory part(panel.count, shape.k, widens ? 32 : width);
+    return dequantize_panel({codes.buffer, random_packing(bits)}, scales, part.buffer, shape, groups, panel, widens,
+                            launch);
+  }
+  dequantize({codes.buffer, random_packing(bits)}, scales, values.buffer, shape, groups, launch);
 }
 
 void fuzz_quantize(int bits, Shape shape, const Launch& launch) {
-  Format format = random_format(bits);
-  if (!one_in(10)) format.layout = Layout::kPlain;
+  Packing packing = random_packing(bits);
+  if (!one_in(10)) packing.layout = Layout::kPlain;
   const auto type = FloatType(below(3));
   const Index width = type == FloatType::kFloat32 ? 32 : 16;
   const Memory values(shape.n, shape.k, width), codes(shape.n, shape.k, bits);
   const Memory scale(shape.n, 1, width), shift(shape.n, 1, bits < 8 || one_in(20) ? width : 0);
-  quantize(values.buffer, type, {codes.buffer, format}, scale.buffer, shift.buffer, shape, launch);
+  quantize(values.buffer, type, {codes.buffer, packing}, scale.buffer, shift.buffer, shape, launch);
 }
 
 void fuzz_matmul(int bits, Shape shape, Index groups, const Launch& launch) {
-  Format format = random_format(bits);
-  if (!one_in(10)) format.layout = Layout::kPlain;
+  Packing packing = random_packing(bits);
+  if (packing.layout != Layout::kTinyGemmCpu && !one_in(10)) packing.layout = Layout::kPlain;
   if (bits == 8 && !one_in(10)) groups = 1;
   const auto type = FloatType(below(3));
   const Index width = type == FloatType::kFloat32 ? 32 : 16, rows = one_in(30) ? random_size() : below(11);
@@ -120,10 +127,12 @@ void fuzz_matmul(int bits, Shape shape, Index groups, const Launch& launch) {
   const Memory codes(is_grouped ? shape.n * groups : shape.n, is_grouped ? shape.k / groups : shape.k, bits);
   const Memory scale(shape.n, groups, width), shift(shape.n, groups, zero_points ? 8 : width);
   const Memory input(rows, shape.k, width), bias(shape.n, below(2), width), target(rows, shape.n, width);
-  const Format plain{Layout::kPlain, bits, CodeType::kUnsigned, 0, false, 0};
+  const Packing plain{Layout::kPlain, bits, CodeType::kUnsigned, 0, false, 0};
   Scales scales{{scale.buffer, plain}, {}, type, zero_points};
   if (bits < 8 || one_in(20)) scales.shift = Stored{shift.buffer, plain};
-  matmul(input.buffer, rows, {codes.buffer, format}, scales, bias.buffer, target.buffer, shape, groups, launch);
+  const Memory pairs(shape.n, groups, 2 * width);
+  if (packing.layout == Layout::kTinyGemmCpu && !one_in(10)) scales = {{pairs.buffer, packing}, {}, type, false};
+  matmul(input.buffer, rows, {codes.buffer, packing}, scales, bias.buffer, target.buffer, shape, groups, launch);
 }
 
 }  // namespace

@@ -8,10 +8,15 @@
 
 #include "api.h"
 #include "cpu/dispatch.h"
+#include "cpu/loading.h"
 #include "host_grid.h"
 #include "reference_quantize.h"
 
 namespace {
+
+#if defined(_WIN32)
+#include <io.h>
+#endif
 
 using namespace qrepack;
 using reference::Bytes;
@@ -23,15 +28,15 @@ struct Backend {
 };
 
 constexpr CodeType kUnsigned = CodeType::kUnsigned;
-constexpr Format plain(int bits, CodeType type = kUnsigned) { return {Layout::kPlain, bits, type, 0, false, 0}; }
-constexpr Format tinygemm_cpu(int rows, bool halves) { return {Layout::kTinyGemmCpu, 4, kUnsigned, rows, halves, 0}; }
-constexpr Format tinygemm_cuda(int tiles) { return {Layout::kTinyGemmCuda, 4, kUnsigned, 0, false, tiles}; }
-constexpr Format marlin8(CodeType type) { return {Layout::kMarlin8, 8, type, 0, false, 0}; }
-constexpr Format kAwq = {Layout::kAwq, 4, kUnsigned, 0, false, 0},
-                 kMarlin = {Layout::kMarlin, 4, kUnsigned, 0, false, 0};
+constexpr Packing plain(int bits, CodeType type = kUnsigned) { return {Layout::kPlain, bits, type, 0, false, 0}; }
+constexpr Packing tinygemm_cpu(int rows, bool halves) { return {Layout::kTinyGemmCpu, 4, kUnsigned, rows, halves, 0}; }
+constexpr Packing tinygemm_cuda(int tiles) { return {Layout::kTinyGemmCuda, 4, kUnsigned, 0, false, tiles}; }
+constexpr Packing marlin8(CodeType type) { return {Layout::kMarlin8, 8, type, 0, false, 0}; }
+constexpr Packing kAwq = {Layout::kAwq, 4, kUnsigned, 0, false, 0},
+                  kMarlin = {Layout::kMarlin, 4, kUnsigned, 0, false, 0};
 
 // Each family holds one kind of code.
-const std::vector<std::vector<Format>> kFamilies = {
+const std::vector<std::vector<Packing>> kFamilies = {
     {plain(4), tinygemm_cpu(64, true), tinygemm_cpu(64, false), tinygemm_cpu(32, true), tinygemm_cpu(32, false),
      tinygemm_cpu(16, false), tinygemm_cuda(2), tinygemm_cuda(4), tinygemm_cuda(8), kAwq, kMarlin},
     {plain(8, CodeType::kInt8), marlin8(CodeType::kInt8)},
@@ -55,9 +60,9 @@ void expect(bool holds, const std::string& what) {
   if (!holds && failed <= 20) std::printf("FAILED %s\n", what.c_str());
 }
 
-std::string name_of(const Format& format) {
-  return std::to_string(int(format.layout)) + "/" +
-         std::to_string(format.bits + format.block_rows + format.inner_k_tiles);
+std::string name_of(const Packing& packing) {
+  return std::to_string(int(packing.layout)) + "/" +
+         std::to_string(packing.bits + packing.block_rows + packing.inner_k_tiles);
 }
 
 std::string name_of(Shape shape) { return " " + std::to_string(shape.n) + "x" + std::to_string(shape.k) + " on "; }
@@ -95,11 +100,11 @@ Bytes small_floats(Index count, float largest) {
   return array;
 }
 
-void test_repack(const std::vector<Format>& family, Shape shape) {
+void test_repack(const std::vector<Packing>& family, Shape shape) {
   const Bytes codes = random_bytes(shape.n * shape.k, family[0].bits);
-  std::vector<std::pair<Format, Bytes>> packings;
-  for (const Format& format : family) {
-    if (reference::holds(format, shape)) packings.emplace_back(format, reference::pack(format, shape, codes));
+  std::vector<std::pair<Packing, Bytes>> packings;
+  for (const Packing& packing : family) {
+    if (reference::holds(packing, shape)) packings.emplace_back(packing, reference::pack(packing, shape, codes));
   }
   for (auto& [from, source] : packings) {
     for (auto& [to, expected] : packings) {
@@ -114,23 +119,23 @@ void test_repack(const std::vector<Format>& family, Shape shape) {
 }
 
 template <class T>
-void test_dequantize(FloatType type, const Format& format, Shape shape, Index groups, bool zero_points) {
-  Bytes codes = random_bytes(shape.n * shape.k, format.bits);
+void test_dequantize(FloatType type, const Packing& packing, Shape shape, Index groups, bool zero_points) {
+  Bytes codes = random_bytes(shape.n * shape.k, packing.bits);
   // The first half has no NaN or infinity, each of which sends the rest of its row down a slower path.
-  for (size_t i = 0; format.bits == 8 && i < codes.size() / 2; ++i) {
-    if (!std::isfinite(reference::float8(format.type, codes[i]))) codes[i] = 0;
+  for (size_t i = 0; packing.bits == 8 && i < codes.size() / 2; ++i) {
+    if (!std::isfinite(reference::float8(packing.type, codes[i]))) codes[i] = 0;
   }
-  Bytes source = reference::pack(format, shape, codes), scale = random_floats<T>(shape.n * groups);
+  Bytes source = reference::pack(packing, shape, codes), scale = random_floats<T>(shape.n * groups);
   Bytes shift = zero_points ? random_bytes(shape.n * groups) : random_floats<T>(shape.n * groups);
   Scales scales = {{buffer(scale), plain(4)}, {}, type, zero_points};
-  if (format.bits < 8) scales.shift = {buffer(shift), plain(4)};
+  if (packing.bits < 8) scales.shift = {buffer(shift), plain(4)};
   std::vector<float> expected(codes.size());
   for (size_t i = 0; i < codes.size(); ++i) {
     const Index group = i / (shape.k / groups);
     const float factor = value_at<T>(scale, group);
-    if (format.bits == 8) {
-      expected[i] =
-          factor * (format.type == CodeType::kInt8 ? std::int8_t(codes[i]) : reference::float8(format.type, codes[i]));
+    if (packing.bits == 8) {
+      expected[i] = factor * (packing.type == CodeType::kInt8 ? std::int8_t(codes[i])
+                                                              : reference::float8(packing.type, codes[i]));
     } else if (zero_points) {
       expected[i] = factor * std::int8_t(codes[i] - shift[group]);
     } else {
@@ -140,15 +145,28 @@ void test_dequantize(FloatType type, const Format& format, Shape shape, Index gr
   }
   for (const Backend& backend : backends) {
     Bytes target(codes.size() * sizeof(typename T::Bits), backend.poison);
-    dequantize({buffer(source), format}, scales, buffer(target), shape, groups, backend.launch);
+    dequantize({buffer(source), packing}, scales, buffer(target), shape, groups, backend.launch);
     bool all = true;
     for (size_t i = 0; i < codes.size(); ++i) all &= same(value_at<T>(target, i), expected[i]);
-    expect(all, "dequantize " + name_of(format) + name_of(shape) + backend.name);
+    expect(all, "dequantize " + name_of(packing) + name_of(shape) + backend.name);
+    if (!backend.launch.is_on_cpu() || (packing.layout != Layout::kPlain && packing.layout != Layout::kTinyGemmCpu))
+      continue;
+    const Index first = generator() % (shape.n + 1), count = generator() % (shape.n - first + 1);
+    Bytes panel(count * shape.k * sizeof(typename T::Bits), backend.poison), wide(count * shape.k * 4, backend.poison);
+    dequantize_panel({buffer(source), packing}, scales, buffer(panel), shape, groups, {first, count}, false,
+                     backend.launch);
+    dequantize_panel({buffer(source), packing}, scales, buffer(wide), shape, groups, {first, count}, true,
+                     backend.launch);
+    for (Index i = 0; i < count * shape.k; ++i) {
+      const float value = expected[first * shape.k + i], widened = value_at<Float32>(wide, i);
+      all &= same(value_at<T>(panel, i), value) && same(packing.bits == 8 ? reference::rn<T>(widened) : widened, value);
+    }
+    expect(all, "a panel of " + name_of(packing) + name_of(shape) + backend.name);
   }
 }
 
 template <class T>
-void test_quantize(FloatType type, const Format& format, Index k, Bytes source) {
+void test_quantize(FloatType type, const Packing& packing, Index k, Bytes source) {
   const Index size = sizeof(typename T::Bits), n = source.size() / size / k;
   // The backends come in two kinds: those of the CPU divide for a scale, and the CUDA source multiplies.
   std::vector<reference::Group> groups[2];
@@ -158,23 +176,23 @@ void test_quantize(FloatType type, const Format& format, Index k, Bytes source) 
     for (Index row = 0; row < n; ++row) {
       std::vector<float> values(k);
       for (Index i = 0; i < k; ++i) values[i] = value_at<T>(source, row * k + i);
-      const auto& group = groups[by_reciprocal].emplace_back(reference::quantize<T>(format, values, by_reciprocal));
+      const auto& group = groups[by_reciprocal].emplace_back(reference::quantize<T>(packing, values, by_reciprocal));
       codes.insert(codes.end(), group.codes.begin(), group.codes.end());
     }
-    packed[by_reciprocal] = reference::pack(format, {n, k}, codes);
+    packed[by_reciprocal] = reference::pack(packing, {n, k}, codes);
   }
   for (const Backend& backend : backends) {
     const bool is_cuda = backend.launch.kernels->alignment > 1;
     Bytes target(packed[0].size(), backend.poison), scale(n * size, backend.poison);
-    Bytes shift(format.bits < 8 ? n * size : 0, backend.poison);
-    quantize(buffer(source), type, {buffer(target), format}, buffer(scale), buffer(shift), {n, k}, backend.launch);
+    Bytes shift(packing.bits < 8 ? n * size : 0, backend.poison);
+    quantize(buffer(source), type, {buffer(target), packing}, buffer(scale), buffer(shift), {n, k}, backend.launch);
     bool all = target == packed[is_cuda];
     for (Index row = 0; row < n; ++row) {
       const reference::Group& group = groups[is_cuda][row];
       all &= same(value_at<T>(scale, row), group.scale);
       all &= shift.empty() || std::isnan(group.scale) || value_at<T>(shift, row) == group.shift;
     }
-    expect(all, "quantize to " + name_of(format) + name_of(Shape{n, k}) + backend.name);
+    expect(all, "quantize to " + name_of(packing) + name_of(Shape{n, k}) + backend.name);
   }
 }
 
@@ -198,52 +216,63 @@ Bytes random_rows(Shape shape, float top) {
 }
 
 template <class T>
-void test_all_quantizing(FloatType type, const Format& format) {
+void test_all_quantizing(FloatType type, const Packing& packing) {
   for (const Shape shape : {Shape{1, 1}, {2, 7}, {301, 8}, {35, 33}, {67, 128}, {22, 96}, {19, 1031}, {13, 2056}}) {
-    test_quantize<T>(type, format, shape.k, random_rows<T>(shape, reference::top_code(format)));
+    test_quantize<T>(type, packing, shape.k, random_rows<T>(shape, reference::top_code(packing)));
   }
   if constexpr (sizeof(typename T::Bits) == 2) {  // Every value, among its neighbours of both signs.
     Bytes all(2 << 16);
     for (int i = 0; i < 1 << 16; ++i) store_element(all.data(), i, std::uint16_t(i / 2 | i % 2 << 15));
-    test_quantize<T>(type, format, 256, all);
+    test_quantize<T>(type, packing, 256, all);
   }
 }
 
 // The weight's values in double precision, with nothing rounded, and its buffers.
 template <class T>
 struct RandomWeight {
-  Bytes packed, scale, shift;
+  Bytes packed, scale, shift, pairs;
   std::vector<double> values;
 
-  RandomWeight(const Format& format, Shape shape, Index groups, bool zero_points) {
-    Bytes codes = random_bytes(shape.n * shape.k, format.bits);
-    for (size_t i = shape.k; format.bits == 8 && i < codes.size(); ++i) {  // Only the first feature has NaNs.
-      if (!std::isfinite(reference::float8(format.type, codes[i]))) codes[i] = 0;
+  RandomWeight(const Packing& packing, Shape shape, Index groups, bool zero_points) {
+    Bytes codes = random_bytes(shape.n * shape.k, packing.bits);
+    for (size_t i = shape.k; packing.bits == 8 && i < codes.size(); ++i) {  // Only the first feature has NaNs.
+      if (!std::isfinite(reference::float8(packing.type, codes[i]))) codes[i] = 0;
     }
-    packed = reference::pack(format, {shape.n * groups, shape.k / groups}, codes);
-    scale = small_floats<T>(shape.n * groups, format.bits == 8 ? 0x1p-13f : 1);
-    shift = zero_points ? random_bytes(shape.n * groups, format.bits) : small_floats<T>(shape.n * groups, 8);
+    const bool is_plain = packing.layout == Layout::kPlain;
+    packed = reference::pack(packing, is_plain ? Shape{shape.n * groups, shape.k / groups} : shape, codes);
+    scale = small_floats<T>(shape.n * groups, packing.bits == 8 ? 0x1p-13f : 1);
+    shift = zero_points ? random_bytes(shape.n * groups, packing.bits) : small_floats<T>(shape.n * groups, 8);
     for (size_t i = 0; i < codes.size(); ++i) {
       const Index group = i / (shape.k / groups);
       const double factor = value_at<T>(scale, group);
-      const double number = format.bits < 8                  ? codes[i]
-                            : format.type == CodeType::kInt8 ? std::int8_t(codes[i])
-                                                             : reference::float8(format.type, codes[i]);
-      values.push_back(factor * number - (format.bits == 8 ? 0
-                                          : zero_points    ? factor * shift[group]
-                                                           : value_at<T>(shift, group)));
+      const double number = packing.bits < 8                  ? codes[i]
+                            : packing.type == CodeType::kInt8 ? std::int8_t(codes[i])
+                                                              : reference::float8(packing.type, codes[i]);
+      if (!is_plain) {  // The shifts serve as the mids.
+        pairs.resize(2 * scale.size());
+        const Index pair = group % groups * shape.n + group / groups;
+        store_element(pairs.data(), 2 * pair, load_element<typename T::Bits>(scale.data(), group));
+        store_element(pairs.data(), 2 * pair + 1, load_element<typename T::Bits>(shift.data(), group));
+        values.push_back(factor * (number - 8) + value_at<T>(shift, group));
+        continue;
+      }
+      values.push_back(factor * number - (packing.bits == 8 ? 0
+                                          : zero_points     ? factor * shift[group]
+                                                            : value_at<T>(shift, group)));
     }
   }
 };
 
 template <class T>
-void test_matmul(FloatType type, const Format& format, Shape shape, Index groups, Index rows) {
-  const bool zero_points = generator() % 2;
-  RandomWeight<T> weight(format, shape, groups, zero_points);
+void test_matmul(FloatType type, const Packing& packing, Shape shape, Index groups, Index rows) {
+  const bool is_tinygemm = packing.layout == Layout::kTinyGemmCpu, zero_points = !is_tinygemm && generator() % 2;
+  RandomWeight<T> weight(packing, shape, groups, zero_points);
   Bytes input = small_floats<T>(rows * shape.k, 1), bias = small_floats<T>(generator() % 2 * shape.n, 1);
   if (rows > 2) store_element(input.data(), shape.k, T::narrow(NAN));  // It must reach no other row.
   Scales scales = {{buffer(weight.scale), plain(4)}, {}, type, zero_points};
-  if (format.bits < 8) scales.shift = {buffer(weight.shift), plain(4)};
+  if (packing.bits < 8) scales.shift = {buffer(weight.shift), plain(4)};
+  if (is_tinygemm) scales = {{buffer(weight.pairs), packing}, {}, type, false};
+  if (rows > 3) store_element(input.data(), 3 * shape.k - 1, T::narrow(INFINITY));
   std::vector<double> sums(rows * shape.n), magnitudes(sums.size());
   for (Index i = 0; i < rows * shape.n; ++i) {
     sums[i] = bias.empty() ? 0 : value_at<T>(bias, i % shape.n);
@@ -254,28 +283,32 @@ void test_matmul(FloatType type, const Format& format, Shape shape, Index groups
   }
   const double rounding = std::is_same_v<T, BFloat16> ? 0x1p-8 : std::is_same_v<T, Float16> ? 0x1p-11 : 0x1p-24;
   for (const Backend& backend : backends) {
+    if (is_tinygemm && !backend.launch.is_on_cpu()) continue;
     Bytes target(sums.size() * sizeof(typename T::Bits), backend.poison);
-    matmul(buffer(input), rows, {buffer(weight.packed), format}, scales, buffer(bias), buffer(target), shape, groups,
+    matmul(buffer(input), rows, {buffer(weight.packed), packing}, scales, buffer(bias), buffer(target), shape, groups,
            backend.launch);
     bool all = true;
     for (size_t i = 0; i < sums.size(); ++i) {
       const double found = value_at<T>(target, i), allowed = rounding * std::abs(sums[i]) + 2e-6 * (magnitudes[i] + 1);
-      all &= std::isfinite(sums[i]) ? std::abs(found - sums[i]) <= allowed : same(float(found), float(sums[i]));
+      // A weight that is exactly zero may come out as a tiny number, which turns infinity into infinity, not NaN.
+      all &= std::isfinite(sums[i]) ? std::abs(found - sums[i]) <= allowed
+             : std::isnan(sums[i])  ? !std::isfinite(found)
+                                    : found == sums[i];
     }
-    expect(all, "matmul of " + std::to_string(rows) + " rows by " + name_of(format) + name_of(shape) + backend.name);
+    expect(all, "matmul of " + std::to_string(rows) + " rows by " + name_of(packing) + name_of(shape) + backend.name);
   }
 }
 
 // Odd numbers of features, whose bytes mix columns; groups that fill no vector; and more groups than are taken at once.
-void test_all_matmuls(const Format& format) {
+void test_all_matmuls(const Packing& packing) {
   const std::pair<Shape, Index> cases[] = {{{64, 256}, 2}, {{37, 192}, 2},  {{1, 128}, 4},  {{3, 96}, 3},   {{2, 7}, 1},
                                            {{19, 75}, 3},  {{6, 2240}, 70}, {{133, 40}, 1}, {{9, 4608}, 36}};
   for (const auto& [shape, groups] : cases) {
     for (const Index rows : {1, 2, 3, 4, 7, 9}) {
-      const Index count = format.bits == 8 ? 1 : groups, turn = generator() % 3;
-      if (turn == 0) test_matmul<BFloat16>(FloatType::kBFloat16, format, shape, count, rows);
-      if (turn == 1) test_matmul<Float16>(FloatType::kFloat16, format, shape, count, rows);
-      if (turn == 2) test_matmul<Float32>(FloatType::kFloat32, format, shape, count, rows);
+      const Index count = packing.bits == 8 ? 1 : groups, turn = generator() % 3;
+      if (turn == 0) test_matmul<BFloat16>(FloatType::kBFloat16, packing, shape, count, rows);
+      if (turn == 1) test_matmul<Float16>(FloatType::kFloat16, packing, shape, count, rows);
+      if (turn == 2) test_matmul<Float32>(FloatType::kFloat32, packing, shape, count, rows);
     }
   }
 }
@@ -283,16 +316,16 @@ void test_all_matmuls(const Format& format) {
 enum class Shifts { kNone, kOwn, kPlain, kZeroPoints };
 
 template <class T>
-void test_scales(FloatType type, const Format& from, const Format& to, Index n, Index groups, Shifts shifts) {
+void test_scales(FloatType type, const Packing& from, const Packing& to, Index n, Index groups, Shifts shifts) {
   using reference::is_tinygemm, reference::recode_shift, reference::scale_index;
   const Index count = n * groups;
   const bool zero_points = shifts == Shifts::kZeroPoints, in_pairs = shifts == Shifts::kOwn && is_tinygemm(from);
-  const Format shift_format = shifts == Shifts::kOwn ? from : plain(4);
+  const Packing shift_packing = shifts == Shifts::kOwn ? from : plain(4);
   Bytes scale = random_floats<T>(count << is_tinygemm(from));
   Bytes own_shift = zero_points ? random_bytes(count) : random_floats<T>(count);
   Bytes& shift = in_pairs ? scale : own_shift;
   Scales scales = {{buffer(scale), from}, {}, type, zero_points};
-  if (shifts != Shifts::kNone) scales.shift = {buffer(shift), shift_format};
+  if (shifts != Shifts::kNone) scales.shift = {buffer(shift), shift_packing};
 
   for (const Backend& backend : backends) {
     Bytes new_scale(2 * count << is_tinygemm(to), backend.poison);
@@ -300,13 +333,15 @@ void test_scales(FloatType type, const Format& from, const Format& to, Index n, 
     convert_scales(scales, {buffer(new_scale), to}, buffer(new_shift), n, groups, backend.launch);
     bool all = true;
     for (Index i = 0; i < count; ++i) {
-      const auto index = [&](const Format& format) { return scale_index(format, n, groups, i / groups, i % groups); };
+      const auto index = [&](const Packing& packing) {
+        return scale_index(packing, n, groups, i / groups, i % groups);
+      };
       const float factor = value_at<T>(scale, index(from));
       all &= same(value_at<T>(new_scale, index(to)), factor);
       if (!scales.shift) continue;
       const float plain_shift =
           zero_points ? reference::rn<T>(factor * shift[i])
-                      : recode_shift<T>(shift_format, factor, value_at<T>(shift, index(shift_format) + in_pairs));
+                      : recode_shift<T>(shift_packing, factor, value_at<T>(shift, index(shift_packing) + in_pairs));
       const float found = is_tinygemm(to) ? value_at<T>(new_scale, index(to) + 1) : value_at<T>(new_shift, index(to));
       all &= same(found, recode_shift<T>(to, factor, plain_shift));
     }
@@ -315,10 +350,10 @@ void test_scales(FloatType type, const Format& from, const Format& to, Index n, 
 }
 
 void test_all_scales() {
-  const Format formats[] = {plain(4), tinygemm_cuda(2), kAwq, kMarlin};
+  const Packing packings[] = {plain(4), tinygemm_cuda(2), kAwq, kMarlin};
   for (const Shape counts : {Shape{64, 1}, {192, 3}, {128, 35}, {8, 1}, {72, 17}}) {
-    for (const Format& from : formats) {
-      for (const Format& to : formats) {
+    for (const Packing& from : packings) {
+      for (const Packing& to : packings) {
         if (!reference::holds(from, {counts.n, 128}) || !reference::holds(to, {counts.n, 128})) continue;
         for (const Shifts shifts : {Shifts::kNone, Shifts::kOwn, Shifts::kPlain, Shifts::kZeroPoints}) {
           if (shifts == Shifts::kNone && reference::is_tinygemm(to)) continue;
@@ -330,8 +365,75 @@ void test_all_scales() {
   }
 }
 
+std::intptr_t handle_of(std::FILE* file) {
+#if defined(_WIN32)
+  return _get_osfhandle(_fileno(file));
+#else
+  return fileno(file);
+#endif
+}
+
+// A batch must give what the kernels give for the whole weight in memory.
+void test_read(const Packing& packing, Shape shape, Index groups, bool is_stored) {
+  const Packing plain_codes = {Layout::kPlain, packing.bits, packing.type, 0, false, 0};
+  const bool is_plain = packing.layout == Layout::kPlain;
+  const Index sides = shape.n * groups * 2, bytes = shape.n * shape.k * packing.bits / 8;
+  const Launch& whole = backends.front().launch;
+  Bytes floats = small_floats<BFloat16>(shape.n * shape.k, 1), codes(bytes), scale(sides),
+        shift(packing.bits < 8 ? sides : 0);
+  const FloatType type = FloatType::kBFloat16;
+  quantize(buffer(floats), type, {buffer(codes), plain_codes}, buffer(scale), buffer(shift),
+           {shape.n * groups, shape.k / groups}, whole);
+  Bytes expected_codes = codes, expected_scale = scale;
+  if (!is_plain) {
+    expected_scale.resize(2 * sides);
+    repack({buffer(codes), plain_codes}, {buffer(expected_codes), packing}, shape, whole);
+    convert_scales({{buffer(scale), plain_codes}, Stored{buffer(shift), plain_codes}, type, false},
+                   {buffer(expected_scale), packing}, {}, shape.n, groups, whole);
+  }
+
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::tmpfile(), std::fclose);
+  const auto appended = [&](const Bytes& content) {
+    const Index offset = std::ftell(file.get());
+    if (!content.empty()) std::fwrite(content.data(), 1, content.size(), file.get());
+    std::fflush(file.get());
+    return cpu::FilePlace{handle_of(file.get()), offset};
+  };
+  appended(Bytes(3));
+  const cpu::FilePlace scale_place = appended(scale), shift_place = appended(shift),
+                       place = appended(is_stored ? codes : floats);
+  for (const Backend& backend : backends) {
+    if (!backend.launch.is_on_cpu()) continue;
+    Bytes found(bytes, backend.poison), found_scale(expected_scale.size(), backend.poison),
+        found_shift(shift.size(), backend.poison);
+    cpu::WeightRead weight = {place, {},    {buffer(found), packing}, buffer(found_scale), buffer(found_shift), type,
+                              shape, groups};
+    std::vector<cpu::TensorRead> tensors;
+    if (is_stored) weight.scale_from = scale_place, tensors.push_back({shift_place, buffer(found_shift)});
+    const cpu::ReadOutcome outcome = cpu::read_batch(tensors, {weight}, backend.launch);
+    const std::string what = "reading " + name_of(packing) + name_of(shape) + backend.name;
+    expect(outcome.error == 0 && outcome.not_finite.empty() && found == expected_codes &&
+               found_scale == expected_scale && found_shift == shift,
+           what);
+    weight.from.offset += 2;
+    expect(cpu::read_batch(tensors, {weight}, backend.launch).error == cpu::kEndOfFile, what + " past the end");
+  }
+}
+
+void test_all_reads() {
+  for (const auto& family : kFamilies) {
+    for (const Shape shape : {Shape{4, 96}, {300, 192}, {24, 24576}})
+      test_read(family[0], shape, family[0].bits < 8 ? shape.k / 96 : 1, false);
+  }
+  for (const Packing& packing : {tinygemm_cpu(64, true), tinygemm_cpu(32, true), tinygemm_cpu(16, false)}) {
+    for (const Shape shape : {Shape{2 * packing.block_rows, 128}, {10 * packing.block_rows, 1152}}) {
+      for (const bool is_stored : {false, true}) test_read(packing, shape, shape.k / 128, is_stored);
+    }
+  }
+}
+
 // The last tile of a weight of over 2^32 bytes. Only the pages that it touches are ever backed.
-void test_cuda_indexes_with_64_bits(const Format& from, const Format& to) {
+void test_cuda_indexes_with_64_bits(const Packing& from, const Packing& to) {
   const Shape shape = {1 << 17, (1 << 16) + 128};
   const auto allocate = [&] {
     return std::unique_ptr<Byte, void (*)(void*)>(static_cast<Byte*>(std::malloc(shape.n * shape.k / 2)), std::free);
@@ -384,13 +486,13 @@ int main() {
   for (const auto& family : kFamilies) {
     for (const Shape shape : kShapes) {
       test_repack(family, shape);
-      for (const Format& format : family) {
-        if (!reference::holds(format, shape) || shape.n > 320) continue;
+      for (const Packing& packing : family) {
+        if (!reference::holds(packing, shape) || shape.n > 320) continue;
         Index groups = 1 + generator() % 12;
         while (shape.k % groups != 0) --groups;
-        test_dequantize<BFloat16>(FloatType::kBFloat16, format, shape, groups, generator() % 2);
-        test_dequantize<Float16>(FloatType::kFloat16, format, shape, 1, generator() % 2);
-        test_dequantize<Float32>(FloatType::kFloat32, format, shape, groups, generator() % 2);
+        test_dequantize<BFloat16>(FloatType::kBFloat16, packing, shape, groups, generator() % 2);
+        test_dequantize<Float16>(FloatType::kFloat16, packing, shape, 1, generator() % 2);
+        test_dequantize<Float32>(FloatType::kFloat32, packing, shape, groups, generator() % 2);
       }
     }
   }
@@ -400,10 +502,18 @@ int main() {
     test_all_quantizing<Float32>(FloatType::kFloat32, family[0]);
     test_all_matmuls(family[0]);
   }
+  for (const Packing& packing :
+       {tinygemm_cpu(64, true), tinygemm_cpu(32, true), tinygemm_cpu(32, false), tinygemm_cpu(16, false)}) {
+    for (const Index n : {16, 128, 176}) {
+      test_matmul<BFloat16>(FloatType::kBFloat16, packing, {n, 256}, 2, 1);
+      test_matmul<Float16>(FloatType::kFloat16, packing, {n, 96}, 3, 4);
+    }
+  }
   test_all_scales();
-  for (const Format& format : {tinygemm_cpu(32, true), tinygemm_cuda(2), kAwq, kMarlin}) {
-    test_cuda_indexes_with_64_bits(plain(4), format);
-    test_cuda_indexes_with_64_bits(format, plain(4));
+  test_all_reads();
+  for (const Packing& packing : {tinygemm_cpu(32, true), tinygemm_cuda(2), kAwq, kMarlin}) {
+    test_cuda_indexes_with_64_bits(plain(4), packing);
+    test_cuda_indexes_with_64_bits(packing, plain(4));
   }
   test_refusals();
   std::printf("native: %d passed, %d failed\n", passed, failed);

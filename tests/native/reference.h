@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "floats.h"
-#include "format.h"
+#include "packing.h"
 
 namespace reference {
 
@@ -13,16 +13,16 @@ using namespace qrepack;
 using Bytes = std::vector<Byte>;
 
 // The offset, in bits, of the code of row n and column k.
-inline Index bit_of(const Format& format, Shape shape, Index n, Index k) {
+inline Index bit_of(const Packing& packing, Shape shape, Index n, Index k) {
   const Index N = shape.n, K = shape.k, lane = 4 * (n % 8) + k % 8 / 2, nibble = k % 32 / 8 + 4 * (k % 2);
-  switch (format.layout) {
+  switch (packing.layout) {
     case Layout::kTinyGemmCpu: {
-      const Index B = format.block_rows, j = n % B, first = n - j, w = std::min(B, N - first);
-      const bool halves = format.pairs_halves && w == B;
+      const Index B = packing.block_rows, j = n % B, first = n - j, w = std::min(B, N - first);
+      const bool halves = packing.pairs_halves && w == B;
       return 8 * ((first * K + k * w) / 2 + (halves ? j % (B / 2) : j / 2)) + 4 * (halves ? j / (B / 2) : j % 2);
     }
     case Layout::kTinyGemmCuda: {
-      const Index T = format.inner_k_tiles;
+      const Index T = packing.inner_k_tiles;
       return 32 * (((n / 8 * (K / (16 * T)) + k / (16 * T)) * 32 + lane) * (T / 2) + k % (16 * T) / 32) + 4 * nibble;
     }
     case Layout::kAwq:
@@ -33,20 +33,20 @@ inline Index bit_of(const Format& format, Shape shape, Index n, Index k) {
     case Layout::kMarlin8:
       return 32 * (k / 16 * 4 * N + n / 64 * 256 + 8 * lane + n % 64 / 8) + 8 * (k % 16 / 8 + 2 * (k % 2));
     default: {
-      const Index size = (N * format.bits + 7) / 8 * K, flat = n * K + k;
-      return 8 * (flat % size) + format.bits * (flat / size);
+      const Index size = (N * packing.bits + 7) / 8 * K, flat = n * K + k;
+      return 8 * (flat % size) + packing.bits * (flat / size);
     }
   }
 }
 
-inline bool holds(const Format& format, Shape shape) {
-  switch (format.layout) {
+inline bool holds(const Packing& packing, Shape shape) {
+  switch (packing.layout) {
     case Layout::kPlain:
       return true;
     case Layout::kTinyGemmCpu:
       return shape.n % 16 == 0 && shape.k % 2 == 0;
     case Layout::kTinyGemmCuda:
-      return shape.n % 8 == 0 && shape.k % (16 * format.inner_k_tiles) == 0;
+      return shape.n % 8 == 0 && shape.k % (16 * packing.inner_k_tiles) == 0;
     case Layout::kAwq:
       return shape.n % 4 == 0 && shape.k % 64 == 0;
     default:
@@ -54,26 +54,26 @@ inline bool holds(const Format& format, Shape shape) {
   }
 }
 
-inline Bytes pack(const Format& format, Shape shape, const Bytes& codes) {
-  Bytes packed((shape.n * format.bits + 7) / 8 * shape.k);
-  if (format.layout != Layout::kPlain) packed.resize(shape.n * shape.k * format.bits / 8);
-  const Byte flip = format.layout == Layout::kMarlin8 && format.type == CodeType::kInt8 ? 0x80 : 0;
+inline Bytes pack(const Packing& packing, Shape shape, const Bytes& codes) {
+  Bytes packed((shape.n * packing.bits + 7) / 8 * shape.k);
+  if (packing.layout != Layout::kPlain) packed.resize(shape.n * shape.k * packing.bits / 8);
+  const Byte flip = packing.layout == Layout::kMarlin8 && packing.type == CodeType::kInt8 ? 0x80 : 0;
   for (Index i = 0; i < shape.n * shape.k; ++i) {
-    const Index bit = bit_of(format, shape, i / shape.k, i % shape.k);
+    const Index bit = bit_of(packing, shape, i / shape.k, i % shape.k);
     packed[bit / 8] |= Byte((codes[i] ^ flip) << bit % 8);
   }
   return packed;
 }
 
-inline bool is_tinygemm(const Format& format) {
-  return format.layout == Layout::kTinyGemmCpu || format.layout == Layout::kTinyGemmCuda;
+inline bool is_tinygemm(const Packing& packing) {
+  return packing.layout == Layout::kTinyGemmCpu || packing.layout == Layout::kTinyGemmCuda;
 }
 
 // In elements. tinygemm's mid follows its scale.
-inline Index scale_index(const Format& format, Index N, Index groups, Index n, Index g) {
-  if (format.layout == Layout::kPlain) return n * groups + g;
-  if (is_tinygemm(format)) return 2 * (g * N + n);
-  if (format.layout == Layout::kAwq) return g * N + n;
+inline Index scale_index(const Packing& packing, Index N, Index groups, Index n, Index g) {
+  if (packing.layout == Layout::kPlain) return n * groups + g;
+  if (is_tinygemm(packing)) return 2 * (g * N + n);
+  if (packing.layout == Layout::kAwq) return g * N + n;
   if (groups > 1) return g * N + n - n % 64 + 8 * (n % 8) + n % 64 / 8;
   return n - n % 32 + 8 * (n % 8 / 2) + 2 * (n % 32 / 8) + n % 2;
 }
@@ -85,9 +85,9 @@ float rn(float value) {
 
 // A plain float shift to the layout's form of it, or back.
 template <class T>
-float recode_shift(const Format& format, float scale, float shift) {
-  if (format.layout == Layout::kPlain) return shift;
-  return is_tinygemm(format) ? rn<T>(rn<T>(8 * scale) - shift) : -shift;
+float recode_shift(const Packing& packing, float scale, float shift) {
+  if (packing.layout == Layout::kPlain) return shift;
+  return is_tinygemm(packing) ? rn<T>(rn<T>(8 * scale) - shift) : -shift;
 }
 
 inline float float8(CodeType type, Byte bits) {

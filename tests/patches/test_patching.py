@@ -59,6 +59,7 @@ def test_another_quanto_is_refused_whole(monkeypatch, change):
     assert quanto_state() == before
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_freeze(patch_and_forbid_slow_paths):
     theirs, ours = mlp(), mlp()
     checkpoint = checkpoint_of(theirs, freeze=False)
@@ -74,6 +75,7 @@ def test_freeze(patch_and_forbid_slow_paths):
 
 @pytest.mark.parametrize("qtype", ["qint2", "qint4", "qint8"])
 @pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_load_state_dict(patch_and_forbid_slow_paths, qtype, assign):
     checkpoint, model = checkpoint_of(mlp(), qtype), mlp()
     expected = output_of(loaded(checkpoint, requantize=quanto.requantize))
@@ -166,6 +168,7 @@ def test_a_models_own_load_state_dict_is_called_or_named():
 
 
 @pytest.mark.parametrize("qtype", ["qint4", "qint8"])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_an_unfrozen_model_still_compiles(qtype):
     if torch.__version__ < "2.7":
         pytest.skip("stock quanto does not compile on this torch either")

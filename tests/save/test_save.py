@@ -36,6 +36,7 @@ def stored_state(folder):
 
 @pytest.mark.parametrize("qtype", ["qint2", "qint4", "qint8", "qfloat8"])
 @pytest.mark.parametrize("max_shard_size", ["5GB", "20 kB"])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_unpatched_quanto_loads_the_result(tmp_path, skeleton, qtype, max_shard_size):
     model = loaded(checkpoint := checkpoint_of(mlp(), qtype))
     qrepack.save(model, tmp_path, max_shard_size=max_shard_size)

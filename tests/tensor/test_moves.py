@@ -12,6 +12,7 @@ from tests.support.weights import assert_same_bits, assert_same_state, sample
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_plain_stock_weights_take_the_devices_layout(mode):
     model = mlp()
     checkpoint = checkpoint_of(model)

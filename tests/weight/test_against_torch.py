@@ -35,6 +35,7 @@ def test_weights_equal_quantos(isa, blocks, groups, seed):
     assert_same_bits(ours._scale_shift, theirs._scale_shift)
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_a_loaded_model_computes_what_quantos_does():
     checkpoint = checkpoint_of(mlp())
     assert_same_bits(output_of(loaded(checkpoint)), output_of(loaded(checkpoint, requantize=quanto.requantize)))

@@ -13,14 +13,15 @@ def test_schemas_and_fake_kernels():
     plain = sample().weight
     packed = plain.repack("tinygemm_cpu", variant="avx2")
     for op, arguments in [
-        (ops.repack, (plain.data, PLAIN, PACKED, 64, 256)),
-        (ops.repack, (packed.data, PACKED, PLAIN, 64, 256)),
-        (ops.convert_scales, (plain.scale, PLAIN, plain.shift, PLAIN, PACKED, 64, 2)),
-        (ops.convert_scales, (packed.scale, PACKED, packed.scale, PACKED, PLAIN, 64, 2)),
-        (ops.convert_scales, (packed.scale, PACKED, None, PACKED, PLAIN, 64, 2)),
-        (ops.dequantize, (packed.data, PACKED, plain.scale, plain.shift, 64, 256, 2)),
+        ("repack", (plain.data, PLAIN, PACKED, 64, 256)),
+        ("repack", (packed.data, PACKED, PLAIN, 64, 256)),
+        ("convert_scales", (plain.scale, PLAIN, plain.shift, PLAIN, PACKED, 64, 2)),
+        ("convert_scales", (packed.scale, PACKED, packed.scale, PACKED, PLAIN, 64, 2)),
+        ("convert_scales", (packed.scale, PACKED, None, PACKED, PLAIN, 64, 2)),
+        ("dequantize", (packed.data, PACKED, plain.scale, plain.shift, 64, 256, 2)),
+        ("dequantize_panel", (packed.data, PACKED, plain.scale, plain.shift, [64, 256, 2, 8, 40], True)),
     ]:
-        torch.library.opcheck(op, arguments)
+        torch.library.opcheck(getattr(torch.ops.qrepack, op).default, arguments)
 
 
 def test_strided_and_unaligned_codes(isa):
@@ -53,5 +54,5 @@ def test_mixed_dtypes_are_refused():
 
 def test_threads_follow_torch(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
-    monkeypatch.setattr(native.lib.Launch, "cpu", lambda *arguments: arguments)
+    monkeypatch.setattr(native, "_cpu_launch", lambda *arguments: arguments)
     assert native.cpu_launch()[1] == 7

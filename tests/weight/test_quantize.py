@@ -213,7 +213,7 @@ def test_no_temporary_is_as_large_as_the_floats(qtype, transposed, monkeypatch):
 
 @pytest.mark.parametrize("qtype", ["qint2", "qint8"])
 def test_the_schema_and_the_fake_kernel(qtype):
-    torch.library.opcheck(ops.quantize, (torch.randn(5, 64), PLAIN[qtype].key))
+    torch.library.opcheck(torch.ops.qrepack.quantize.default, (torch.randn(5, 64), PLAIN[qtype].key))
 
 
 @pytest.mark.parametrize(

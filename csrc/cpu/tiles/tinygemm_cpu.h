@@ -72,13 +72,14 @@ struct Tiles<TinyGemmCpu, Columns> {
     }
 
     // Where two strips fit one vector, each lane takes one, so that the bytes come out in the order of their addresses.
+    static constexpr bool kSideBySide = kBytesPerK > kLaneBytes&& kBytesPerK == Bytes::kSize;
+
+    static QREPACK_INLINE Bytes load(const Byte* at) {
+      return kSideBySide ? Bytes::load_lanes(at, kBlock.low_row(kWidth) * Columns) : Bytes::load(at);
+    }
+
     template <class Output>
     static void write(Byte* block, const Byte* rows, Index columns) {
-      constexpr bool kSideBySide = kBytesPerK > kLaneBytes && kBytesPerK == Bytes::kSize;
-      constexpr Index kCodeStride = kSideBySide ? kBlock.low_row(kWidth) * Columns : kLaneBytes;
-      const auto load = [](const Byte* at) {
-        return kSideBySide ? Bytes::load_lanes(at, kCodeStride) : Bytes::load(at);
-      };
       for (Index k = 0; k < columns; k += kSideBySide ? kLaneBytes : Bytes::kSize) {
         if (Output::kPrefetches && k % Bytes::kSize == 0) prefetch_next_tile(block, k);
         for (int strip = 0; strip < (kSideBySide ? kWidth : kBytesPerK); strip += kWidth) {

@@ -12,7 +12,7 @@ namespace qrepack {
 enum class Layout { kPlain, kTinyGemmCpu, kTinyGemmCuda, kAwq, kMarlin, kMarlin8 };
 
 // A layout and its parameters, as chosen at run time.
-struct Format {
+struct Packing {
   Layout layout;
   int bits;
   CodeType type;
@@ -23,22 +23,22 @@ struct Format {
 
 // Calls `visitor` with the layout's own type, so that what follows is compiled for that layout.
 template <class Visitor>
-QREPACK_INLINE auto visit_layout(const Format& format, Shape shape, Visitor&& visitor) {
-  switch (format.layout) {
+QREPACK_INLINE auto visit_layout(const Packing& packing, Shape shape, Visitor&& visitor) {
+  switch (packing.layout) {
     case Layout::kTinyGemmCpu:
-      return visitor(TinyGemmCpu{shape, format.block_rows, format.pairs_halves});
+      return visitor(TinyGemmCpu{shape, packing.block_rows, packing.pairs_halves});
     case Layout::kTinyGemmCuda:
-      if (format.inner_k_tiles == 2) return visitor(TinyGemmCuda<2>{{}, shape, 0});
-      if (format.inner_k_tiles == 4) return visitor(TinyGemmCuda<4>{{}, shape, 0});
+      if (packing.inner_k_tiles == 2) return visitor(TinyGemmCuda<2>{{}, shape, 0});
+      if (packing.inner_k_tiles == 4) return visitor(TinyGemmCuda<4>{{}, shape, 0});
       return visitor(TinyGemmCuda<8>{{}, shape, 0});
     case Layout::kAwq:
       return visitor(Awq{{}, shape, 0});
     case Layout::kMarlin:
       return visitor(Marlin{{}, shape, 0});
     case Layout::kMarlin8:  // vLLM's kernel takes int8 as q + 128.
-      return visitor(Marlin8{{}, shape, Byte(format.type == CodeType::kInt8 ? 0x80 : 0)});
+      return visitor(Marlin8{{}, shape, Byte(packing.type == CodeType::kInt8 ? 0x80 : 0)});
     default:
-      return visitor(Plain{shape, format.bits});
+      return visitor(Plain{shape, packing.bits});
   }
 }
 

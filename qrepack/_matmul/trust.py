@@ -1,4 +1,4 @@
-"""Decides, on first use, whether a matmul of quanto's CUDA extension can be trusted: it must build, and be right."""
+"""Decides, on first use, whether a matmul can be trusted. It must give the right product, and quanto's must build."""
 
 import threading
 from collections.abc import Callable
@@ -9,33 +9,36 @@ from optimum.quanto.library.extensions import get_extension
 from torch import Tensor
 
 from .._errors import warn
+from .._runtime import native
 from .._runtime.toolchain import bounded_lock_waits, why_no_toolchain
-from .._runtime.torch_private import is_recording, real_tensors
+from .._runtime.torch_private import inference, is_recording, real_tensors
 from .._weight.first_use import text_of, why_failing
+from .._weight.packings import Packing
 from .._weight.weight import Weight
 
 Kernel = Callable[[Tensor, Weight], Tensor]
 
 _SHAPE, _GROUP_SIZE = torch.Size([256, 512]), 128
 # Each kernel has variants for different numbers of rows.
-_ROW_COUNTS = (1, 24, 100, 150, 300)
+_ROW_COUNTS = (1, 3, 7, 24, 100, 150, 300)
 # A 16-bit matmul is well within this share of the product's norm. A misplaced code or scale is far outside it.
 _TOLERANCE = 0.02
 
 _lock = threading.RLock()
-_verdicts: dict[tuple[str, torch.dtype, torch.device], bool] = {}
+_verdicts: dict[tuple[Packing, torch.dtype, torch.device, str | bool], bool] = {}
 _reported: set[str] = set()
 
 
-def is_sound(kernel: Kernel, weight: Weight, most_rows: int) -> bool:
+def is_sound(kernel: Kernel, weight: Weight, most_rows: int, is_own: bool = False) -> bool:
     """Tell whether `kernel` can run weights like this one. The first call checks that, and warns if it cannot."""
-    key = weight.layout, weight.dtype, weight.device
+    key = weight.packing, weight.dtype, weight.device, is_own and native.current_isa()
     if (verdict := _verdicts.get(key)) is not None:
         return verdict
-    if is_recording():  # The check synchronises, so it waits for a later call.
+    if weight.data.is_cuda and is_recording():  # The check synchronises, so it waits for a later call.
         return False
-    with _lock, real_tensors():
-        problem = _why_not_loaded() or _why_wrong(kernel, _sample_like(weight), most_rows)
+    with _lock, real_tensors(), inference(False), torch.no_grad():
+        name = f"qrepack's {weight.qtype}" if is_own else f"quanto's {weight.layout}"
+        problem = (None if is_own else _why_not_loaded()) or _why_wrong(name, kernel, _sample_like(weight), most_rows)
         _verdicts[key] = problem is None
         if problem is not None and problem not in _reported:
             _reported.add(problem)
@@ -61,23 +64,24 @@ def _sample_like(weight: Weight) -> Weight:
     rows, columns = (n * k // _GROUP_SIZE, _GROUP_SIZE) if packing.codes.has_groups else (n, k)
     scale = (torch.rand(rows, 1, generator=random) + 0.5).div(16).to(weight.dtype)
     if not packing.codes.has_offsets:
-        data, shift, group_size = torch.randn(n, k, generator=random).to(torch.float8_e4m3fn), None, None
+        data, shift, group_size = torch.randn(n, k, generator=random).mul(20).to(packing.codes.dtype), None, None
     else:
-        data = torch.randint(256, (rows // 2, columns), generator=random, dtype=torch.uint8)
-        shift, group_size = (scale * (4 + 8 * torch.rand(rows, 1, generator=random))).to(weight.dtype), _GROUP_SIZE
+        data = torch.randint(256, (rows * packing.bits // 8, columns), generator=random, dtype=torch.uint8)
+        shift, group_size = (
+            (scale * 2**packing.bits * (0.25 + torch.rand(rows, 1, generator=random) / 2)).to(weight.dtype),
+            _GROUP_SIZE,
+        )
     return Weight(data, scale, shift, _SHAPE, group_size, packing.plain, (k, 1)).converted(packing, weight.device)
 
 
-def _why_wrong(kernel: Kernel, sample: Weight, most_rows: int) -> str | None:
-    inputs = torch.randn(max(_ROW_COUNTS), _SHAPE[1], generator=torch.Generator().manual_seed(1)).to(sample.dtype)
+def _why_wrong(name: str, kernel: Kernel, sample: Weight, most_rows: int) -> str | None:
+    counts = [count for count in _ROW_COUNTS if count <= most_rows]
+    inputs = torch.randn(max(counts), _SHAPE[1], generator=torch.Generator().manual_seed(1)).to(sample.dtype)
     expected = inputs.float() @ sample.dequantize().cpu().float().t()
 
     def is_close(count: int) -> bool:
         found = kernel(inputs[:count].to(sample.device), sample).cpu().float()
         return bool((found - expected[:count]).norm() < _TOLERANCE * expected[:count].norm())
 
-    reason = why_failing(lambda: all(is_close(count) for count in _ROW_COUNTS if count <= most_rows))
-    return (
-        reason
-        and f"quanto's {sample.layout} matmul on {sample.device} does not give the dequantized product ({reason})."
-    )
+    reason = why_failing(lambda: all(map(is_close, counts)))
+    return reason and f"{name} matmul on {sample.device} does not give the dequantized product ({reason})."

@@ -1,0 +1,51 @@
+// What the CPU's matmuls share: their input as float32, and the rounding of their output.
+#pragma once
+
+#include "cpu/simd.h"
+#include "jobs.h"
+
+namespace qrepack::cpu::QREPACK_ISA {
+
+inline void widen_array(FloatType type, const Byte* from, Index count, float* to) {
+  visit_float_type(type, [&](auto tag) {
+    using T = decltype(tag);
+    Index i = 0;
+    for (; i + Floats::kSize <= count; i += Floats::kSize) {
+      Floats::load<T>(from + i * sizeof(typename T::Bits)).template store<Float32>(reinterpret_cast<Byte*>(to + i));
+    }
+    for (; i < count; ++i) to[i] = T::widen(load_element<typename T::Bits>(from, i));
+  });
+}
+
+// The input as float32. Rows are whole cache lines apart, and never a multiple of the size of the cache's ways.
+class WideInput {
+ public:
+  explicit WideInput(const MatmulJob& job, Index room_per_row = 0)
+      : stride(round_up(job.shape.k + room_per_row, 2 * kLine) + kLine), memory_(new float[job.rows * stride + kLine]) {
+    values = memory_ + (kCacheLine - address_of(reinterpret_cast<Byte*>(memory_)) % kCacheLine) / sizeof(float);
+    for (Index row = 0; row < job.rows; ++row) {
+      widen_array(job.type, job.input + row * job.shape.k * size_of(job.type), job.shape.k, values + row * stride);
+    }
+  }
+  WideInput(const WideInput&) = delete;
+  ~WideInput() { delete[] memory_; }
+
+  const Index stride;
+  float* values;
+
+ private:
+  static constexpr Index kLine = kCacheLine / sizeof(float);
+  float* const memory_;
+};
+
+// Rounds the sum of one feature and one row, with its bias, into the target.
+inline void store_output(const MatmulJob& job, Index row, Index feature, float sum) {
+  visit_float_type(job.type, [&](auto tag) {
+    using T = decltype(tag);
+    const auto element = [&](const Byte* array) { return T::widen(load_element<typename T::Bits>(array, feature)); };
+    const float scaled = job.packing.bits == 8 ? sum * element(job.scale) : sum;
+    store_element(job.target, row * job.shape.n + feature, T::narrow(job.bias ? scaled + element(job.bias) : scaled));
+  });
+}
+
+}  // namespace qrepack::cpu::QREPACK_ISA

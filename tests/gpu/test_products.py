@@ -1,0 +1,54 @@
+"""Every matmul on a GPU against the float64 product, and which of them a call reaches."""
+
+import pytest
+import torch
+from optimum.quanto.library.extensions.extension import Extension
+from torch.nn import functional
+
+from qrepack._matmul import trust
+from qrepack._tensor.tensor import tensor_for
+from tests.support.libraries import relative_error
+from tests.support.products import ProductsOnADevice, exact, weight_named
+
+from .test_models import weight_in
+
+
+@pytest.fixture
+def device(gpu):
+    return gpu
+
+
+class TestOnAGpu(ProductsOnADevice):
+    pass
+
+
+@pytest.mark.parametrize("layout", ["awq", "marlin", "marlin8"])
+def test_many_rows_never_make_quanto_compile(gpu, monkeypatch, layout):
+    monkeypatch.setattr(trust, "_verdicts", {})
+    monkeypatch.setattr(trust, "_why_not_loaded", lambda: pytest.fail("The extension was asked for."))
+    monkeypatch.setattr(Extension, "lib", property(lambda self: pytest.fail(f"{self.name} was asked for.")))
+    weight, input = weight_in(layout, gpu), torch.randn(300, 512).half()
+    assert relative_error(functional.linear(input.to(gpu), weight.to_quanto()).cpu(), exact(input, weight)) < 1e-3
+
+
+def test_decoding_makes_no_dequantized_copy(gpu):
+    tensor, input = tensor_for(weight_named("qint8", torch.bfloat16, gpu)), torch.randn(1, 256).to(gpu, torch.bfloat16)
+    functional.linear(input, tensor)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    functional.linear(input, tensor)
+    assert torch.cuda.max_memory_allocated() - before < tensor.numel() // 8
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_the_own_matmul_in_a_cuda_graph(gpu, monkeypatch, is_checked):
+    monkeypatch.setattr(trust, "_verdicts", {})
+    weight, graph = weight_named("qint8", torch.bfloat16, gpu), torch.cuda.CUDAGraph()
+    tensor, input = tensor_for(weight), torch.randn(2, 256).to(gpu, torch.bfloat16)
+    functional.linear(input, tensor if is_checked else weight.dequantize())  # cuBLAS starts here.
+    with torch.cuda.graph(graph):
+        output = functional.linear(input, tensor)
+    input.neg_()
+    graph.replay()
+    assert relative_error(output.cpu(), exact(input, weight)) < 8e-3
+    assert bool(trust._verdicts) == is_checked

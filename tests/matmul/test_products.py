@@ -1,0 +1,205 @@
+"""Every matmul against the float64 product with the dequantized weight, and the choice between them."""
+
+import copy
+
+import pytest
+import torch
+from optimum import quanto
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import qrepack
+from qrepack._matmul import dense, native_matmul, table, trust
+from qrepack._matmul.layout_choice import placed
+from qrepack._tensor import linear
+from qrepack._tensor.tensor import tensor_for
+from qrepack._weight.quantizing import quantized
+from tests.support.libraries import relative_error
+from tests.support.models import QTYPES, quantized_by_quanto
+from tests.support.processes import assert_succeeds, run_python
+from tests.support.products import TOLERANCES, ProductsOnADevice
+from tests.support.weights import assert_same_bits
+
+
+@pytest.fixture(params=["slow bfloat16", "fast bfloat16"])
+def device(request, monkeypatch, isa):
+    """The CPU, as one with bfloat16 instructions and one without, and with panels of a few rows."""
+    monkeypatch.setattr(dense, "has_bfloat16_instructions", lambda: request.param == "fast bfloat16")
+    monkeypatch.setattr(dense, "_PANEL_BYTES", 40_000)
+    caches = (dense.is_slow_on_cpu, table.matmuls_for)
+    for cache in caches:
+        cache.cache_clear()
+    yield torch.device("cpu")
+    for cache in caches:
+        cache.cache_clear()
+
+
+class TestOnTheCpu(ProductsOnADevice):
+    pass
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The name of each matmul that took a call."""
+    names = []
+
+    def spied(matmul):
+        def call(*arguments):
+            if (output := matmul.call(*arguments)) is not None:
+                names.append(matmul.name)
+            return output
+
+        return matmul._replace(call=call)
+
+    monkeypatch.setattr(table, "MATMULS", list(map(spied, table.MATMULS)))
+    table.matmuls_for.cache_clear()
+    yield names
+    table.matmuls_for.cache_clear()
+
+
+def layer_of(qtype, dtype=torch.bfloat16):
+    return qrepack.quantize(nn.Sequential(nn.Linear(256, 192, dtype=dtype)), qtype).requires_grad_(False)
+
+
+OWN, INT4, DENSE = "qrepack's own matmul", "torch's int4 matmul", "dequantize and a dense matmul"
+
+
+@pytest.mark.parametrize(
+    ("qtype", "names"),
+    [("qint8", [OWN, OWN, DENSE]), ("qfloat8", [OWN, OWN, DENSE]), ("qint4", [OWN, INT4, DENSE])],
+)
+@pytest.mark.parametrize("way", ["eager", "with gradients", "compiled", "offloaded", "autocast"])
+def test_every_way_of_calling_takes_the_same_choice(calls, qtype, names, way):
+    model, inputs = layer_of(qtype), [torch.randn(1, rows, 256).bfloat16() for rows in (1, 8, 100)]
+    expected = list(map(model, inputs))
+    if way == "offloaded":
+        qrepack.offload(model, "cpu")
+    elif way == "compiled":
+        torch.compiler.reset()
+        model = torch.compile(model, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16, enabled=way == "autocast"):
+        found = [model(input.requires_grad_(way == "with gradients")).detach() for input in inputs]
+    assert calls == 2 * names
+    for pair in zip(found, expected, strict=True):
+        assert relative_error(*pair) <= (8e-3 if way == "autocast" else 0)
+
+
+@pytest.mark.parametrize("qtype", QTYPES)
+@pytest.mark.parametrize("dtype", list(TOLERANCES), ids=str)
+def test_the_switch_gives_quantos_bits_for_any_number_of_rows(qtype, dtype):
+    ours = qrepack.quantize(copy.deepcopy(stock := nn.Sequential(nn.Linear(256, 192, dtype=dtype))), qtype)
+    quanto.quantize(stock, weights=qtype)
+    quanto.freeze(stock)
+    with qrepack.use_matmul("quanto"), torch.no_grad():
+        for shape in [(1, 256), (2, 3, 256), (200, 256)]:
+            assert_same_bits(ours(input := torch.randn(shape).to(dtype)), stock(input))
+
+
+def test_the_switch_is_a_call_or_a_context(calls):
+    model, input = layer_of("qint8"), torch.randn(1, 256).bfloat16()
+    with qrepack.use_matmul("quanto"):
+        model(input)
+    model(input)
+    qrepack.use_matmul("quanto")
+    with pytest.raises(qrepack.QRepackError, match=r"'fast'\. Use 'fastest', or 'quanto'"):
+        qrepack.use_matmul("fast")
+    model(input)
+    assert calls == ["torch's int8 matmul", OWN, "torch's int8 matmul"]
+
+
+def test_the_variable_sets_the_default():
+    code = "from qrepack._matmul.preference import is_fastest; print(is_fastest())"
+    assert assert_succeeds("-c", code, QREPACK_MATMUL="quanto").strip() == "False"
+    assert "QREPACK_MATMUL is 'best'" in run_python("-c", code, QREPACK_MATMUL="best").stderr
+
+
+def test_a_wrong_kernel_is_noticed_on_first_use(calls, monkeypatch):
+    monkeypatch.setattr(trust, "_verdicts", {})
+    monkeypatch.setattr(trust, "_reported", set())
+    launch = native_matmul._launch
+    monkeypatch.setattr(native_matmul, "_launch", lambda *arguments: launch(*arguments).roll(1, -1))
+    model, input, state = layer_of("qint8"), torch.randn(1, 256).bfloat16(), torch.get_rng_state()
+    with pytest.warns(qrepack.QRepackWarning, match="qrepack's qint8 matmul on cpu does not give"):
+        model(input)
+    assert (calls, torch.equal(state, torch.get_rng_state())) == ([DENSE], True)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_whatever_watches_operators_sees_the_matmul():
+    model, inputs = layer_of("qint8", torch.float32), torch.randn(2, 3, 256)
+    expected = model(inputs[1])
+    with FlopCounterMode(display=False) as counter:
+        model(inputs[0])
+    assert counter.get_total_flops() == 2 * 3 * 256 * 192
+    assert relative_error(torch.vmap(model)(inputs)[1], expected) < 1e-5
+    tangent = torch.func.jvp(model, (inputs[0],), (inputs[1],))[1]
+    assert relative_error(tangent, expected - model[0].bias) < 1e-5
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qint4"])
+@pytest.mark.parametrize("rows", [2, 100])
+def test_an_output_can_be_changed_in_place(qtype, rows):
+    model, input = layer_of(qtype), torch.randn(2, rows, 256).bfloat16().requires_grad_()
+    model(input).mul_(2).sum().backward()
+    assert relative_error(input.grad[0, 0], 2 * model[0].weight.dequantize().double().sum(0)) < 8e-3
+
+
+@pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.parametrize("lowered", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_keeps_small_scales(rows, lowered):
+    weight = tensor_for(placed(quantized(torch.randn(64, 256) * 1e-3, "qfloat8_e5m2", None), "cpu"))
+    input = torch.randn(rows, 256)
+    with torch.autocast("cpu", lowered):
+        found = functional.linear(input, weight)
+    assert (found.dtype, relative_error(found, input @ weight.dequantize().t()) < 8e-3) == (lowered, True)
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qfloat8", "qint4"])
+def test_quantized_activations(qtype):
+    stock = quantized_by_quanto(nn.Sequential(nn.Linear(256, 64)), qtype, activations="qint8")
+    with torch.no_grad(), quanto.Calibration(streamline=False):
+        stock(input := torch.randn(3, 256))
+    with torch.no_grad():
+        expected, found = stock(input), qrepack.to_device(stock, "cpu")(input)
+    assert relative_error(found.dequantize(), expected.dequantize()) < 5e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_convolution_and_its_gradient(device, dtype):
+    layer = qrepack.quantize(nn.Sequential(nn.Conv2d(16, 8, 3, dtype=dtype)), "qint8")[0]
+    images = torch.randn(2, 16, 9, 9).to(dtype).requires_grad_()
+    wide = images.detach().double().requires_grad_()
+    expected = functional.conv2d(wide, layer.weight.dequantize().detach().double(), layer.bias.detach().double())
+    gradient = torch.randn_like(found := layer(images))
+    torch.autograd.backward([found, expected], [gradient, gradient.double()])
+    assert (found.dtype, images.grad.dtype, layer.bias.grad.dtype) == (dtype,) * 3
+    assert (
+        max(relative_error(found.detach(), expected.detach()), relative_error(images.grad, wide.grad))
+        < TOLERANCES[dtype]
+    )
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qfloat8", "qint4"])
+@torch.no_grad()
+def test_a_shortcut_gives_what_the_general_way_gives_and_follows_every_change(qtype, monkeypatch):
+    layer, input = layer_of(qtype)[0], torch.randn(1, 1, 256).bfloat16()
+    first = layer(input)
+    with monkeypatch.context() as patched:
+        patched.setattr(linear, "multiply", None)
+        assert_same_bits(layer(input), first)
+    with qrepack.use_matmul("quanto"):
+        assert_same_bits(layer(input), copy.deepcopy(layer)(input))
+    with torch.autocast("cpu", torch.float16):
+        assert functional.linear(input, layer.weight).dtype == torch.float16
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        layer(input.view(2, 128))
+    for change in (
+        layer.weight.neg_,
+        lambda: setattr(layer.weight, "_scale", layer.weight._scale * 2),
+        layer.bias.zero_,
+    ):
+        before = layer(input)
+        change()
+        assert_same_bits(layer(input), copy.deepcopy(layer)(input))
+        assert not torch.equal(layer(input), before)
