@@ -11,6 +11,7 @@ import qrepack
 from qrepack import PackedWeight
 from qrepack._bench.rows import Row, faster_than, time_beside
 from qrepack._bench.timing import keep_freed_memory, medians, seconds_of
+from qrepack._matmul.layout_choice import placed
 from qrepack._weight.quantizing import quantized
 
 from . import Options, flux
@@ -115,8 +116,8 @@ def _quantizing(qtype: str, device: torch.device) -> Iterator[Row]:
         "quanto": partial(_quantize_as_quanto, values, quanto.qtypes[qtype], group_size),
         "plain": ours,
     }
-    if (layout := ours().to(device).layout) != "plain":
-        steps[layout] = lambda: ours().to(device)
+    if (layout := placed(ours(), device).layout) != "plain":
+        steps[layout] = lambda: placed(ours(), device)
     times = medians({name: partial(seconds_of, step, device) for name, step in steps.items()}, _ROUNDS)
     what = {name: f"bf16 -> {qtype} {name}, {_SHAPE[0]} x {_SHAPE[1]}" for name in ("plain", layout)}
     yield faster_than(what["plain"], times["plain"], "quanto", times["quanto"])

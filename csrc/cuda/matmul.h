@@ -30,9 +30,9 @@ struct MatmulPlan : MatmulJob {
 };
 
 // What a thread reads in one step.
-enum class Step { kBytes, kPackedCodes, kOneCode };
+enum class Reading { kBytes, kPackedCodes, kOneCode };
 
-template <class T, Step Kind, int Rows,
+template <class T, Reading Kind, int Rows,
           int Blocks = (Rows == 1   ? 3
                         : Rows == 4 ? 2
                                     : 1)>
@@ -56,9 +56,9 @@ struct MatmulKernel {
     Sums sums = {};
     visit_code_type(job.packing.type, [&](auto code) {
       using Code = decltype(code);
-      if constexpr (Kind == Step::kOneCode) {
+      if constexpr (Kind == Reading::kOneCode) {
         sum_singly<Code>(job, team, member, sums);
-      } else if constexpr ((Kind == Step::kPackedCodes) == std::is_same_v<Code, Unsigned>) {
+      } else if constexpr ((Kind == Reading::kPackedCodes) == std::is_same_v<Code, Unsigned>) {
         sum_vectors<Code>(job, team, member, sums);
       }
     });

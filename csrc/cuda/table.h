@@ -8,14 +8,14 @@
 #include "cuda/scales.h"
 #include "kernels.h"
 
-#define QREPACK_CUDA_MATMULS(X, name, T)                            \
-  X(matmul_bytes_1_##name, MatmulKernel<T, Step::kBytes, 1>)        \
-  X(matmul_bytes_4_##name, MatmulKernel<T, Step::kBytes, 4>)        \
-  X(matmul_bytes_8_##name, MatmulKernel<T, Step::kBytes, 8>)        \
-  X(matmul_packed_1_##name, MatmulKernel<T, Step::kPackedCodes, 1>) \
-  X(matmul_packed_4_##name, MatmulKernel<T, Step::kPackedCodes, 4>) \
-  X(matmul_packed_8_##name, MatmulKernel<T, Step::kPackedCodes, 8>) \
-  X(matmul_singly_##name, MatmulKernel<T, Step::kOneCode, 1>)
+#define QREPACK_CUDA_MATMULS(X, name, T)                               \
+  X(matmul_bytes_1_##name, MatmulKernel<T, Reading::kBytes, 1>)        \
+  X(matmul_bytes_4_##name, MatmulKernel<T, Reading::kBytes, 4>)        \
+  X(matmul_bytes_8_##name, MatmulKernel<T, Reading::kBytes, 8>)        \
+  X(matmul_packed_1_##name, MatmulKernel<T, Reading::kPackedCodes, 1>) \
+  X(matmul_packed_4_##name, MatmulKernel<T, Reading::kPackedCodes, 4>) \
+  X(matmul_packed_8_##name, MatmulKernel<T, Reading::kPackedCodes, 8>) \
+  X(matmul_singly_##name, MatmulKernel<T, Reading::kOneCode, 1>)
 
 // Every kernel that the table runs, as X(name, type). The fatbin has one entry point for each, qrepack_<name>.
 #define QREPACK_CUDA_KERNELS(X)                      \
@@ -63,11 +63,12 @@ struct KernelTable {
 
   template <class T>
   static void matmul_as(const MatmulPlan& plan, const Launch& launch) {
-    if (!plan.has_vectors()) return Runner::template run<MatmulKernel<T, Step::kOneCode, 1>>(plan, launch);
-    plan.packing.bits == 8 ? matmul_by<T, Step::kBytes>(plan, launch) : matmul_by<T, Step::kPackedCodes>(plan, launch);
+    if (!plan.has_vectors()) return Runner::template run<MatmulKernel<T, Reading::kOneCode, 1>>(plan, launch);
+    plan.packing.bits == 8 ? matmul_by<T, Reading::kBytes>(plan, launch)
+                           : matmul_by<T, Reading::kPackedCodes>(plan, launch);
   }
 
-  template <class T, Step Kind>
+  template <class T, Reading Kind>
   static void matmul_by(const MatmulPlan& plan, const Launch& launch) {
     if (plan.rows == 1) return Runner::template run<MatmulKernel<T, Kind, 1>>(plan, launch);
     if (plan.rows <= 4) return Runner::template run<MatmulKernel<T, Kind, 4>>(plan, launch);

@@ -189,7 +189,8 @@ def _forward(kind: str, rows: int, task: Task) -> Prepared:
     weights = [layer.weight.dequantize() if kind == "floor" else layer.weight for layer in layers]
     inputs = [torch.randn(rows, weight.shape[1]).to(task.device, weight.dtype) for weight in weights]
     calls = [
-        partial(functional.linear, *pair, layer.bias) for *pair, layer in zip(inputs, weights, layers, strict=True)
+        partial(functional.linear, input, weight, layer.bias)
+        for input, weight, layer in zip(inputs, weights, layers, strict=True)
     ]
     for call in calls[: None if rows == 1 else 1]:  # A kernel's first use is slow.
         call()

@@ -1,14 +1,9 @@
 """Calls qrepack's own matmul, which reads the codes directly and sums in float32. It suits a few rows."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 
-from .._runtime import native
-from .._runtime.native import buffer, lib
-from .._runtime.torch_private import is_watched
-from .._weight.ops import aligned, native_codes, native_scales
+from .._runtime.torch_private import is_transformed
+from .._weight import ops
 from .._weight.weight import Weight
 from .trust import is_sound
 
@@ -17,8 +12,8 @@ _CHECKED_ROWS = 24  # The kernels take rows in batches of up to eight, so more w
 
 def native_matmul(input: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:
     """Compute `input @ weight.T + bias`, or return None if the kernel cannot take this call."""
-    # The kernel is no operator of torch's, so a tracer or a transform would not see it.
-    return _run(input, weight, bias) if type(input) is Tensor and not is_watched() and can_run(weight) else None
+    # The kernel has no rule for vmap or for a forward derivative.
+    return _run(input, weight, bias) if type(input) is Tensor and not is_transformed() and can_run(weight) else None
 
 
 def can_run(weight: Weight) -> bool:
@@ -26,23 +21,5 @@ def can_run(weight: Weight) -> bool:
 
 
 def _run(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    if input.is_cpu:
-        return _launch(native.cpu_launch(), Tensor.contiguous, input, weight, bias)
-    with torch.cuda.device_of(input):
-        return _launch(native.cuda_launch(input.device), aligned, input, weight, bias)
-
-
-def _launch(
-    launch: lib.Launch, prepared: Callable[[Tensor], Tensor], input: Tensor, weight: Weight, bias: Tensor | None
-) -> Tensor:
-    (n, k), key = weight.shape, weight.packing.key
-    input, codes, scale = prepared(input.resolve_neg()), prepared(weight.data), prepared(weight.scale)
-    shift, bias = None if weight.shift is None else prepared(weight.shift), None if bias is None else prepared(bias)
-    output = input.new_empty((*input.shape[:-1], n))
-    stored, scales, groups = (
-        native_codes(codes, key),
-        native_scales(scale, key, shift, key),
-        k // (weight.group_size or k),
-    )
-    lib.matmul(buffer(input), input.numel() // k, stored, scales, buffer(bias), buffer(output), (n, k), groups, launch)
-    return output
+    sides = weight.scale, weight.shift, bias
+    return ops.multiply_codes(input, weight.data, weight.packing.key, *sides, weight.shape[0], weight.groups())

@@ -203,10 +203,14 @@ class Context(Protocol):
     def __setattr__(self, name: str, value: object) -> None: ...
 
 
+def is_transformed() -> bool:
+    """Tell whether this thread is inside vmap, another of `torch.func`'s transforms, or a forward derivative."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def is_watched() -> bool:
     """Tell whether something records or transforms this thread's operators, and so must see every one of them."""
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return is_transformed or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or is_transformed()
 
 
 def current_raw_stream(index: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import LayoutError
 from .._runtime import memory, native
@@ -70,26 +70,22 @@ def _define(schema: str, allocate: Callable[..., _Output], fill: Callable[..., N
     def call(*arguments: object) -> _Output:
         """Go around torch's dispatcher where it has nothing to add, since it takes longer than a small kernel."""
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if (
-            all(type(t) is Tensor and t.is_cpu and not t.requires_grad and not t.is_neg() for t in tensors)
-            and not is_watched()
-        ):
-            return on_cpu(*arguments)
-        return operator(*arguments)
+        is_plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and not t.is_neg() for t in tensors)
+        return (on_cpu if is_plain and not is_watched() else operator)(*arguments)
 
     return call
 
 
-def native_codes(tensor: Tensor, packing: str) -> "lib.Stored":
+def _stored(tensor: Tensor, packing: str) -> "lib.Stored":
     return (buffer(tensor), PACKINGS[packing].native)
 
 
-def native_scales(scale: Tensor, scale_packing: str, shift: Tensor | None, shift_packing: str) -> "lib.Scales":
+def _scales(scale: Tensor, scale_packing: str, shift: Tensor | None, shift_packing: str) -> "lib.Scales":
     if scale.dtype not in native.FLOAT_TYPES or (shift is not None and shift.dtype not in (scale.dtype, torch.uint8)):
         raise ValueError("scales must be bfloat16, float16 or float32, and shifts the same or uint8")
-    shifts = None if shift is None else native_codes(shift, shift_packing)
+    shifts = None if shift is None else _stored(shift, shift_packing)
     zero_points = shift is not None and shift.dtype == torch.uint8
-    return (native_codes(scale, scale_packing), shifts, native.FLOAT_TYPES[scale.dtype], zero_points)
+    return (_stored(scale, scale_packing), shifts, native.FLOAT_TYPES[scale.dtype], zero_points)
 
 
 def _allocate_codes(data: Tensor, source: str, target: str, n: int, k: int) -> Tensor:
@@ -97,7 +93,7 @@ def _allocate_codes(data: Tensor, source: str, target: str, n: int, k: int) -> T
 
 
 def _fill_codes(launch: lib.Launch, output: Tensor, data: Tensor, source: str, target: str, n: int, k: int) -> None:
-    lib.repack(native_codes(data, source), native_codes(output, target), (n, k), launch)
+    lib.repack(_stored(data, source), _stored(output, target), (n, k), launch)
 
 
 repack = _define(
@@ -124,9 +120,9 @@ def _fill_scales(
     n: int,
     groups: int,
 ) -> None:
-    source = native_scales(scale, scale_packing, shift, shift_packing)
+    source = _scales(scale, scale_packing, shift, shift_packing)
     target_shift = buffer(output[1] if len(output) == 2 else None)
-    lib.convert_scales(source, native_codes(output[0], target), target_shift, n, groups, launch)
+    lib.convert_scales(source, _stored(output[0], target), target_shift, n, groups, launch)
 
 
 # Gives [scale, shift], or one tensor if the target interleaves them or no shift is passed.
@@ -156,8 +152,8 @@ def _fill_floats(
     groups: int,
 ) -> None:
     plain = PACKINGS[packing].plain.key
-    scales = native_scales(scale, plain, shift, plain)
-    lib.dequantize(native_codes(data, packing), scales, buffer(output), (n, k), groups, launch)
+    scales = _scales(scale, plain, shift, plain)
+    lib.dequantize(_stored(data, packing), scales, buffer(output), (n, k), groups, launch)
 
 
 dequantize = _define(
@@ -176,7 +172,7 @@ def _allocate_quantized(values: Tensor, target: str) -> list[Tensor]:
 def _fill_quantized(launch: lib.Launch, output: list[Tensor], values: Tensor, target: str) -> None:
     if values.dtype not in native.FLOAT_TYPES:
         raise ValueError("values must be bfloat16, float16 or float32")
-    codes, scale, shift = native_codes(output[0], target), buffer(output[1]), buffer(output[2] if output[2:] else None)
+    codes, scale, shift = _stored(output[0], target), buffer(output[1]), buffer(output[2] if output[2:] else None)
     lib.quantize(
         buffer(values), native.FLOAT_TYPES[values.dtype], codes, scale, shift, (len(values), values.shape[1]), launch
     )
@@ -204,10 +200,8 @@ def _fill_panel(
     widens: bool,
 ) -> None:
     (n, k, groups, first, count), plain = sizes, PACKINGS[packing].plain.key
-    scales = native_scales(scale, plain, shift, plain)
-    lib.dequantize_panel(
-        native_codes(data, packing), scales, buffer(output), (n, k), groups, (first, count), widens, launch
-    )
+    scales = _scales(scale, plain, shift, plain)
+    lib.dequantize_panel(_stored(data, packing), scales, buffer(output), (n, k), groups, (first, count), widens, launch)
 
 
 # This dequantizes some rows on the CPU, to float32 if it `widens`. The sizes are n, k, the groups in a row, the first
@@ -216,4 +210,34 @@ dequantize_panel = _define(
     "dequantize_panel(Tensor data, str packing, Tensor scale, Tensor? shift, SymInt[] sizes, bool widens) -> Tensor",
     _allocate_panel,
     _fill_panel,
+)
+
+
+def _allocate_product(
+    input: Tensor,
+    data: Tensor,
+    packing: str,
+    scale: Tensor,
+    shift: Tensor | None,
+    bias: Tensor | None,
+    n: int,
+    groups: int,
+) -> Tensor:
+    return input.new_empty((*input.shape[:-1], n))
+
+
+def _fill_product(launch: lib.Launch, output: Tensor, input: Tensor, data: Tensor, packing: str, *others: Any) -> None:
+    (scale, shift, bias, n, groups), k = others, input.shape[-1]
+    if input.dtype != scale.dtype or (bias is not None and bias.dtype != scale.dtype):
+        raise ValueError("the input and the bias must have the dtype of the scales")
+    codes, scales = _stored(data, packing), _scales(scale, packing, shift, packing)
+    lib.matmul(buffer(input), input.numel() // k, codes, scales, buffer(bias), buffer(output), (n, k), groups, launch)
+
+
+# This gives `input @ weight.T + bias` straight from the codes, summed in float32. It suits a few rows.
+multiply_codes = _define(
+    "multiply_codes(Tensor input, Tensor data, str packing, Tensor scale, Tensor? shift, Tensor? bias, SymInt n, "
+    "SymInt groups) -> Tensor",
+    _allocate_product,
+    _fill_product,
 )

@@ -96,6 +96,7 @@ def test_flattening_down_to_the_bytes(gpu, layout):
 
 
 @pytest.mark.parametrize("layout", CASES)
+@pytest.mark.usefixtures("quantos_matmul")
 def test_outputs_equal_quantos(gpu, quanto_kernels, layout):
     checkpoint, build = case(layout, bias=layout != "marlin8")  # quanto's Marlin drops the bias.
     with qrepack.disable_optimizations():  # Otherwise quanto loses bits of the shifts on its way through the CPU.

@@ -61,6 +61,7 @@ def test_round_trips_are_lossless(stand_in, checkpoint, move, mode):
     assert_same_bits(output_of(model), output)
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_the_model_runs_there_as_quantos_plain_weights_do(quanto_kernels, checkpoint):
     with qrepack.disable_optimizations():
         theirs = loaded(checkpoint, device=DEVICE, requantize=quanto.requantize)

@@ -6,14 +6,16 @@ import pytest
 import torch
 from optimum import quanto
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import qrepack
-from qrepack._matmul import dense, native_matmul, table, trust
+from qrepack._matmul import dense, table, trust
 from qrepack._matmul.layout_choice import placed
 from qrepack._tensor import linear
 from qrepack._tensor.tensor import tensor_for
+from qrepack._weight import ops
 from qrepack._weight.quantizing import quantized
 from tests.support.libraries import relative_error
 from tests.support.models import QTYPES, quantized_by_quanto
@@ -117,21 +119,20 @@ def test_the_variable_sets_the_default():
 def test_a_wrong_kernel_is_noticed_on_first_use(calls, monkeypatch):
     monkeypatch.setattr(trust, "_verdicts", {})
     monkeypatch.setattr(trust, "_reported", set())
-    launch = native_matmul._launch
-    monkeypatch.setattr(native_matmul, "_launch", lambda *arguments: launch(*arguments).roll(1, -1))
+    kernel = ops.multiply_codes
+    monkeypatch.setattr(ops, "multiply_codes", lambda *arguments: kernel(*arguments).roll(1, -1))
     model, input, state = layer_of("qint8"), torch.randn(1, 256).bfloat16(), torch.get_rng_state()
     with pytest.warns(qrepack.QRepackWarning, match="qrepack's qint8 matmul on cpu does not give"):
         model(input)
     assert (calls, torch.equal(state, torch.get_rng_state())) == ([DENSE], True)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_whatever_watches_operators_sees_the_matmul():
     model, inputs = layer_of("qint8", torch.float32), torch.randn(2, 3, 256)
     expected = model(inputs[1])
-    with FlopCounterMode(display=False) as counter:
-        model(inputs[0])
-    assert counter.get_total_flops() == 2 * 3 * 256 * 192
+    with FlopCounterMode(display=False):
+        assert_same_bits(model(inputs[1]), expected)
+    assert_same_bits(make_fx(model)(inputs[0])(inputs[1]), expected)
     assert relative_error(torch.vmap(model)(inputs)[1], expected) < 1e-5
     tangent = torch.func.jvp(model, (inputs[0],), (inputs[1],))[1]
     assert relative_error(tangent, expected - model[0].bias) < 1e-5

@@ -19,6 +19,7 @@ def test_schemas_and_fake_kernels():
         ("convert_scales", (packed.scale, PACKED, packed.scale, PACKED, PLAIN, 64, 2)),
         ("convert_scales", (packed.scale, PACKED, None, PACKED, PLAIN, 64, 2)),
         ("dequantize", (packed.data, PACKED, plain.scale, plain.shift, 64, 256, 2)),
+        ("multiply_codes", (torch.randn(2, 256).bfloat16(), plain.data, PLAIN, plain.scale, plain.shift, None, 64, 2)),
         ("dequantize_panel", (packed.data, PACKED, plain.scale, plain.shift, [64, 256, 2, 8, 40], True)),
     ]:
         torch.library.opcheck(getattr(torch.ops.qrepack, op).default, arguments)
