@@ -33,7 +33,7 @@ if(QREPACK_SANITIZE)
 endif()
 
 add_library(qrepack_core STATIC
-  csrc/api.cpp csrc/cpu/arena.cpp csrc/cpu/dispatch.cpp csrc/cpu/files.cpp csrc/cpu/loading.cpp csrc/cpu/pages.cpp
+  csrc/api.cpp csrc/cpu/dispatch.cpp csrc/cpu/files.cpp csrc/cpu/loading.cpp csrc/cpu/pages.cpp
   csrc/cpu/parallel.cpp)
 
 # Compiles the kernels once more, for one instruction set. Further arguments are compiler flags.

@@ -3,7 +3,6 @@
 #include <pybind11/stl.h>
 
 #include "api.h"
-#include "cpu/arena.h"
 #include "cpu/dispatch.h"
 #include "cpu/loading.h"
 #include "cpu/pages.h"
@@ -91,11 +90,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("quantize", &quantize, without_gil);
   module.def("matmul", &matmul, without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
-  module.def("is_backed", &cpu::is_backed);
-  py::class_<cpu::Allocation>(module, "Allocation", py::buffer_protocol()).def_buffer([](cpu::Allocation& self) {
-    return py::buffer_info(self.buffer().data, self.buffer().bytes);
-  });
-  py::class_<cpu::Arena>(module, "Arena").def(py::init<>()).def("allocate", &cpu::Arena::allocate, without_gil);
   py::class_<cpu::ReadOutcome>(module, "ReadOutcome")
       .def_readonly("failed_file", &cpu::ReadOutcome::failed_file)
       .def_readonly("error", &cpu::ReadOutcome::error)

@@ -28,7 +28,9 @@ def warn(message: str) -> None:
     package = Path(__file__).parent
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and package in Path(frame.f_code.co_filename).parents:
+    while frame is not None and (
+        package in (file := Path(frame.f_code.co_filename)).parents or file.stem == "contextlib"
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, QRepackWarning, stacklevel=level)
 

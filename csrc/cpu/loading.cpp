@@ -14,7 +14,7 @@
 namespace qrepack::cpu {
 namespace {
 
-constexpr Index kTensorBand = 2 << 20;      // In bytes.
+constexpr Index kTensorBand = 256 << 10;    // In bytes. Its new pages are still in the cache when they are filled.
 constexpr Index kWeightBand = 64;           // In rows of bytes. It is a whole number of tinygemm_cpu's blocks.
 constexpr Index kFloatsAtOnce = 256 << 10;  // In bytes. They fit the second level of the cache.
 constexpr Index kDiskAhead = 64 << 20;

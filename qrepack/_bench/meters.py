@@ -26,7 +26,7 @@ _PHASES = {
         (StoredTensors, "__init__", "reading"),
         (StoredTensors, "__getitem__", "reading"),
         (native.lib, "prefault", "mapping new memory"),
-        (memory.Arena, "empty", "mapping new memory"),
+        (native.lib, "read_batch", "reading and repacking in one pass"),
         (native.lib, "repack", "repacking"),
         (native.lib, "convert_scales", "repacking"),
         (memory, "copy_to", "copying"),

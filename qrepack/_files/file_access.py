@@ -71,6 +71,27 @@ def memory_of(tensor: Tensor, nbytes: int) -> memoryview:
     return memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr()))
 
 
+def open_for_native(path: Path) -> tuple[FileIO, int]:
+    """Open a file, and also return the number by which the native module reads it."""
+    try:
+        file = FileIO(path)
+    except FileNotFoundError:
+        raise changed(path) from None
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if sys.platform == "win32":
+        import msvcrt
+
+        return file, msvcrt.get_osfhandle(file.fileno())
+    return file, file.fileno()
+
+
+def system_error(number: int) -> OSError:
+    if sys.platform == "win32":
+        return ctypes.WinError(number)
+    return OSError(number, os.strerror(number))
+
+
 class FileReader:
     """Reads at any position of any file, for one thread. It keeps the latest file open."""
 

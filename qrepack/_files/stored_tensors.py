@@ -14,7 +14,7 @@ from .file_access import FileReader
 from .file_contents import Header
 from .file_names import is_index
 from .json_files import read_index
-from .reading import ReadAhead, Request, Use
+from .reading import Batch, ReadAhead, Request, Use
 from .sources import Location
 from .weight_files import WeightFile, open_weight_file
 
@@ -74,6 +74,12 @@ class StoredTensors(Mapping[str, Any]):
         file, stored_key = self._homes.get(key, (None, key))
         return None if file is None else file.headers[stored_key]
 
+    def home_for_batch(self, key: str) -> tuple[WeightFile, str] | None:
+        """Return a tensor's file and its key there, if a `Batch` can read it: in one piece, and not to be mapped."""
+        if self._mmap or (home := self._homes.get(key)) is None:
+            return None
+        return home if (extent := home[0].extents.get(home[1])) is not None and extent.stride is None else None
+
     def read(self, key: str) -> Any:
         file, stored_key = self._homes[key]
         if stored_key not in file.extents:
@@ -91,7 +97,7 @@ class StoredTensors(Mapping[str, Any]):
             with FileReader() as reader:
                 tensor = file.read(stored_key, reader)
             file.check_unchanged()
-        if use in ("keep", "keep part") and file.extents[stored_key].stride is None:
+        if use == "keep" and file.extents[stored_key].stride is None:
             self._claimable[id(tensor)] = tensor
         return tensor
 
@@ -99,21 +105,25 @@ class StoredTensors(Mapping[str, Any]):
         return self._claimable.pop(id(tensor), None) is tensor
 
     @contextmanager
-    def reading(self, uses: Mapping[str, Use]) -> Iterator[None]:
-        requests = {}
+    def reading(self, uses: Mapping[str, Use]) -> Iterator[Batch]:
+        requests, total = {}, 0
         for key, use in uses.items():
-            is_read = use == "convert" or (use != "leave" and not self._mmap)
-            if is_read and key in self._homes and self._homes[key][1] in self._homes[key][0].extents:
-                requests[key] = Request(*self._homes[key], use)
-        total = sum(request.nbytes for request in requests.values())
+            is_read = use in ("batch", "convert") or (use == "keep" and not self._mmap)
+            if is_read and (home := self._homes.get(key)) and (extent := home[0].extents.get(home[1])):
+                total += extent.nbytes
+                if use != "batch":
+                    requests[key] = Request(*home, use)
         # Even a disabled bar makes a lock between processes.
         is_shown = total and sys.stderr is not None and sys.stderr.isatty()
         bar = tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False) if is_shown else nullcontext()
+        batch = Batch(lambda nbytes: self._bar is not None and self._bar.update(nbytes))
         try:
             with ReadAhead(requests) as self._read_ahead, bar as self._bar:
                 self._uses = uses
-                yield
+                yield batch
+                batch.flush()
         finally:
+            batch.discard()
             self._uses, self._read_ahead, self._bar = {}, None, None
         self.location.check_unchanged()
 

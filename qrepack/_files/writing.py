@@ -34,25 +34,27 @@ _PIECE_BYTES = 16 << 20
 _WAITING_BYTES = 64 << 20
 
 
-class Batch(NamedTuple):
+class TensorsToWrite(NamedTuple):
     """Tensors that are made together, such as the parts of a quantized weight."""
 
     headers: dict[str, Header]
-    make: Callable[[], Mapping[str, Tensor]]  # It is called once, in the order of the batches.
+    make: Callable[[], Mapping[str, Tensor]]  # It is called once, in the order of the groups.
 
     @staticmethod
-    def like(outlines: Mapping[str, Tensor], make: Callable[[], Mapping[str, Tensor]]) -> "Batch":
-        return Batch({key: Header(tuple(tensor.shape), tensor.dtype) for key, tensor in outlines.items()}, make)
+    def like(outlines: Mapping[str, Tensor], make: Callable[[], Mapping[str, Tensor]]) -> "TensorsToWrite":
+        return TensorsToWrite(
+            {key: Header(tuple(tensor.shape), tensor.dtype) for key, tensor in outlines.items()}, make
+        )
 
 
-def save_file(batches: Sequence[Batch], path: Path, notes: Mapping[str, str]) -> None:
-    """Write the batches' tensors into a file. A second thread writes each batch while the next one is made."""
-    all_headers = {key: header for batch in batches for key, header in batch.headers.items()}
+def save_file(groups: Sequence[TensorsToWrite], path: Path, notes: Mapping[str, str]) -> None:
+    """Write the groups' tensors into a file. A second thread writes each group while the next one is made."""
+    all_headers = {key: header for group in groups for key, header in group.headers.items()}
     checksums = dict.fromkeys(sorted(all_headers), xxh3_64_hexdigest(b""))
     start, offsets = _lay_out(all_headers, {**notes, CHECKSUMS: "".join(checksums.values())})
     waiting: deque[tuple[Future[None], int]] = deque()
     with FileIO(path, "w") as file, ThreadPoolExecutor(1, "qrepack-write") as writer, sparing_a_core():
-        for headers, make in batches:
+        for headers, make in groups:
             made = {key: _plain(key, tensor, headers[key]) for key, tensor in make().items() if tensor.numel()}
             tensors = {len(start) + offsets[key]: tensor for key, tensor in made.items()}
             waiting.append((writer.submit(_write_tensors, file, tensors), sum(t.nbytes for t in tensors.values())))

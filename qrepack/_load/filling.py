@@ -6,17 +6,20 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from .._files.reading import Batch
 from .._matmul.layout_choice import packing_for
 from .._model.conversion import Conversion, quantize_onto
 from .._model.inventory import Slot
 from .._model.move import move_tensor
 from .._model.state_reader import StateReader
-from .._runtime.memory import Arena, taken_from
+from .._runtime.memory import taken_from
+from .._runtime.scratch import Scratch
 from .._runtime.transfer import Transfer, transfer_for_load
 from .._tensor.attributes import QUANTIZED_WEIGHTS
 from .._tensor.cell import weight_of, why_unreadable
 from .._tensor.tensor import as_parameter, tensor_for
 from .._weight.weight import Weight, same_bytes
+from .batched import BatchedRead, start_read
 from .plans import GroupPlan, Placement
 from .slot_values import check_frozen, take_stored
 
@@ -29,10 +32,19 @@ class Filler:
         self._reader, self._placement, self._stack = reader, placement, stack
         self._conversion = conversion
         self._transfers: dict[torch.device, Transfer] = {}
-        self._arena = Arena()
+        self._scratch = Scratch()
         self._values: dict[Slot, Tensor] = {}
         self.layouts: dict[str, str] = {}
         self.bytes = 0
+
+    def fill_from_batch(self, slot: Slot, read: BatchedRead, batch: Batch) -> None:
+        value = start_read(slot, read, batch)
+        self._reader.skip(slot.frozen_keys() if len(read.homes) > 1 else (slot.key,))
+        self.bytes += sum(file.extents[key].nbytes for file, key in read.homes)
+        if isinstance(value, Weight):
+            self.layouts[_module_name(slot)] = value.layout
+        self._assign(slot, tensor_for(value) if isinstance(value, Weight) else value)
+        batch.flush_if_full()
 
     def fill(self, plan: GroupPlan) -> None:
         found: dict[Slot, Weight | Tensor] = {}
@@ -102,23 +114,22 @@ class Filler:
         device, scheme = self._device_of(slot), self._conversion.scheme_for(slot)
         if device.type == "meta" and isinstance(stored, Tensor) and self._conversion.changes(slot, stored.dtype):
             stored = stored.to(device)  # Only its shape is needed, so it is not read.
-        with taken_from(self._arena.scratch if scheme is not None and isinstance(stored, Tensor) else None):
-            stored = self._conversion.cast(slot, stored)
-        if scheme is not None or isinstance(stored, Weight):
-            transfer = self._transfer_to(device)
-            with taken_from(self._arena if device.type == "cpu" else None):
-                if isinstance(stored, Weight):
-                    copy = not self._reader.claim(stored.tensors())
-                    weight = stored.converted(packing_for(stored, device), device, copy, transfer)
-                else:
-                    assert scheme is not None
-                    weight = quantize_onto(_module_name(slot), stored, scheme, device, transfer)
-            self.layouts[_module_name(slot)] = weight.layout
-            self._assign(slot, tensor_for(weight))
-        elif isinstance(stored, QUANTIZED_WEIGHTS):
-            self._assign(slot, move_tensor(stored, device, copy=True))
+        if scheme is not None and isinstance(stored, Tensor):
+            with taken_from(self._scratch):
+                values = self._conversion.cast(slot, stored)
+                assert isinstance(values, Tensor)
+                weight = quantize_onto(_module_name(slot), values, scheme, device, self._transfer_to(device))
+        elif isinstance(stored := self._conversion.cast(slot, stored), Weight):
+            copy = not self._reader.claim(stored.tensors())
+            weight = stored.converted(packing_for(stored, device), device, copy, self._transfer_to(device))
         else:
-            self._assign(slot, self._copy(stored, slot.tensor, device))
+            is_quantized = isinstance(stored, QUANTIZED_WEIGHTS)
+            return self._assign(
+                slot,
+                move_tensor(stored, device, copy=True) if is_quantized else self._copy(stored, slot.tensor, device),
+            )
+        self.layouts[_module_name(slot)] = weight.layout
+        self._assign(slot, tensor_for(weight))
 
     def _copy(self, stored: Tensor, skeleton: Tensor, device: torch.device) -> Tensor:
         """Copy with the skeleton's strides, as quanto does, since kernels round differently in other memory formats."""

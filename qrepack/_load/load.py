@@ -23,6 +23,7 @@ from .._model.qmodules import is_qmodule
 from .._model.selection import Patterns
 from .._model.state_reader import StateReader
 from .._runtime.devices import DeviceLike
+from .._runtime.scoped import without_collections
 from .._weight.packings import Layout
 from .._weight.scheme import Weights
 from .adapters import Adapter, load_adapter, skip_adapter_keys
@@ -37,6 +38,7 @@ from .requantize import LoadReport, fill_model
 ORIGINS = WeakKeyDictionary[nn.Module, Source]()
 
 
+@without_collections()
 def load(
     model: nn.Module,
     source: PathLike,
@@ -133,6 +135,7 @@ def _is_float(checkpoint: Checkpoint, options: LoadOptions) -> bool:
     )
 
 
+@without_collections()
 def build_and_load(
     model_class: type,
     source: Source,

@@ -29,9 +29,12 @@ from .._model.names import Names
 from .._model.qmodules import REMOVED_HOOKS, is_qmodule, remove_hooks, replace_modules, to_qmodule
 from .._model.state_reader import StateReader
 from .._runtime.devices import DeviceLike
+from .._runtime.scoped import without_collections
 from .._runtime.torch_private import inference
+from .._weight.quantizing import checking_later
 from .._weight.scheme import Quantization
 from .adapters import unsaved_adapters
+from .batched import plan_batched_reads
 from .filling import Filler
 from .mismatches import complain_of_missing, complain_of_unmatched, refuse_offloaded, warn_of_quantized_donors
 from .plans import (
@@ -63,15 +66,20 @@ class LoadReport:
     seconds: float
     layout_refusals: dict[str, str] = field(default_factory=dict)
     """For each weight that could not get the `layout` that was asked for, the reason, by its module's name."""
+    notes: list[str] = field(default_factory=list)
+    """How the model differs from another format's file, such as by scales that were rounded to its dtype."""
+    largest_added_error: float | None = None
+    """If weights were quantized again, the largest error that this added to one of them, relative to its norm."""
 
     def __repr__(self) -> str:
         layouts = ", ".join(f"{count} {layout}" for layout, count in Counter(self.layouts.values()).items())
         return (
             f"LoadReport({self.bytes / 1e6:,.1f} MB in {self.seconds:.3f} s; quantized weights: {layouts or 'none'}; "
             f"{len(self.missing_keys)} missing and {len(self.unexpected_keys)} unexpected keys)"
-        )
+        ) + "".join(f"\n{note}" for note in self.notes)
 
 
+@without_collections()
 def requantize(
     model: nn.Module,
     state_dict: Mapping[str, object],
@@ -149,10 +157,15 @@ def fill_model(
         placement.plan(model, plans, reader, conversion)
 
         with ExitStack() as stack:
-            stack.enter_context(reader.reading(uses_of(plans, placement, reader, conversion)))
+            stack.enter_context(checking_later())
+            reads = plan_batched_reads(plans, placement, reader, conversion) if reader.has_files else {}
+            batch = stack.enter_context(reader.reading(uses_of(plans, placement, reader, conversion, reads)))
             filler = Filler(reader, placement, conversion, stack)
             for plan in plans:
-                filler.fill(plan)
+                if batch is not None and (slot := next(iter(plan.stored), None)) in reads and slot is not None:
+                    filler.fill_from_batch(slot, reads[slot], batch)
+                else:
+                    filler.fill(plan)
         place_unsaved_tensors(modules, placement.device_of, filler.replacements(), filler.new_dtype())
         filler.commit()
         set_extra_state(state_owners, reader)

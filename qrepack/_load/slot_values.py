@@ -1,6 +1,6 @@
 """Takes each slot's values out of a checkpoint, checks them, and foresees what will become of them."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
@@ -21,13 +21,13 @@ from .plans import GroupPlan, Placement
 
 
 def uses_of(
-    plans: list[GroupPlan], placement: Placement, reader: StateReader, conversion: Conversion
+    plans: list[GroupPlan], placement: Placement, reader: StateReader, conversion: Conversion, batched: Container[Slot]
 ) -> Iterator[tuple[str, Use]]:
     """List the keys in the order in which they are taken. See Note [Reading a checkpoint]."""
     for plan in plans:
         for slot, keys in plan.stored.items():
-            use = _use_of(slot, placement.device_of(slot.key), reader)
-            if use in ("keep", "keep part") and (conversion.dtype or conversion.frozen_layers):
+            use = "batch" if slot in batched else _use_of(slot, placement.device_of(slot.key), reader)
+            if use == "keep" and (conversion.dtype or conversion.frozen_layers):
                 dtype = reader.dtype_of(slot.key) or reader.dtype_of(scale_key(slot.key))
                 use = "convert" if dtype is not None and conversion.changes(slot, dtype) else use
             yield from ((key, use) for key in keys)
@@ -40,7 +40,7 @@ def _use_of(slot: Slot, device: torch.device, reader: StateReader) -> Use:
         return "keep"
     scheme = slot.scheme._replace(has_zero_points=StoredParts(slot.key, reader.header_of).has_zero_points)
     packing = wanted_packing(WeightTraits(scheme, slot.tensor.shape, scale), describe(device))
-    return "keep part" if packing is packing.plain else "convert"
+    return "keep" if packing is packing.plain else "convert"
 
 
 def take_stored(slot: Slot, reader: StateReader, device: torch.device) -> Weight | Tensor:

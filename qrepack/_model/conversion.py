@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._errors import LayoutError
 from .._matmul.layout_choice import requested_layout, wanted_packing
 from .._runtime import memory
 from .._runtime.devices import CPU, META
@@ -30,14 +29,11 @@ def quantize_onto(name: str, values: Tensor, scheme: Scheme, device: torch.devic
             return quantize_onto(name, transfer.send([values], device, to_repack=True)[0], scheme, device, transfer)
     packing = wanted_packing(WeightTraits(scheme, values.shape, values.dtype), describe(device))
     is_repacked = packing is not packing.plain
-    try:
-        # The codes of strided values are joined from slabs.
-        with memory.temporaries() if is_repacked or not values.is_contiguous() else nullcontext():
-            weight = quantized(values, scheme.qtype, scheme.group_size, activations=scheme.activation_qtype)
-    except LayoutError as error:
-        raise LayoutError(f"Cannot quantize {name}. {error}") from None
+    with nullcontext() if is_repacked else memory.taken_from(None):  # Only what will not last takes scratch memory.
+        weight = quantized(values, scheme.qtype, scheme.group_size, activations=scheme.activation_qtype, name=name)
     # A shift that the new layout keeps is copied, or it would keep all of the scratch memory alive.
-    return weight.converted(packing, device, copy=is_repacked and device.type == "cpu", transfer=transfer)
+    with memory.taken_from(None):
+        return weight.converted(packing, device, copy=is_repacked and device.type == "cpu", transfer=transfer)
 
 
 @dataclass(frozen=True)

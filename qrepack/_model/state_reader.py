@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._files.reading import Use
+from .._files.reading import Batch, Use
+from .._files.weight_files import WeightFile
 from .._formats.checkpoint import Checkpoint
 from .._libraries.transformers_keys import Derivation
 from .._weight.parts import Part
@@ -42,6 +43,7 @@ class StateReader:
             )
         self._mapping, self.names = state_dict, names
         self._files = state_dict if isinstance(state_dict, Checkpoint) else None
+        self.has_files = self._files is not None
         keys = list(state_dict)
         if strangers := [key for key in keys if not isinstance(key, str)]:
             raise CheckpointError(f"The state dict: expected names as keys, found {strangers[0]!r}. Remove that entry.")
@@ -100,6 +102,12 @@ class StateReader:
             return derived.outlines[name]
         return self._files.header_of(self.origins[key]) if self._files is not None and key in self.origins else None
 
+    def home_for_batch(self, key: str) -> tuple[WeightFile, str] | None:
+        """Return a key's file and its key there, if a `Batch` can read it."""
+        if self._files is None or key in self._rewritten or key in self._derived:
+            return None
+        return self._files.home_for_batch(self.origins[key])
+
     def size_of(self, key: str) -> int:
         return 0 if (header := self.header_of(key)) is None else math.prod(header.shape) * header.dtype.itemsize
 
@@ -111,7 +119,7 @@ class StateReader:
         value = self._rewritten.get(key)
         return lambda: self._read(key) if value is None else value
 
-    def reading(self, uses: Iterable[tuple[str, Use]]) -> AbstractContextManager[None]:
+    def reading(self, uses: Iterable[tuple[str, Use]]) -> AbstractContextManager[Batch | None]:
         """Announce the keys that the `with` block will take, in order. A wrong use costs time, and changes no value."""
         if self._files is None:
             return nullcontext()

@@ -1,5 +1,6 @@
-"""Settings that hold inside a `with` block, in one thread or task."""
+"""Settings that hold inside a `with` block."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,3 +19,19 @@ def set_to(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
         yield
     finally:
         variable.set(previous)
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Pause Python's collector of cycles, in the whole process.
+
+    A load makes many objects and frees few, so it sets off full collections. Each walks all of torch's objects too, and
+    takes a fifth of a second. If two threads overlap, the one that found the collector running starts it again.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -13,7 +13,7 @@ from .._files.file_names import OWN_MAP, QUANTO_MAP, index_name
 from .._files.folder import Folder
 from .._files.json_files import write_json
 from .._files.safetensors_files import notes_for
-from .._files.writing import Batch, save_file
+from .._files.writing import TensorsToWrite, save_file
 from .._formats.quanto_keys import tensor_key
 from .._formats.quanto_maps import write_map
 from .._libraries.wrappers import bare_name, unwrapped
@@ -142,10 +142,10 @@ class _Contents:
         weight_map: dict[str, str] = {}
         for name, members in split.filename_to_tensors.items():
             entries = [item for member in members for item in self._units[member].items()]
-            batches = [Batch.like(entry.outlines(key), partial(entry.parts, key)) for key, entry in entries]
-            keys = dict.fromkeys((key for batch in batches for key in batch.headers), name)
+            groups = [TensorsToWrite.like(entry.outlines(key), partial(entry.parts, key)) for key, entry in entries]
+            keys = dict.fromkeys((key for group in groups for key in group.headers), name)
             notes = {alias: key for key in keys for alias in aliases_of.get(key, ())} | {"format": "pt"}
-            save_file(batches, folder / name, notes | ({} if weight_map else self._notes))
+            save_file(groups, folder / name, notes | ({} if weight_map else self._notes))
             weight_map |= keys
         if split.is_sharded:
             write_json(folder / index_name(stem), {"metadata": split.metadata, "weight_map": weight_map})

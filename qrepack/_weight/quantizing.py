@@ -1,6 +1,9 @@
 """Puts new values into a weight. The arithmetic is that of quanto's `freeze`, so the bits are too."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 import torch
@@ -8,11 +11,13 @@ from torch import Tensor
 
 from .._errors import LayoutError, warn
 from .._runtime import native
+from .._runtime.scoped import set_to
 from .._runtime.torch_private import is_traced
 from . import ops
 from .capabilities import describe
 from .first_use_quantize import quantize_kernel_agrees
 from .packings import PLAIN, Packing
+from .scheme import WeightTraits
 from .torch_quantize import dimensions_of_a_group, packed, quantize_rows, unpacked
 from .weight import Weight
 
@@ -20,19 +25,25 @@ _SLAB_VALUES = 1 << 20
 
 
 def quantized(
-    values: Tensor, qtype: str, group_size: int | None, zero_points: bool = False, activations: str | None = None
+    values: Tensor,
+    qtype: str,
+    group_size: int | None,
+    zero_points: bool = False,
+    activations: str | None = None,
+    name: str | None = None,
 ) -> Weight:
     """Quantize values to a plain weight of their dtype, on their device. One that is not finite raises LayoutError."""
     packing, values = PLAIN[qtype], values.detach()
     if group_size is not None and math.prod(values.shape[1:]) % group_size:
         raise LayoutError(f"Groups of {group_size} do not divide the rows of a weight of shape {list(values.shape)}.")
     data, scale, *shifts = _plain_tensors(values, packing, group_size, zero_points)
-    _check_scales(scale, qtype)
     if not packing.codes.has_groups and len(values) == 1:  # quanto quantizes a lone row as a whole tensor.
         scale = scale.view(())
-    return Weight(
+    weight = Weight(
         data, scale, next(iter(shifts), None), values.shape, group_size, packing, values.stride(), activations
     )
+    _check_scales(weight, name)
+    return weight
 
 
 def _has_kernel(values: Tensor, packing: Packing) -> bool:
@@ -74,20 +85,40 @@ def _in_slabs(values: Tensor, packing: Packing, k: int) -> list[Tensor]:
     return [packed(codes, packing.bits).view(packing.codes.dtype), *sides]
 
 
-def _check_scales(scale: Tensor, qtype: str) -> None:
-    if scale.is_meta or is_traced(scale) or scale.numel() == 0:
-        return
-    largest = float(scale.amax())
+def check_scale(largest: float, weight: Weight | WeightTraits, name: str | None = None) -> None:
+    """Raise or warn if the largest scale of a newly quantized weight is not finite."""
+    dtype, qtype = weight.dtype, weight.scheme.qtype
     if math.isnan(largest):
         raise LayoutError(
-            f"The weight has NaN or infinite values as {scale.dtype}, which {qtype} cannot hold. Check the weights "
-            "that it came from, and that this dtype is wide enough for them."
+            f"{f'Cannot quantize {name}. ' if name else ''}The weight has NaN or infinite values as {dtype}, which "
+            f"{qtype} cannot hold. Check the weights that it came from, and that this dtype is wide enough for them."
         )
     if math.isinf(largest):
         warn(
-            f"Some values of a weight are too far apart for {scale.dtype} to hold their difference. As in quanto, "
+            f"Some values of a weight are too far apart for {dtype} to hold their difference. As in quanto, "
             f"their {qtype} group gets an infinite scale, and dequantizes to NaN. Use a wider dtype, or 8 bits."
         )
+
+
+_unchecked = ContextVar[list[tuple[Tensor, WeightTraits, str | None]] | None]("qrepack_unchecked", default=None)
+
+
+@contextmanager
+def checking_later() -> Iterator[None]:
+    """Check what a GPU quantizes in this block only at its end. Each check would make the host wait for the GPU."""
+    with set_to(_unchecked, waiting := list[tuple[Tensor, WeightTraits, str | None]]()):
+        yield
+    for largest, traits, name in waiting:
+        check_scale(float(largest), traits, name)
+
+
+def _check_scales(weight: Weight, name: str | None) -> None:
+    if (scale := weight.scale).is_meta or is_traced(scale) or scale.numel() == 0:
+        return
+    if scale.is_cpu or (waiting := _unchecked.get()) is None:
+        check_scale(float(scale.amax()), weight, name)
+    else:
+        waiting.append((scale.amax(), weight.traits(), name))
 
 
 def with_values(weight: Weight, values: Tensor, before: Tensor | None) -> Weight:

@@ -28,6 +28,7 @@ FILES = ["model.safetensors", "model.pt"]
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """Small models then take the paths of large ones."""
+    monkeypatch.setattr(StoredTensors, "home_for_batch", lambda *_: None)  # tests/load/test_batched.py has those.
     monkeypatch.setattr(reading, "_SMALL_BYTES", 2048)
     monkeypatch.setattr(reading, "_PIECE_BYTES", 4096)
     monkeypatch.setattr(reading, "_AHEAD_BYTES", (1, 1 << 20))

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import sys
 import weakref
 
 import pytest
@@ -12,17 +11,10 @@ from torch import nn
 
 import qrepack
 from qrepack._runtime import memory, scratch
-from tests.runtime.test_pages import is_mapped
 from tests.support.checkpoints import assert_holds, write_folder, write_weights
 from tests.support.models import QTYPES, Checkpoint, on_meta, output_of, quantized_by_quanto
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an arena")
 WAYS = ["load", "requantize", "quantize"]
-
-
-@pytest.fixture(autouse=True)
-def nothing_to_reuse(monkeypatch):
-    monkeypatch.setattr(memory.lib, "is_backed", lambda _: False)
 
 
 def layers():
@@ -48,20 +40,16 @@ def codes_of(layer):
     return qrepack.PackedWeight.from_quanto(layer.weight).data
 
 
-def is_in_an_arena(tensor):
-    return not tensor.untyped_storage().resizable()
-
-
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("qtype", QTYPES)
 def test_each_weight_is_freed_alone(tmp_path, way, qtype):
     model, checkpoint = filled(way, qtype, tmp_path)
-    assert (is_in_an_arena(codes_of(model[0])), is_in_an_arena(model[2].weight)) == (True, False)
+    assert codes_of(model[0]).untyped_storage().resizable()
     assert_holds(model, checkpoint)
-    address, before = codes_of(model[0]).data_ptr(), model[1].weight.dequantize()
+    storage, before = weakref.ref(codes_of(model[0]).untyped_storage()), model[1].weight.dequantize()
     assert codes_of(model[0]).untyped_storage().nbytes() == codes_of(model[0]).nbytes
     model[0].weight = None
-    assert not is_mapped(address)
+    assert storage() is None
     assert torch.equal(model[1].weight.dequantize(), before)
 
 
@@ -79,45 +67,12 @@ def test_such_a_model_is_an_ordinary_one(tmp_path, way, qtype):
     assert torch.equal(output_of(model), expected)
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_memory_that_the_process_holds_is_used_first(tmp_path, monkeypatch, way):
-    monkeypatch.setattr(memory.lib, "is_backed", lambda _: True)
-    model, checkpoint = filled(way, "qint8", tmp_path)
-    assert not is_in_an_arena(codes_of(model[0]))
-    assert_holds(model, checkpoint)
-
-
-@pytest.mark.parametrize("way", WAYS)
-def test_a_system_that_refuses_the_arena(tmp_path, monkeypatch, way):
-    monkeypatch.setattr(memory.lib.Arena, "allocate", lambda *_: None)
-    assert_holds(*filled(way, "qint8", tmp_path))
-
-
 def test_a_copy_keeps_its_strides():
     for shape in ([512, 256, 1, 1], [64, 256, 3, 3]):
         codes = torch.randint(99, shape, dtype=torch.int8).to(memory_format=torch.channels_last)
-        with memory.taken_from(memory.Arena()):
+        with memory.taken_from(scratch.Scratch()):
             found = memory.copy_to(codes, codes.device)
         assert (found.stride(), torch.equal(found, codes)) == (codes.stride(), True)
-
-
-def test_a_clone_can_be_resized(tmp_path):
-    model, _ = filled("load", "qint8", tmp_path)
-    assert is_in_an_arena(codes_of(model[0]))
-    assert not is_in_an_arena(codes_of(model[0]).clone())
-    assert not is_in_an_arena(codes_of(copy.deepcopy(model)[0]))
-
-
-@pytest.mark.parametrize("qtype", ["qint4", "qint8"])
-def test_the_slabs_of_strided_values_stay_out_of_the_arena(tmp_path, monkeypatch, qtype):
-    def convolution():
-        return nn.Sequential(nn.Conv2d(256, 256, 3)).to(memory_format=torch.channels_last)
-
-    torch.save(convolution().state_dict(), tmp_path / "floats.pt")
-    sizes = []
-    monkeypatch.setattr(memory.lib.Arena, "allocate", lambda _, size, threads: sizes.append(size))
-    assert qrepack.load(on_meta(convolution), tmp_path / "floats.pt", weights=qtype).layouts == {"0": "plain"}
-    assert sizes == []
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -140,7 +95,7 @@ def test_temporaries_are_reused_and_do_not_outlast_the_load(tmp_path, monkeypatc
     model = on_meta(equal_layers)
     layout = qrepack.load(model, path, weights=qtype, exclude="3", dtype=torch.bfloat16).layouts["0"]
     assert_holds(model, Checkpoint(floats.state_dict(), quantization_map(floats)))
-    per_layer = (dtype != torch.bfloat16) + 3 * (layout != "plain")  # The cast, and codes, scales and shifts.
+    per_layer = (dtype != torch.bfloat16) * (1 + 3 * (layout != "plain"))  # The cast, and codes, scales and shifts.
     assert len(loans) == 3 * per_layer
     addresses = [address for address, _ in loans]
     assert addresses[per_layer : 2 * per_layer] == addresses[2 * per_layer :]

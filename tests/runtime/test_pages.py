@@ -37,35 +37,6 @@ def test_a_new_buffer_is_backed_and_its_neighbours_are_not(size, threads):
     assert not resident[-margin:].any()
 
 
-def is_mapped(address):
-    return ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(1), ctypes.byref(ctypes.c_byte())) == 0
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-def test_an_arenas_buffers_are_apart_and_each_is_freed_alone(threads):
-    arena, sizes = native.lib.Arena(), [70_001, 3 * MB, 4096, 100 * MB + 1, 40 * MB, 130 * MB, MB, 5]
-    buffers = [torch.frombuffer(arena.allocate(size, threads), dtype=torch.uint8) for size in sizes]
-    assert [len(buffer) for buffer in buffers] == sizes
-    for number in range(len(sizes)):
-        buffers[number].fill_(number)
-    spare = buffers[-1].data_ptr() + mmap.PAGESIZE
-    assert is_mapped(spare)
-    del arena
-    assert not is_mapped(spare)
-    for number in (1, 6, 3, 0, 7, 5, 2, 4):
-        assert (buffers[number].min(), buffers[number].max()) == (number, number)
-        first, buffers[number] = buffers[number].data_ptr(), None
-        assert not is_mapped(first)
-        assert not is_mapped((first + sizes[number] - 1) // mmap.PAGESIZE * mmap.PAGESIZE)
-
-
-@pytest.mark.parametrize("size", [-1, 0, 2**55, 2**63 - 1])
-def test_an_arena_refuses_what_it_cannot_give_and_goes_on(size):
-    arena = native.lib.Arena()
-    assert arena.allocate(size, 1) is None
-    assert len(memoryview(arena.allocate(7, 1))) == 7
-
-
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_cached_read_is_whole_or_says_that_it_is_not(tmp_path, threads):
     content, found = torch.randint(256, [MB], dtype=torch.uint8), torch.zeros(MB - 11, dtype=torch.uint8)
