@@ -13,7 +13,7 @@ from .support.models import checkpoint_of
 from .support.pipelines import tiny_flux_pipeline
 from .support.processes import ROOT
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLES = {path: re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE) for path, text in PAGES.items()}
 
 
