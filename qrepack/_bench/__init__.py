@@ -1,1 +1,1 @@
-"""The timing harness: of `qrepack bench`, and of the scenarios in the repository's `benchmarks` folder."""
+"""The timing harness, which `qrepack bench` and the scenarios in the repository's `benchmarks` folder share."""

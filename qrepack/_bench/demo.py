@@ -21,7 +21,7 @@ _PROMPT = "Translate to German: The house is wonderful."
 
 @torch.no_grad()
 def prepare(name: str, qtype: Weights, folder: Path, quanto_runs: Callable[[], bool] = lambda: True) -> Subject | None:
-    """Quantizes and saves the model, and shows that it runs. If it cannot be had, says why and returns None."""
+    """Quantize and save the model, and show that it runs. If it cannot be fetched, say why and return None."""
     try:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 

@@ -29,7 +29,8 @@ def from_float_checkpoint(location: Location, qtype: str) -> Subject | None:
         for n, layer in layers_among(checkpoint.headers, QTYPE_NAMES[qtype]).items()
         if layer.dtype.itemsize > 1
     }
-    with suppress(CheckpointError, TypeError):  # Without a config, an embedding passes for a Linear.
+    # The config's model tells embeddings from Linear layers. Without a config, both are quantized.
+    with suppress(CheckpointError, TypeError):
         model = build_empty(class_named_by(checkpoint.read_config()), checkpoint)
         skipped = {f"{n}.weight" for n, m in model.named_modules() if not isinstance(m, nn.Linear | nn.Conv2d)}
         translate = Names(model).of_keys([f"{name}.weight" for name in layers])

@@ -1,4 +1,8 @@
-"""Runs each step's contenders in turns, checks that their results agree, and sums them up."""
+"""Runs each step's contenders in turns, checks that their results agree, and sums them up.
+
+The contenders are qrepack, its peers such as quanto, and the floor, which is the plain read, copy or dense layer that
+the others are compared with.
+"""
 
 import statistics
 import tempfile
@@ -16,7 +20,9 @@ from .subject import Subject
 from .trials import Trial, run_trial, set_page_cache
 
 _NOISE = 0.25
-_ROUNDING = 0.02  # Of a layer's outputs. quanto changes bits of the shifts whenever they pass through TinyGemm.
+# A layer's outputs may differ by this share of their norm. The matmuls round differently, and quanto changes bits of
+# the shifts whenever they pass through TinyGemm.
+_ROUNDING = 0.02
 
 
 class Settings(NamedTuple):
@@ -36,9 +42,9 @@ class Result(NamedTuple):
     seconds: list[float]
     seconds_less_matmuls: list[float]
     peak_bytes: dict[str, int]
-    phases: dict[str, float]  # Shares of the time.
+    phases: dict[str, float]  # This has each phase's share of the time.
     agreement: str | None  # A sentence on how quanto's result compares with qrepack's.
-    nbytes: int  # Of the checkpoint.
+    nbytes: int  # This is the size of the checkpoint.
 
     @property
     def median(self) -> float:
@@ -55,7 +61,7 @@ class Result(NamedTuple):
 
     @property
     def is_noisy(self) -> bool:
-        """Whether the middle half of the runs lies far apart. Unlike the spread, that settles with more runs."""
+        """Whether the middle half of the runs lies far apart. Unlike the spread, that does not grow with more runs."""
         quartiles = statistics.quantiles(self.seconds, method="inclusive") if len(self.seconds) > 1 else [0.0]
         return quartiles[-1] - quartiles[0] > _NOISE * self.median
 
@@ -74,7 +80,8 @@ def measure(subject: Subject, step: str, contenders: Mapping[str, Step], setting
             earlier.append(run_trial(contenders[name], name, task, not earlier, limit))
         if earlier[-1].failure and not limit:
             raise QRepackError(f"The {step} step of {name} {earlier[-1].failure}")
-    # qrepack must keep every tensor of the file that it does not quantize, and its peers the codes.
+    # After the step, qrepack must have the file's bits in every tensor that it did not quantize. Its peers must have
+    # them only in the codes.
     kept = trials["floor"][0].checksums.keys() - {f"{name}.weight" for name in subject.layers}
     for name, (first, *_) in trials.items():
         for key in () if first.failure else sorted(kept):
@@ -93,7 +100,10 @@ def _compare_outputs(ours: Trial, theirs: Trial) -> str:
 
 
 def _compare_codes(ours: Trial, theirs: Trial) -> str:
-    """Counts the layers with equal codes. Others are no error, since quanto's float8 turns a row of zeros into NaN."""
+    """Count the layers to which quanto and qrepack gave the same codes.
+
+    A difference is no error, because quanto's float8 turns a row of zeros into NaN.
+    """
     same = [theirs.checksums.get(key) == sum_ for key, sum_ in ours.checksums.items() if is_codes(key)]
     return f"Quantized by quanto, {sum(same)} of {len(same)} layers have qrepack's codes."
 

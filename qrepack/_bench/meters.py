@@ -47,7 +47,8 @@ def phases_of(contender: str | None) -> Iterator[dict[str, float]]:
 
     def timed(function: Callable[..., object], phase: str) -> Callable[..., Any]:
         def run(*args: object, **kwargs: object) -> object:
-            if threading.current_thread() is not threading.main_thread():  # It counts where the load waits for it.
+            # Another thread's work is not timed. It shows in the phase in which the main thread waits for it.
+            if threading.current_thread() is not threading.main_thread():
                 return function(*args, **kwargs)
             open_calls.append(phase)
             started = time.perf_counter()

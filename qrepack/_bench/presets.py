@@ -19,12 +19,13 @@ from .._weight.packings import PLAIN
 from .._weight.scheme import QTYPE_NAMES, group_size_for
 from .subject import Subject
 
-Shapes = tuple[dict[str, Layer], dict[str, Header]]  # The quantized layers, and the other tensors.
-_Stack = tuple[float, list[tuple[int, int]], list[int]]  # How many blocks, their (inputs, outputs), their norms.
+Shapes = tuple[dict[str, Layer], dict[str, Header]]  # It has the quantized layers, and the other tensors.
+# A stack is a number of blocks, the (inputs, outputs) of each Linear in a block, and the size of each norm.
+_Stack = tuple[float, list[tuple[int, int]], list[int]]
 
 
 def _shapes(has_bias: bool, vocabulary: float = 0, **stacks: _Stack) -> Shapes:
-    """Spells a model out. Each stack is a named run of equal blocks."""
+    """List a model's layers and other tensors. Each stack is a named run of equal blocks."""
     layers: dict[str, Layer] = {}
     others = {"embedding.weight": Header((math.ceil(vocabulary), 4096), torch.bfloat16)} if vocabulary else {}
     for name, (count, linears, norms) in stacks.items():
@@ -65,7 +66,8 @@ PRESETS: dict[str, Callable[[float], Shapes]] = {"flux": flux, "t5-xxl": t5_xxl,
 def _random_codes(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     count = math.prod(shape)
     codes = torch.empty(-(-count // 8), dtype=torch.int64).random_(-(2**63), None).view(torch.uint8)[:count]
-    return (codes.bitwise_and_(0xBF) if dtype.is_floating_point else codes).view(dtype).view(shape)  # No NaN.
+    # Clearing one bit of a float8's exponent rules out NaN.
+    return (codes.bitwise_and_(0xBF) if dtype.is_floating_point else codes).view(dtype).view(shape)
 
 
 def random_layer(name: str, layer: Layer) -> dict[str, Tensor]:
@@ -87,7 +89,7 @@ def _float_layer(name: str, layer: Layer) -> dict[str, Tensor]:
 
 
 def require_room(preset: str, scale: float, bits: int, folder: Path) -> None:
-    """Raises if the folder's disk cannot hold the checkpoint, without listing the layers at that scale."""
+    """Raise if the folder's disk cannot hold the checkpoint. The size is scaled from that of the whole model."""
     layers, others = PRESETS[preset](1)
     codes = sum(math.prod(layer.shape) for layer in layers.values()) * bits / 8
     if (size := scale * (codes + sum(other.nbytes for other in others.values()))) > (free := disk_usage(folder).free):
@@ -106,7 +108,10 @@ def generate(
     is_float: bool = False,
     shapes: Shapes | None = None,
 ) -> Subject:
-    """Writes a preset's checkpoint into a folder, in the memory of one shard. A float one is yet to get `qtype`."""
+    """Write a preset's checkpoint into a folder, holding one shard in memory at a time.
+
+    With `is_float`, the files hold floats, and `qtype` is what the `quantize` step will turn them into.
+    """
     layers, others = shapes or PRESETS[preset](scale)
     layers = {name: layer._replace(qtype=QTYPE_NAMES[qtype]) for name, layer in layers.items()}
     shard = {key: torch.randn(header.shape, dtype=header.dtype) for key, header in others.items()}

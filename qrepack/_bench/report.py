@@ -142,7 +142,7 @@ class Report:
 
 
 def new_figure(path: Path) -> Any:
-    """Makes an empty figure. That comes first, so that a chart that cannot be drawn costs no wait."""
+    """Make an empty figure. It is called before the timing, so that a chart that cannot be drawn fails at once."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:

@@ -28,7 +28,8 @@ from .._save.save import save
 from .stock import leave_and_enter_layouts, make_stock
 from .subject import Subject
 
-# For each number of rows, a forward runs about this many weights. For one row they must exceed the cache.
+# For each number of input rows, the forward step runs layers with about this many values in all. For one row they must
+# not fit in the CPU's cache.
 _FORWARD_WEIGHTS = {1: 400e6, 512: 20e6}
 
 
@@ -38,10 +39,11 @@ class Task:
     device: torch.device
     folder: Path  # An empty folder, for whatever the step writes.
     step: str = ""
-    phases: dict[str, float] = field(default_factory=dict)  # Seconds that a step knows to be part of its time.
+    phases: dict[str, float] = field(default_factory=dict)  # A step adds the seconds of its own phases here.
 
 
-# What is checked is a model, its tensors, or the folder that it is saved to.
+# A prepared step is the function to time, and the result to check afterwards: a model, its tensors, or the folder that
+# it is saved to.
 Prepared = tuple[Callable[[], object], nn.Module | dict[str, Tensor] | Path]
 Step = Callable[[Task], Prepared]
 
@@ -163,7 +165,7 @@ def offload_qrepack(task: Task) -> Prepared:
     model = _loaded(task, CPU)
     model.forward = partial(_use_every_layer, model, task.device)
     offload(model, task.device, max_memory=2 * smallest_budget(model, task.device))
-    model()  # The first run shows the order.
+    model()  # The first run teaches the scheduler the order of the blocks.
 
     def borrow_timed(tensor: OffloadedTensor, tensors: Any, use: Callable[[Any], object]) -> object:
         def timed(lent: Any) -> object:
@@ -175,7 +177,7 @@ def offload_qrepack(task: Task) -> Prepared:
         return borrow(tensor, tensors, timed)
 
     borrow = OffloadedTensor.borrow
-    # On another device, the matmuls overlap the copies.
+    # The matmuls are timed apart only on the CPU. On another device they overlap the copies.
     return patch.object(OffloadedTensor, "borrow", borrow_timed)(model.__call__) if task.device == CPU else model, model
 
 

@@ -1,4 +1,4 @@
-"""Stock quanto, as the benchmark needs it."""
+"""Prepares stock quanto for the benchmark: it compiles quanto's kernels, and builds quanto's own tensors."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from .._tensor.attributes import build_stock, plain_through_quanto
 from .._tensor.cell import cell_of
 from .._tensor.tensor import stock_class
 
-# The calls in which a load spends its time.
+# quanto's load spends its time in these calls. Each has the name of its phase.
 LOAD_PHASES = [(PackedTensor, "unpack", "unpacking"), (TinyGemmPackedTensor, "pack", "packing")]
 
 
@@ -39,7 +39,7 @@ def compile_unpacking(device: torch.device, qtypes: Collection[str] = ("qint4",)
 
 
 def make_stock(model: nn.Module) -> None:
-    """Gives a loaded model the tensors that quanto's own load would have built, without its wait."""
+    """Give a loaded model the tensors that quanto's own load would have built, which takes far longer."""
     for module in model.modules():
         if cell := cell_of(module._parameters.get("weight")):
             stock = build_stock(cell.weight, stock_class(cell.weight.packing))
@@ -47,7 +47,7 @@ def make_stock(model: nn.Module) -> None:
 
 
 def leave_and_enter_layouts(model: nn.Module) -> None:
-    """What quanto does on the CPU when a model goes to another device and comes back, with copies for the two trips."""
+    """Repack on the CPU as quanto does when a model goes to another device and back. A copy stands for each trip."""
 
     def away(tensor: QTensor) -> QTensor:
         is_packed = hasattr(tensor, "_data") and type(tensor._data) not in (torch.Tensor, PackedTensor)

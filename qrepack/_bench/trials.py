@@ -21,7 +21,7 @@ from .steps import Step, Task, read_files
 from .stock import compile_unpacking
 from .timing import in_new_process, seconds_of
 
-_OUT_OF_TIME = 124  # An exit status.
+_OUT_OF_TIME = 124  # This is the exit status of a process that ran into the time limit.
 
 
 @dataclass
@@ -53,12 +53,12 @@ def _measure(step: Step, contender: str, task: Task, check: bool, time_limit: fl
     with suppress(OSError):  # If memory runs out, Linux then ends this process and no other.
         Path("/proc/self/oom_score_adj").write_text("1000")
     warnings.simplefilter("ignore", QRepackWarning)
-    sys.stderr = open(os.devnull, "w")  # noqa: SIM115  No bar of a load may cross the benchmark's own.
+    sys.stderr = open(os.devnull, "w")  # noqa: SIM115  This hides the progress bars of the loads.
     try:
         if contender == "quanto":
             compile_unpacking(task.device, task.subject.qtypes())
         if task.device != CPU:
-            describe(task.device)  # Starts the device, for everyone.
+            describe(task.device)  # This initialises the device, so that no contender's time includes that.
         timed, result = step(task)
         gc.collect()
         (watchdog := threading.Timer(time_limit or threading.TIMEOUT_MAX, os._exit, [_OUT_OF_TIME])).start()

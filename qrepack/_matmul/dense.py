@@ -38,7 +38,7 @@ def _has_panels(weight: Weight) -> bool:
 
 
 def _panels(weight: Weight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Yield the values of a weight in panels of about equal height, each with the rows that it covers."""
+    """Yield the dequantized weight in panels of about equal height, each after the slice of rows that it covers."""
     n, k = weight.shape
     height = _PANEL_ROWS * math.ceil(n / _PANEL_ROWS / math.ceil(n * k * dtype.itemsize / _PANEL_BYTES))
     sizes, scales = weight.sizes_for_kernels(), weight.scales_in(weight.packing.plain)
@@ -95,7 +95,8 @@ def input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
         return weight.data.borrow(weight.tensors(), lambda lent: input_gradient(gradient, weight.with_tensors(lent)))
     outputs, inputs = weight.shape
     rows = gradient.reshape(-1, outputs)
-    # A sum over panels would be rounded after each of them in a 16-bit dtype.
+    # Here the panels' products are summed, so panels are used only in float32. A 16-bit sum would be rounded after each
+    # panel.
     if is_fastest() and _working_dtype(rows) == torch.float32 and rows.is_cpu and _has_panels(weight):
         return _summed(rows, _panels(weight, torch.float32), inputs).view(*gradient.shape[:-1], inputs)
     return product(rows, weight.dequantize()).view(*gradient.shape[:-1], inputs)
@@ -106,7 +107,7 @@ def weight_gradient(gradient: Tensor, input: Tensor) -> Tensor:
 
 
 def in_working_dtype(operator: Callable[..., object], args: Arguments) -> object:
-    """Run a convolution or its backward pass on dense tensors, in float32 where the CPU lacks their dtype."""
+    """Run a convolution or its backward pass on dense tensors, in float32 if the CPU is slow in their dtype."""
     dtypes = {argument.dtype for argument in args if isinstance(argument, Tensor)}
     if not is_fastest() or len(dtypes) > 1 or _working_dtype(args[0]) == args[0].dtype:
         return operator(*args)

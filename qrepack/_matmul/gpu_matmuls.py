@@ -2,9 +2,10 @@
 
 Note [quanto's broken kernels]
 - For 1 to 7 rows, AWQ runs a GEMV that stores into shared memory and is launched with none, which can poison the CUDA
-  context. For 8 to 32 rows its GEMM synchronises on memory that it never initialises. So it gets 33 rows at least.
-- For 65 to 128 rows, that GEMM fetches 384 columns before it looks at how many there are.
-- Marlin's int4 kernel gives corrupt outputs beyond 32 rows, so it gets no more.
+  context. For 8 to 32 rows its GEMM synchronises on memory that it never initialises. So inputs are padded to 33 rows.
+- For 65 to 128 rows, that GEMM fetches 384 columns before it looks at how many there are. So it is not called with
+  that many rows on a narrower weight.
+- Marlin's int4 kernel gives corrupt outputs beyond 32 rows, so it is not called with more.
 """
 
 from collections.abc import Callable
@@ -39,7 +40,8 @@ def gpu_matmul(rows: Tensor, weight: Weight) -> Tensor | None:
         return None
     if layout == "awq" and k < _AWQ_PREFETCHED_COLUMNS and count in _AWQ_PREFETCHING_ROWS:
         return None
-    if layout == "awq" and torch.cuda.is_current_stream_capturing():  # The default stream cannot be captured.
+    # AWQ's kernel runs on the default stream, which a CUDA graph cannot capture.
+    if layout == "awq" and torch.cuda.is_current_stream_capturing():
         if not describe(weight.device).has_qrepack_kernels:
             raise QRepackError(
                 "An awq weight can run in a CUDA graph only with qrepack's CUDA kernels. Rebuild qrepack with "

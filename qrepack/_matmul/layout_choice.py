@@ -25,7 +25,10 @@ def choose_packing(weight: WeightTraits, device: DeviceTraits) -> Packing:
 
 
 def packing_or_reason(weight: WeightTraits, device: DeviceTraits) -> Packing | str:
-    """Choose as quanto does, except where its choice fails, or say why the weight stays plain. It is never marlin."""
+    """Return the packing that a weight gets on a device, or the reason why it stays plain.
+
+    This is quanto's choice, except where quanto's matmul would fail on the weight. The marlin layout is never chosen.
+    """
     if weight.scheme.qtype == "qfloat8_e4m3fn":
         candidate = MARLIN8[weight.scheme.qtype]
     elif weight.scheme.qtype != "qint4":
@@ -34,7 +37,8 @@ def packing_or_reason(weight: WeightTraits, device: DeviceTraits) -> Packing | s
         return "it is not in groups of 128"
     elif weight.dtype == torch.float16:
         candidate = AWQ
-    elif weight.scheme.has_zero_points:  # A mid would turn their exact zero into an approximate one.
+    # TinyGemm would round the zero-points to floats, and a value of zero would no longer be exact.
+    elif weight.scheme.has_zero_points:
         return "it has zero-points"
     elif device.tinygemm is None:
         return "the device has no int4 matmul"
@@ -48,7 +52,8 @@ def packing_or_reason(weight: WeightTraits, device: DeviceTraits) -> Packing | s
 
 @dataclass
 class _Scope:
-    # A task started inside a block inherits its scope, and may outlive the block.
+    # An asyncio task that starts inside a block inherits its scope and may outlive the block, so the scope records that
+    # the block has ended.
     is_open: bool = True
 
 
@@ -62,7 +67,7 @@ def optimizations_enabled() -> bool:
 
 @contextmanager
 def only_plain() -> Iterator[None]:
-    """Make every device want the plain layout, in this thread or task."""
+    """Make the plain layout every device's choice, in this thread or task."""
     scope = _Scope()
     try:
         _plain_scopes.set((*(outer for outer in _plain_scopes.get() if outer.is_open), scope))
@@ -75,7 +80,7 @@ _requested_layout: ContextVar[str | None] = ContextVar("qrepack_requested_layout
 
 
 def requested_layout(layout: str | None) -> AbstractContextManager[None]:
-    """Make every device want a layout for the weights that it can run in it, in this thread or task."""
+    """Make a layout every device's choice for the weights that it can run in that layout, in this thread or task."""
     if layout is not None and layout not in LAYOUTS:
         raise LayoutError(f"There is no layout {layout!r}. Use one of {list(LAYOUTS)}.")
     return set_to(_requested_layout, layout or _requested_layout.get())

@@ -7,7 +7,8 @@ from .._weight import ops
 from .._weight.weight import Weight
 from .trust import is_sound
 
-_CHECKED_ROWS = 24  # The kernels take rows in batches of up to eight, so more would test nothing new.
+# The first-use check stops here. The kernels take up to eight rows at a time, so more would test nothing new.
+_CHECKED_ROWS = 24
 
 
 def native_matmul(input: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:

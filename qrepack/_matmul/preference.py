@@ -1,4 +1,4 @@
-"""`use_matmul`."""
+"""`use_matmul`, the switch between the fastest matmul and quanto's."""
 
 import os
 from contextlib import AbstractContextManager, ExitStack
@@ -16,7 +16,7 @@ def _checked(name: object, origin: str) -> str:
     return str(name)
 
 
-# It holds for the whole process, because torch runs a backward pass on threads of its own.
+# The preference is one for the whole process, because torch runs a backward pass on threads of its own.
 _preference = _checked(os.environ.get(_VARIABLE) or "fastest", _VARIABLE)
 
 

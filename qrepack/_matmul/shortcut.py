@@ -1,7 +1,8 @@
-"""Repeats the table's choice of qrepack's own matmul without asking the table again.
+"""Calls qrepack's own matmul for one weight with as little Python as possible.
 
-Decoding calls hundreds of small layers for each token, and the Python of the general way then takes longer than the
-kernels. A shortcut takes only the ordinary call, and gives exactly what `multiply` would.
+Decoding calls hundreds of small layers for each token, and `multiply` with its checks then takes longer than the
+kernels. A shortcut remembers the table's choice. It takes only a call with ordinary tensors and no autocast or tracing,
+and gives exactly what `multiply` would.
 """
 
 import torch
@@ -21,7 +22,7 @@ _PLAIN = (Tensor, nn.Parameter)
 
 
 class Shortcut:
-    """It is made for one weight, after the general way has run that weight and so has checked the kernel."""
+    """The shortcut of one weight. It is made after `multiply` has run that weight, and so has checked the kernel."""
 
     def __init__(self, weight: Weight) -> None:
         self.weight, self._dtype, self._device = weight, weight.dtype, weight.device
@@ -34,7 +35,7 @@ class Shortcut:
         self._type, self._has_zero_points = FLOAT_TYPES.get(weight.dtype), weight.scheme.has_zero_points
 
     def __call__(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Return the product, or None if the call has to go the general way. The caller needs no gradient."""
+        """Return the product, or None if the call has to go through `multiply`. No gradient is recorded."""
         (n, k), weight, shape = self._shape, self.weight, input.shape
         if (count := input.numel()) > self._most_values or not shape or shape[-1] != k or not self._takes(input):
             return None

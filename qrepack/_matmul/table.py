@@ -40,9 +40,10 @@ class Matmul(NamedTuple):
     name: str
     layout: Layout | None  # None stands for every layout.
     why_not: Callable[[WeightTraits, DeviceTraits], str | None]  # This says why it cannot run a weight on a device.
-    most_rows: Callable[[WeightTraits, DeviceTraits], float]  # It is the fastest for up to this many rows.
+    # "fastest" gives it up to this many rows. With 0, only `use_matmul("quanto")` uses it.
+    most_rows: Callable[[WeightTraits, DeviceTraits], float]
     call: Call  # This takes the input, the weight and the bias. It may decline a call by returning None.
-    is_quantos: bool = True  # Whether quanto uses it, and then for any number of rows.
+    is_quantos: bool = True  # Whether `use_matmul("quanto")` uses it. That setting ignores `most_rows`.
 
 
 def _few_rows(weight: WeightTraits, device: DeviceTraits) -> int:
@@ -104,7 +105,7 @@ def _on_matrix(kernel: Callable[[Tensor, Weight], Tensor | None]) -> Call:
 
 _why_not_tinygemm_cpu = partial(_why_not_tinygemm, "tinygemm_cpu")
 _ON_GPU = _on_matrix(gpu_matmul)
-# The first one that takes a call runs it.
+# A call goes to the first matmul that can run its weight and its number of rows, and does not decline it.
 MATMULS = [
     Matmul("qrepack's own matmul", "plain", _why_not_native, _few_rows, native_matmul, is_quantos=False),
     Matmul("torch's int8 matmul", "plain", _why_not_int8, lambda *_: 0, _on_matrix(int8_matmul)),
@@ -147,7 +148,8 @@ def multiply(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Tenso
     if input.ndim == 0 or input.shape[-1] != k:  # Some kernels would read past the input.
         raise RuntimeError(f"An input of shape {list(input.shape)} cannot be multiplied by a {n} x {k} weight.")
     if (device := weight.device) != input.device or (bias is not None and bias.device != device):
-        return functional.linear(input, weight.dequantize(), bias)  # A kernel would take the address, and torch raises.
+        # torch raises its usual error for tensors on different devices, where a kernel would read a foreign address.
+        return functional.linear(input, weight.dequantize(), bias)
     if (lowered := autocast_dtype(input, dtype)) is not None and fastest:
         with without_autocast():
             return _pick_and_call(input.to(lowered), weight, None, fastest)

@@ -1,4 +1,4 @@
-"""Decides, on first use, whether a matmul can be trusted. It must give the right product, and quanto's must build."""
+"""Checks each matmul on its first use: it must give the right product, and quanto's must also compile."""
 
 import threading
 from collections.abc import Callable

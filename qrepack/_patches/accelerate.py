@@ -17,7 +17,7 @@ from .._tensor.tensor import tensor_for
 def init_hook(
     original: Callable[..., nn.Module], hook: Any, module: nn.Module, *args: Any, **options: Any
 ) -> nn.Module:
-    """Let an offloading hook find a quantized weight, of which its state dict has only the parts."""
+    """Let an offloading hook find a quantized weight by its key, although the hook's state dict has only its parts."""
     inside = list(module.modules()) if hook.place_submodules else [module]
     quantized = [inner for inner in inside if not why_unreadable(inner._parameters.get("weight"))]
     if not (hook.offload and quantized):

@@ -1,9 +1,10 @@
 """FSDP2: weights stay quantized while `fully_shard` shards and gathers them.
 
 Note [Sharding]
-Each process holds a `Shard`: a plain weight of its own rows, with the hooks through which FSDP2 gathers a subclass.
-FSDP2 makes a shard by copying a `chunk` of the parameter into its `new_zeros`. On a weight, those must give floats, as
-they do for any other caller, so FSDP2 is handed a `_Rows` in the parameter's place.
+Each process holds a `Shard`, which is a plain weight of its own rows, with the hooks that FSDP2 calls to gather it.
+FSDP2 makes a shard by calling `chunk` and `new_zeros` on the parameter, and copying the first result into the second.
+On a quantized weight, those two methods give floats, and other callers rely on that. So FSDP2 is handed a `_Rows` in
+the parameter's place, on which the same calls give a quantized `Shard`.
 """
 
 import inspect
@@ -63,7 +64,8 @@ class Shard(Tensor):
 
     @staticmethod
     def _run(op: Operator, args: Arguments, kwargs: Keywords) -> object:
-        # FSDP2 keeps views of the whole shard for good, and a weight's own views would keep its dequantized values.
+        # FSDP2 keeps views of the whole shard for as long as it lives. They become further `Shard`s, because a weight's
+        # own view would keep a dequantized copy alive.
         if op in (aten.view.default, aten.slice.Tensor):
             rows, shape = args[0].rows, op(torch.empty(args[0].shape, device="meta"), *args[1:]).shape
             if shape in (rows.shape, (rows.numel(),)):
@@ -118,7 +120,8 @@ class Shard(Tensor):
             # FSDP2 resizes their storages, so each must have one to itself.
             tensors = [tensor if storage_id(tensor) in shared else tensor.clone() for tensor in tensors]
             return tensor_for(weight.with_tensors(tensors)), [t for t in tensors if storage_id(t) not in shared]
-        # The backward pass has saved the tensors of the first gathering, and must not see their versions change.
+        # Autograd has saved the tensors of the first gathering. They are refilled through `.data`, so that it does not
+        # see them as changed.
         old = weight_of(out)
         for target, source in zip(old.tensors(), weight.converted(old.packing, old.device).tensors(), strict=True):
             if storage_id(target) != storage_id(source):
@@ -166,7 +169,7 @@ class _Rows(Tensor):
         return [_Rows.of(weight, first, height, self._label) for first in range(0, len(self), height)]
 
     def _new_shard(self, shape: torch.Size) -> Shard:
-        """Allocate a shard. `_fill` writes all of it, since even shards have no padding."""
+        """Allocate a shard without zeroing it. All shards have the same height, so `_fill` leaves no padding."""
         shapes = rows_of(self._weight.plain_on(META), torch.arange(shape[0], device="meta"))
         return Shard.over(
             tensor_for(shapes.with_tensors(torch.empty_like(t, device=self.device) for t in shapes.tensors()))
@@ -198,7 +201,8 @@ def shard_quantized(wrapped: Callable[..., None], *args: object, **kwargs: objec
 def _allow_as_unit(cls: type) -> None:
     """Let `fully_shard` take a quantized layer itself, as accelerate has it do for a model's embedding and head.
 
-    It gives the layer a class derived from its own `FSDPModule`, which Python refuses unless `ABC` stays at the root.
+    `fully_shard` gives the layer a new class, derived from `FSDPModule` and the layer's own. For quanto's layers, which
+    derive from `ABC`, Python refuses that change of class. So a class that has `ABC` first is registered beforehand.
     """
     api = import_module("torch.distributed.fsdp._fully_shard._fully_shard")
     if cls not in api.cls_to_fsdp_cls and not issubclass(cls, api.FSDPModule):

@@ -1,4 +1,4 @@
-"""`disable_optimizations`."""
+"""`disable_optimizations`, which keeps weights in the plain layout."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -16,7 +16,8 @@ from .table import WHILE_PLAIN
 _Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 
-# Kept by thread or task, not on the instance, so that one instance can be entered from several at once.
+# The open blocks are kept for each thread or task, and not on the instance, so that several can enter one instance at
+# once.
 _open_blocks: ContextVar[tuple[AbstractContextManager[None], ...]] = ContextVar("qrepack_open_blocks", default=())
 
 
@@ -56,7 +57,7 @@ class disable_optimizations:
         if inspect.iscoroutinefunction(function):
             return cast(_Decorated, _around_coroutine(function))
         if inspect.isgeneratorfunction(function):
-            # Applies while the generator runs, and not between its steps.
+            # The block is open while the generator runs, and not between its steps.
             return cast(_Decorated, context_decorator(_block, function))
         return _block()(function)
 

@@ -23,12 +23,17 @@ _INHERITED = object()
 class Override:
     owner: Any
     name: str
-    parameters: str | None  # What the original must take, as names between spaces. None if it is no function.
-    make: Callable[[Any], Any]  # From the original attribute to its replacement.
+    # These are the names of the original's parameters, with spaces between them. It is None if the original is no
+    # function.
+    parameters: str | None
+    make: Callable[[Any], Any]  # It takes the original attribute, and returns the replacement.
 
 
 class OverrideSet:
-    """Overrides that are in place while anyone holds them. Where two sets meet, the higher one wins."""
+    """Overrides that are installed from the first `hold` until the matching last `release`.
+
+    If two held sets override the same attribute, the one with the greater `height` wins.
+    """
 
     def __init__(self, purpose: str, height: int, overrides: Sequence[Override]) -> None:
         self.purpose, self.height, self.overrides = purpose, height, overrides
@@ -66,7 +71,7 @@ class OverrideSet:
 
 lock = threading.RLock()
 _holds: Counter[OverrideSet] = Counter()
-# For each replaced attribute: its override, and what the owner itself held before.
+# This maps each replaced attribute to its override, and to the value that its owner had before.
 _installed: dict[tuple[Any, str], tuple[Override, Any]] = {}
 
 
@@ -81,7 +86,10 @@ def _own_attribute(owner: object, name: str) -> object:
 
 
 def _synchronize() -> None:
-    """Install what the held sets want. Each attribute changes in one step, so that no thread sees a gap."""
+    """Install the overrides of the held sets, and remove all others.
+
+    Each attribute changes in one assignment, so that no thread sees the original between two overrides.
+    """
     sets = sorted(_holds, key=lambda held: held.height)
     wanted = {(override.owner, override.name): override for held in sets for override in held.overrides}
     for owner, name in _installed.keys() - wanted.keys():
@@ -116,14 +124,14 @@ class ChangeSet(OverrideSet):
         self._changes, self._is_watching = changes, False
 
     def watch(self) -> None:
-        """Start looking out for the modules. Their hooks take the lock, so the caller must not hold it."""
+        """Have each change added when its module is imported. The caller must not hold `lock`, which that takes."""
         if not self._is_watching:
             self._is_watching = True
             for module in dict.fromkeys(change.target.partition(":")[0] for change in self._changes):
                 wrapt.register_post_import_hook(self._add, module)
 
     def _check_internals(self) -> None:
-        """A method that has drifted raises only when it is called, since most programs never call it."""
+        """Check nothing here. A method whose parameters have changed raises when it is called, which may be never."""
 
     def _add(self, module: ModuleType) -> None:
         with lock:
@@ -134,7 +142,7 @@ class ChangeSet(OverrideSet):
 
 
 def _override(change: Change, module: ModuleType) -> Override | None:
-    """Return None for another module's change, and for a function that this version of the library lacks."""
+    """Return a change's override, or None if its target is in another module or absent from this release."""
     module_name, _, path = change.target.partition(":")
     class_name, _, name = path.rpartition(".")
     owner = getattr(module, class_name, None) if class_name else module

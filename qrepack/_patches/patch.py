@@ -9,7 +9,8 @@ from .table import LIBRARIES_UNDER_PATCH, QUANTO_UNDER_PATCH
 def patch() -> AbstractContextManager[object]:
     """Give unchanged quanto code the fast paths, in every thread. A second call does nothing.
 
-    The `from_pretrained` and `save_pretrained` of transformers and diffusers then load and save quantized models too.
+    The `from_pretrained` of transformers and diffusers then loads quantized checkpoints, and their `save_pretrained`
+    also saves the models that quanto alone has quantized.
     `with patch():` ends by restoring the state that it found.
     """
     undo = ExitStack()
@@ -23,7 +24,7 @@ def patch() -> AbstractContextManager[object]:
 
 
 def unpatch() -> None:
-    """Restore quanto, transformers and diffusers. Weights that were built meanwhile keep their fast paths."""
+    """Undo `patch()`. Weights that were built meanwhile keep their fast paths."""
     with lock:
         if QUANTO_UNDER_PATCH.is_held:
             LIBRARIES_UNDER_PATCH.release()

@@ -94,11 +94,13 @@ _stock_freeze = FunctionType(optimum.quanto.freeze.__code__, optimum.quanto.free
 def patched_requantize(
     model: nn.Module, state_dict: Mapping[str, object], quantization_map: Json, device: DeviceLike | None
 ) -> None:
-    if overrides_load_state_dict(model):  # quanto's way calls it, and still gets the fast weights.
+    # Only quanto's own function calls that override. The patched modules still give it the fast weights.
+    if overrides_load_state_dict(model):
         _stock_requantize(model, state_dict, quantization_map, device)
         return
     is_whole = not requantize(model, state_dict, quantization_map, device, strict=False).missing_keys
-    # The wrapper ties the weights next, if the config says so. In a whole model that can only overwrite some.
+    # quanto's wrapper calls `tie_weights` next, if the config asks for ties. If no key was missing, that call could
+    # only overwrite weights that were loaded.
     if (
         is_whole
         and _is_in_wrappers_load.get()
@@ -123,7 +125,8 @@ def patched_freeze(model: nn.Module) -> None:
     _stock_freeze(model)
 
 
-# These bodies run with the globals of quanto's module.
+# The code of these three functions is put into quanto's, where it runs with the globals of quanto's module. So each
+# imports what it needs.
 def requantize_trampoline(
     model: nn.Module, state_dict: Json, quantization_map: Json, device: str | None = None
 ) -> None:
@@ -152,5 +155,9 @@ def freeze_trampoline(model: nn.Module) -> None:
 
 
 def skip_next_tying(model: nn.Module) -> None:
-    """Have `tie_weights` do nothing once. A load has made the checkpoint's ties, and flan-T5 declares one too many."""
+    """Make the model's next `tie_weights` call do nothing.
+
+    The load has already tied the tensors that are tied in the checkpoint, and a config may declare more ties than that.
+    flan-T5, for example, declares its head tied to the embedding, although the two differ.
+    """
     vars(model)["tie_weights"] = partial(vars(model).pop, "tie_weights")

@@ -25,7 +25,10 @@ _Function = Callable[..., Any]
 
 
 def _build_plain(cls: type, *args: object, **kwargs: object) -> QTensor:
-    """Build what `create` gives when it chooses no kernel. Unlike `create`, the 8-bit class needs every argument."""
+    """Build the plain tensor that quanto's `create` gives when it chooses no other layout.
+
+    `create` has a default for `activation_qtype`, and the 8-bit class's constructor has none.
+    """
     if cls is WeightQBytesTensor and len(args) < 7:
         kwargs = {"activation_qtype": None, **kwargs}
     return cls(*args, **kwargs)
@@ -56,7 +59,7 @@ def if_readable(fast: _Function) -> Callable[[_Function], _Function]:
 
 
 def optimized_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy the weight too, because loading goes through this, and a model must not alias its checkpoint."""
+    """Do `optimize`, and always copy. quanto's loading calls it, and a model must not share its checkpoint's memory."""
     return moved(tensor, tensor.device, copy=True).requires_grad_(tensor.requires_grad)
 
 
@@ -79,9 +82,11 @@ def adopting_function(original: _Function) -> object:
         has_dense_input = is_linear and len(args) > 1 and not isinstance(args[0], QTensor)
         if has_dense_input and is_traced(args[0]) and not why_unreadable(args[1]):
             return traced_linear(*args, **kwargs or {})
-        # Pickles of qrepack's weights hold stock plain ones.
+        # A stock plain weight is not adopted when it is pickled. qrepack's weights are pickled as such tensors, so that
+        # would never end.
         is_portable = func is torch.Tensor.__reduce_ex__ and cls in QUANTIZED_WEIGHTS
-        # Libraries look at a Parameter before they call its class.
+        # Any call on a Parameter adopts it. Libraries rebuild a Parameter by calling its class, which only qrepack's
+        # classes allow, and they read its attributes first.
         is_parameter = args and isinstance(args[0], torch.nn.Parameter)
         is_wanted = is_linear or is_parameter or func in FUNCTIONS or "out" in (kwargs or ())
         if is_wanted and not is_portable and _adopt_all(args, kwargs):
@@ -109,7 +114,8 @@ def adopting_dispatch(original: _Function) -> object:
 def dispatch_activation(original: _Function) -> object:
     @wraps(original)
     def method(cls: type, op: Operator, types: object, args: Arguments, kwargs: Keywords | None = None) -> object:
-        if op.overloadpacket is aten.to:  # In inference mode it arrives whole, with arguments that quanto cannot take.
+        # In inference mode, torch does not decompose `to`, and quanto cannot take its arguments.
+        if op.overloadpacket is aten.to:
             return decomposed(op, args, kwargs or {})
         return original(cls, op, types, args, kwargs)
 

@@ -1,4 +1,4 @@
-"""Names devices."""
+"""Turns whatever the user gives as a device into the `torch.device` that tensors report."""
 
 import torch
 

@@ -1,4 +1,8 @@
-"""Allocates tensors that are about to be filled. Backing their new pages costs more than any kernel."""
+"""Allocates tensors that are about to be filled.
+
+The first write to each new page makes the system supply that page, which costs more than any kernel. So the pages of a
+large tensor are requested at once, on several threads. This is called prefaulting.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +16,14 @@ from .native import buffer, lib, threads
 from .scoped import set_to
 from .scratch import Scratch
 
-LARGE_BYTES = 64 << 10  # Smaller tensors are left to the allocator, and to a fault on each page.
+LARGE_BYTES = 64 << 10  # A smaller tensor is not prefaulted, and takes no scratch memory.
 
 
 _scratch: ContextVar[Scratch | None] = ContextVar("qrepack_scratch", default=None)
 
 
 def taken_from(scratch: Scratch | None) -> AbstractContextManager[None]:
-    """Have this module's functions take host memory from scratch memory, or not, in this thread or task."""
+    """Have `empty` and `cast` take host memory from `scratch` in this thread or task. None turns that off."""
     return set_to(_scratch, scratch)
 
 

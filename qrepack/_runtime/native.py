@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cache
 
-import torch  # Before the native module, which then finds torch's OpenMP runtime already loaded.
+import torch  # This comes before the native module, which then finds torch's OpenMP runtime already loaded.
 
 from .._errors import QRepackError
 from .scoped import set_to
@@ -63,9 +63,10 @@ def threads() -> int:
 
 
 def sparing_a_core() -> AbstractContextManager[None]:
-    """Leave a core to another busy thread. OpenMP's would otherwise spin on it, and wait for the one displaced.
+    """Make the CPU kernels use one thread fewer inside the block, to leave a core to another busy thread.
 
-    Each of torch's own parallel operators in the block then starts a thread again, so it should have few.
+    Otherwise that thread would displace one of OpenMP's, and the others would spin while they wait for it. Keep torch's
+    own parallel operators out of the block where possible, since each of them starts the spared thread again.
     """
     return set_to(_spared_cores, 1)
 
@@ -80,7 +81,7 @@ def cpu_launch() -> lib.Launch:
 
 
 def cuda_launch(device: torch.device) -> lib.Launch:
-    """Use it inside `torch.cuda.device(device)`, which restores the current device afterwards."""
+    """Describe a kernel launch on a GPU's current stream."""
     return lib.Launch.cuda(device.index, current_raw_stream(device.index))
 
 
@@ -90,11 +91,11 @@ def why_cuda_unavailable(device: torch.device) -> str:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat uint8 view, or a copy if the tensor is not contiguous."""
+    """Return the tensor's bytes as a flat uint8 view, or as a copy if the tensor is not contiguous."""
     # A single element counts as contiguous whatever its stride, which `view` then refuses.
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def buffer(tensor: torch.Tensor | None) -> "lib.Buffer":
-    """The memory of a contiguous tensor, which the caller keeps alive."""
+    """Return the address and the size of a contiguous tensor. The caller must keep the tensor alive."""
     return _NO_BUFFER if tensor is None else (tensor.data_ptr(), tensor.nbytes)

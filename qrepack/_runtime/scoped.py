@@ -11,10 +11,11 @@ _Value = TypeVar("_Value")
 
 @contextmanager
 def set_to(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
-    """Give a value to a variable that has a default."""
+    """Set a context variable inside the block, and restore it afterwards. The variable must have a default."""
     previous = variable.get()
     try:
-        # With a token, an interrupt between `set` and `try` would leave the value in place for good.
+        # `reset` is not used, because it needs the token of a `set` before the `try`. An interrupt between the two
+        # would leave the value in place for good.
         variable.set(value)
         yield
     finally:

@@ -1,6 +1,7 @@
 """Host memory that is lent to temporary tensors, and reused.
 
-A place is free again when the last tensor over it is gone, so whoever holds one never sees it change.
+A part of that memory is lent again only when the last tensor that uses it has been freed, so no tensor that is still
+alive is ever overwritten.
 """
 
 import math
@@ -18,15 +19,16 @@ def in_whole_pages(nbytes: int) -> int:
 
 
 class Pool:
-    """One allocation, from which places are lent."""
+    """One allocation, parts of which are lent to tensors."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self._memory = memoryview(torch.empty(nbytes, dtype=torch.uint8, device="cpu").numpy().data)
-        self._loans: list[tuple[int, int, ref[memoryview]]] = []  # In the order of their offsets.
+        # Each loan has its start, its end and a weak reference to its memory. They are sorted by their start.
+        self._loans: list[tuple[int, int, ref[memoryview]]] = []
 
     def lend(self, nbytes: int, dtype: torch.dtype) -> Tensor | None:
-        """A flat tensor in the first place that is free, if there is one."""
+        """Return a flat tensor in the first gap that is large enough, or None if there is no such gap."""
         self._loans = [loan for loan in self._loans if loan[2]() is not None]
         start = position = 0
         for begin, end, _ in self._loans:
@@ -41,10 +43,10 @@ class Pool:
 
 
 class Scratch:
-    """Lends from a pool that grows as needed.
+    """Lends temporary tensors from a pool, which is replaced by a larger one when it is full.
 
-    glibc seldom fits one aligned temporary into the hole that the one before it left, so on its heap the holes of a
-    load add up to hundreds of megabytes.
+    The ordinary allocator would waste memory here. glibc can seldom reuse the hole that one aligned temporary leaves
+    for the next, so the holes of a load would add up to hundreds of megabytes.
     """
 
     def __init__(self) -> None:
@@ -56,4 +58,4 @@ class Scratch:
             # The old pool lives on until its loans end. The new one has room to spare for the rest of this layer,
             # since pages cost nothing before they are lent.
             self._pool = Pool((self._pool.nbytes if self._pool else 0) + 2 * in_whole_pages(nbytes))
-        return flat.view(size).data  # As a view, it would show a base.
+        return flat.view(size).data  # `.data` hides that the result is a view of `flat`.

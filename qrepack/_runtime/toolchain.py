@@ -37,12 +37,16 @@ def _is_open_in_a_process(path: str) -> bool:
 
 
 class _BatonWithTimeout(FileBaton):
-    """The lock of torch before 2.14. It is a file that its holder keeps open, and that a killed build leaves behind."""
+    """The build lock of torch before 2.14, with a time limit.
+
+    The lock is a file that its holder keeps open. A killed build leaves the file behind, and torch would wait for it
+    for ever.
+    """
 
     def wait(self) -> None:
         path, deadline, misses = self.lock_file_path, time.monotonic() + LOCK_SECONDS, 0
         while os.path.exists(path):
-            # One miss proves nothing, since a holder closes the file before it removes it.
+            # The lock counts as stale only after several looks, since a holder closes the file before it removes it.
             misses = 0 if _is_open_in_a_process(path) else misses + 1
             if misses > 2:
                 raise TimeoutError(

@@ -37,9 +37,10 @@ def wrapper_tensor(
 
 
 def guard_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
-    """Call `check(tensor, value)` before each `tensor.data = value` in which a subclass with a dispatch takes part.
+    """Call `check(tensor, value)` before each `tensor.data = value` in which either side has a `__torch_dispatch__`.
 
-    torch does not tell the value's class of that assignment. It does ask an operator whether the two are compatible.
+    torch calls no method of the value's class for that assignment. But it calls an operator that asks whether the two
+    tensors are compatible, so the check is hooked into that operator.
     """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -76,7 +77,7 @@ def _switched_inference(enabled: bool) -> Iterator[None]:
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
-    """Set aside whatever the caller is inside of: a dispatch mode, a default device or autocast."""
+    """Suspend the caller's dispatch modes, default device and autocast, so that the block computes real values."""
     with _disable_current_modes(), torch.device("cpu"), without_autocast():
         yield
 
@@ -115,7 +116,10 @@ def is_recording() -> bool:
 
 
 def has_bfloat16_instructions() -> bool:
-    """Tell whether torch's dense matmul uses them. The user may have held torch or oneDNN to older instructions."""
+    """Tell whether torch's dense matmul uses the CPU's bfloat16 instructions.
+
+    It is not enough that the CPU has them, because the user may have held torch or oneDNN to older instructions.
+    """
     is_usable = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     return is_usable and torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -128,9 +132,10 @@ def release_pinned_memory() -> None:
 
 @cache
 def is_composite(op: Operator) -> bool:
-    """Tell whether torch defines an operator by others. Such a one may return its input, or a copy, as it likes.
+    """Tell whether torch defines an operator in terms of other operators.
 
-    torch usually takes it apart before a subclass sees it, but not in inference mode, nor inside another operator.
+    Its schema then does not say whether it returns its input or a copy, so a subclass has to decompose it. torch
+    usually does that before a subclass sees the call, but not in inference mode, nor inside another operator.
     """
     return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
 
@@ -171,18 +176,23 @@ def mark_as_parameter(tensor: Tensor) -> None:
 
 
 def rebind(tensor: Tensor, value: Tensor) -> None:
-    """Do `tensor.data = value`, also between devices for which torch refuses that. `value` is used up."""
+    """Do `tensor.data = value`, even between devices for which torch refuses that. Do not use `value` afterwards."""
     with without_torch_function():
         if torch._has_compatible_shallow_copy_type(tensor, value):
             Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
             return
         value.requires_grad_(tensor.requires_grad)
         torch._C._swap_tensor_impl(tensor, value)
-        vars(value).update(vars(tensor))  # A graph that holds the old tensor now sees it under this object.
+        # After the swap, an autograd graph that saved the old contents reaches them through `value`, which therefore
+        # needs the old attributes.
+        vars(value).update(vars(tensor))
 
 
 def rebind_with_class(tensor: Tensor, value: Tensor, stale_attributes: tuple[str, ...]) -> None:
-    """Give a tensor the contents and the class of `value`, which is used up, and drop its old class's attributes."""
+    """Give a tensor the contents and the class of `value`, and drop the attributes of its old class.
+
+    Do not use `value` afterwards.
+    """
     value.requires_grad_(tensor.requires_grad)
     torch._C._swap_tensor_impl(tensor, value)
     tensor.__class__, value.__class__ = type(value), type(tensor)

@@ -12,7 +12,7 @@ from . import memory, native
 
 
 class Transfer:
-    # Whether what was sent `to_repack` may stay in a model.
+    # This says whether a model may keep the copies that were sent with `to_repack`, or has to copy them again.
     is_keepable = True
 
     def __init__(self, non_blocking: bool = False) -> None:
@@ -35,7 +35,8 @@ class StagedUpload(Transfer):
     """Uploads through a ring of pinned slots, so that reading, uploading and repacking overlap.
 
     Note [Stream order of a load]
-    - The host fills a slot while earlier ones are uploaded. It reuses a slot after the events recorded on leaving it.
+    - The host fills a slot while earlier ones are uploaded. When a slot is full, an event is recorded on each stream,
+      and the host waits for both events before it fills that slot again.
     - Bytes that will be repacked travel on a side stream, beside the previous weight's repack. The current stream then
       waits for the side stream, and `record_stream` keeps their memory from being reused before the repack has run.
     - Everything that the model keeps is allocated and written on the current stream, so its memory belongs to that
@@ -107,7 +108,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _pinned_slots() -> list[Tensor]:
-    """Allocate the slots, or none if the system refuses to pin. torch caches them for later loads."""
+    """Allocate the pinned slots, or return no slots if the system refuses to pin. torch caches them for later loads."""
     try:
         size = StagedUpload.SLOT_BYTES
         return [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(StagedUpload.SLOTS)]

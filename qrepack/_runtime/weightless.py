@@ -18,10 +18,13 @@ _DRAWS_LIKE = {f"{name}_like": name for name in ("rand", "randn", "randint")}
 
 
 class _Undisturbing(TorchFunctionMode):
-    """Draws random numbers from a copy of the global generator. Restoring that one would rewind other threads.
+    """Lets a model be built without advancing the global random generator.
 
-    torch's layers start their weights with `torch.empty`, while buffers are computed from other factories. So with
-    `is_weightless`, that one function gives tensors on `meta`.
+    Random functions draw from a copy of that generator. Saving and restoring the global one would undo the draws of
+    other threads.
+
+    With `is_weightless`, `torch.empty` also gives tensors on `meta`. That leaves out just the weights, because torch's
+    layers allocate those with `torch.empty`, and compute their buffers with other functions.
     """
 
     def __init__(self, is_weightless: bool) -> None:
@@ -39,7 +42,8 @@ class _Undisturbing(TorchFunctionMode):
             func, name = getattr(torch, _DRAWS_LIKE[name]), _DRAWS_LIKE[name]
             kwargs = {"size": like.shape, "dtype": like.dtype, "device": like.device, **kwargs}
             kwargs.pop("memory_format", None)
-        is_random = name.rstrip("_") in _DRAWS or "generator" in kwargs  # `torch.nn.init` always passes it on.
+        # The functions of `torch.nn.init` are recognized by their `generator`, which they always pass on.
+        is_random = name.rstrip("_") in _DRAWS or "generator" in kwargs
         filled = (args[0] if args else kwargs.get("tensor")) if is_random and name.endswith("_") else None
         if isinstance(filled, torch.Tensor) and filled.is_meta:  # There is nothing to draw, and torch is slow at it.
             return filled

@@ -1,3 +1,3 @@
-"""The tensor that holds a `Weight`: its reads, its writes and its `linear`. This layer knows quanto's tensors."""
+"""The tensor that holds a `Weight`, as a subclass of quanto's: its attributes, views, writes and `linear`."""
 
 from . import compiled

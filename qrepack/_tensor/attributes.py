@@ -39,7 +39,8 @@ def _packing_of(codes: Any, qtype: str) -> Packing | None:
     """Recognize the packing of a `_data` attribute, or return None."""
     if isinstance(codes, PackedTensor):
         return PLAIN[qtype]
-    if isinstance(codes, TinyGemmPackedTensor):  # The bytes depend on the device.
+    # quanto has one class for both TinyGemm layouts, so the device tells which this is.
+    if isinstance(codes, TinyGemmPackedTensor):
         local = describe(codes.device).tinygemm
         if local is None or codes.shape[0] % local.multiples[0]:
             return None
@@ -88,7 +89,7 @@ def _leaf(tensor: QTensor) -> Any:
 
 
 def _packed_codes(weight: Weight) -> Tensor:
-    """Wrap the codes as quanto's `_data`. Its constructors would pack them again, so most are bypassed."""
+    """Wrap the codes in the class that quanto has as `_data`. Most constructors would pack again, and are skipped."""
     packing, data, shape, group_size = weight.packing, weight.data, weight.shape, weight.group_size
     codes: Tensor = data
     if packing is not packing.plain:
@@ -117,13 +118,17 @@ def attributes_of(weight: Weight) -> dict[str, Any]:
     found["_scale_shift" if packing.interleaves_scales else "_scale"] = weight.scale
     if not packing.codes.has_groups:
         found["activation_qtype"] = weight.activation_qtype and qtypes[weight.activation_qtype]
-    else:  # The matmuls want a number even for one group.
+    else:  # quanto's matmuls need a group size even if each row is one group.
         found["_group_size"] = weight.group_size if packing is packing.plain else weight.group_size or weight.shape[1]
     return found if weight.shift is None else found | {"_shift": weight.shift}
 
 
 def plain_side(weight: Weight, name: str) -> Tensor:
-    """Compute the `_scale` or `_shift` that TinyGemm lacks. It is an inference tensor, so that a write to it raises."""
+    """Compute the plain `_scale` or `_shift` of a TinyGemm weight, which stores only pairs of the two.
+
+    The result is a copy, so a write to it would be lost. It is made an inference tensor, so that a write raises
+    instead.
+    """
     with inference(True):
         side = weight.scales_in(weight.packing.plain)[name == "_shift"]
         assert side is not None
@@ -156,7 +161,7 @@ def with_attribute(weight: Weight, name: str, value: Any) -> Weight:
 
 
 def _with_side(weight: Weight, field: str, value: Any) -> Weight:
-    """Replace the scales or the shifts. The exact plain shifts stay valid only if the value is a mere copy."""
+    """Replace the scales or the shifts. `original_shift` is kept only if the new tensor has the old one's bytes."""
     original = weight.original_shift
     if original is not None:
         original = original.to(value.device) if same_bytes(value, getattr(weight, field)) else None

@@ -26,7 +26,7 @@ from .._weight.weight import RemoteTensor, Weight
 from .attributes import attributes_of, plain_side, read_stock, why_stock_is_unreadable, with_attribute
 
 _LEAST_SURVIVAL = 0.5
-# An older torch goes on running a graph that was compiled for other inner tensors.
+# Before 2.13, torch does not recompile a graph when the tensors inside a weight change their form.
 _LACKS_GUARDS = torch.__version__ < "2.13"
 
 
@@ -34,14 +34,17 @@ class Cell:
     def __init__(self, weight: Weight) -> None:
         self._weight = weight
         self._attributes: dict[str, Any] | None = None  # quanto's attributes are derived when someone first asks.
-        self.mirror: Callable[[], Any] = lambda: None  # This becomes a weak reference to what the views share.
+        # This becomes a weak reference to the views' mirror. See Note [Views].
+        self.mirror: Callable[[], Any] = lambda: None
         self.shortcut: Shortcut | None = None
         self.is_compiled = False
-        self.has_lent_tensors = False  # Whoever has got `_scale` or `_data` can write into it unnoticed.
+        # This is set once a caller holds `_scale`, `_data` or another inner tensor, and so could write to it unnoticed.
+        self.has_lent_tensors = False
 
     @property
     def weight(self) -> Weight:
-        # mmgp assigns `_data._data`, which is an attribute of quanto's own class, so it can only be noticed here.
+        # mmgp replaces the codes by assigning `_data._data`. No setter of qrepack's sees that, so each read of the
+        # weight looks for it.
         if self._attributes is not None:
             data = vars(self._attributes["_data"]).get("_data", self._weight.data)
             if data is not self._weight.data:
@@ -129,12 +132,16 @@ def check_shape(weight: Weight, shape: torch.Size) -> None:
 
 
 def quantized_like(old: Weight, values: Tensor, dtype: torch.dtype, measure: bool = True) -> Weight:
-    """Quantize values as `old` is. If they are more precise than `dtype`, the measure counts that rounding too."""
+    """Cast values to `dtype`, and quantize them with the scheme of `old`.
+
+    With `measure`, warn if less than half of the change from `old` survives the cast and the quantizing.
+    """
     before = old.dequantize() if (old.device, old.dtype) == (values.device, dtype) else None
     new = _in_layout_of(old, with_values(old, values.to(dtype), before), values.device)
     if measure and before is not None and not values.is_meta:
         share = surviving_share(before, values, new.dequantize())
-        if share < _LEAST_SURVIVAL:  # The share is rounded up, so that Python shows one warning for many layers.
+        # The message rounds the share up to a tenth, so that many layers give the same text and Python shows it once.
+        if share < _LEAST_SURVIVAL:
             wider = '"qint8" or "float"' if old.packing.codes.is_packed else '"float"'
             warn(
                 f"Under {max(1, math.ceil(share * 10))}0% of a change to a {old.qtype} weight survives its rounding. "
@@ -144,7 +151,7 @@ def quantized_like(old: Weight, values: Tensor, dtype: torch.dtype, measure: boo
 
 
 def _in_layout_of(old: Weight, new: Weight, device: torch.device, copy: bool = False) -> Weight:
-    """Bring `new` to the device, in the layout of `old` if that is there and can run it."""
+    """Bring `new` to the device. It gets the layout of `old` if `old` is on that device and the layout can run it."""
     packing, traits = old.packing, new.traits()
     is_kept = (old.device, old.traits()) == (device, traits)
     if not is_kept and packing is not packing.plain and (old.device, old.qtype) == (device, new.qtype):

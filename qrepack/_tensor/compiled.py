@@ -1,8 +1,9 @@
 """The operators that stand for `linear` under torch.compile.
 
 Note [Compiled linear]
-Dynamo records `qrepack::matmul`, which takes the weight whole. When AOTAutograd takes the weight apart, the operator
-becomes `qrepack::packed_matmul` on the tensors inside. That one is opaque to inductor, and runs the eager code.
+Dynamo records `qrepack::matmul`, which takes the quantized tensor itself. When AOTAutograd replaces that tensor by the
+ones inside it, the operator becomes `qrepack::packed_matmul` on those. Inductor cannot look into that operator, which
+runs the eager code. So a compiled layer gives the same bits as an eager one.
 """
 
 from contextlib import nullcontext
@@ -23,7 +24,10 @@ from .tensor import tensor_for
 def _whole_matmul(
     input: Tensor, weight: Tensor, backward: bool, bias: Tensor | None = None, autocast: torch.dtype | None = None
 ) -> Tensor:
-    """Compute `input @ weight.T + bias`, or with `backward`, `input @ weight`. This body sees only dense weights."""
+    """Compute `input @ weight.T + bias`, or with `backward`, `input @ weight`.
+
+    This body runs only for a dense weight. A quantized one intercepts the operator, in `readers.take_apart`.
+    """
     right = weight if backward else weight.t()
     output = product(input.reshape(-1, len(right)).to(autocast), right).view(*input.shape[:-1], right.shape[1])
     return output if bias is None else output + bias
@@ -48,7 +52,8 @@ def _differentiate(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     if wants_weight:
         left, right = (input.reshape(-1, input.shape[-1]), rows)[:: 1 if ctx.is_backward else -1]
         for_weight = _whole_matmul(left.t(), right, True)
-    return for_input, for_weight, *(rows.sum(0) if is_wanted else None for is_wanted in others)  # Only a bias can be.
+    # Among the other arguments, only the bias can need a gradient.
+    return for_input, for_weight, *(rows.sum(0) if is_wanted else None for is_wanted in others)
 
 
 _whole_matmul.register_autograd(_differentiate, setup_context=_save_operands)

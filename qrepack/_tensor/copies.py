@@ -40,7 +40,7 @@ def _to_copy(
         raise LayoutError(
             f"A quantized weight's scales cannot become {dtype}. Use one of {list(SCALE_DTYPES)}, or `dequantize()` it."
         )
-    # The memory format changes before the move, whose result may still be in flight.
+    # The memory format is changed first, because the result of a non-blocking move cannot be read yet.
     weight = _in_memory_format(weight, memory_format).cast(dtype)
     return placed(weight, device or weight.device, non_blocking=non_blocking, copy=True)
 
@@ -68,7 +68,7 @@ def _record_stream(weight: Weight, stream: torch.Stream) -> None:
         tensor.record_stream(stream)
 
 
-# Each takes the weight in place of the operator's first argument.
+# Each handler takes a `Weight` where the operator has its first tensor.
 WEIGHT_OPERATORS: dict[object, Callable[..., object]] = {
     aten.clone.default: clone,
     aten._to_copy.default: _to_copy,

@@ -2,7 +2,8 @@
 
 Note [Replaced functions]
 Trainers and apps put their own `forward` or `backward` into quanto's autograd functions, or replace the whole class.
-qrepack calls quanto's kernels directly, so on each call it looks whether that has happened, and then runs their code.
+qrepack does not go through those functions, so it would skip such code. Each call therefore checks whether a function
+has been replaced, and runs the replacement if so.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,7 @@ def quanto_function(packing: Packing) -> Any:
 
 @cache
 def is_foreign(function: Callable[..., object]) -> bool:
-    """Tell whether a function was written outside quanto. `functools.wraps` copies a name, but not the globals."""
+    """Tell whether a function was written outside quanto. Its globals tell, since `wraps` copies `__module__`."""
     return not getattr(function, "__globals__", {}).get("__name__", "").startswith("optimum.quanto.")
 
 
@@ -92,7 +93,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _split_bias(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """Return the bias first if the matmul can add it, which saves a pass over the output, and otherwise second."""
+    """Return (bias, None) if the matmul can add the bias, which saves a pass, and otherwise (None, bias)."""
     if (
         bias is None
         or bias.dtype != weight.dtype
@@ -131,7 +132,11 @@ def _multiply(input: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 
 class _Link(torch.autograd.Function):
-    """Zeros without memory, whose gradient goes to a weight. Saving the Parameter itself would keep it from moving."""
+    """Gives zeros of a weight's shape that take no memory, and passes their gradient on to the weight.
+
+    `_Matmul` saves these in place of the Parameter, because torch cannot move a Parameter that an autograd graph has
+    saved.
+    """
 
     @staticmethod
     def forward(ctx: Context, weight: Tensor) -> Tensor:
@@ -147,7 +152,8 @@ class _Matmul(torch.autograd.Function):
     def forward(ctx: Context, input: Tensor, link: Tensor | None, weight: Weight, bias: Tensor | None) -> Tensor:
         ctx.rebuild = weight.rebuilder()
         ctx.save_for_backward(None if link is None else input, link, *weight.tensors())
-        return unrecorded_linear(input, weight, bias).data  # Autograd would let nobody change a view in place.
+        # The output may be a view, which autograd would forbid to change in place. `.data` hides that.
+        return unrecorded_linear(input, weight, bias).data
 
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None, Tensor | None]:
@@ -162,7 +168,7 @@ class _Matmul(torch.autograd.Function):
 
 
 class _ForeignBackward(torch.autograd.Function):
-    """qrepack's forward, which saves what quanto's does, with another library's backward."""
+    """Runs qrepack's forward with another library's backward, for which it saves the tensors that quanto would."""
 
     @staticmethod
     def forward(ctx: Context, input: Tensor, tensor: Tensor, bias: None) -> Tensor:

@@ -16,7 +16,7 @@ from .cell import weight_of
 from .foreign import weight_over
 from .tensor import wrap
 
-# Users' pickles have these names. Each stands for a field of `Weight`.
+# These are the keys of a pickled `PackedWeight`, so they must not change. Each maps to a field of `Weight`.
 _PICKLED = {
     name: name.lstrip("_")
     for name in ("data", "scale", "shift", "shape", "group_size", "_stride", "_activation_qtype", "_original_shift")
@@ -135,7 +135,7 @@ class PackedWeight:
         return cls(weight_over(tensors, layout, qtype, torch.Size(shape), group_size, variant, inner_k_tiles))
 
     def to_quanto(self) -> Tensor:
-        """Return a quanto tensor that runs this weight. Only another CPU's variant of tinygemm_cpu is copied."""
+        """Return a quanto tensor over this weight's memory. Another CPU's variant of tinygemm_cpu is repacked."""
         with inference(False):
             return wrap(self._weight)
 

@@ -1,4 +1,7 @@
-"""The operators that read a weight without dequantizing all of it. Each may decline, with NotImplemented."""
+"""The operators that read a weight in a way of their own. One that returns NotImplemented gets the general way.
+
+The general way is `run_on_values`, which runs the operator on the whole dequantized weight.
+"""
 
 import torch
 from optimum.quanto import QTensor
@@ -23,7 +26,7 @@ def embedding(table: Tensor, indices: Tensor, *_: object) -> object:
     if not cell_of(table) or table.ndim != 2 or not has_own_scales_per_row(weight := weight_of(table)):
         return NotImplemented
     is_unusual = indices.dtype not in (torch.int32, torch.int64) or indices.device != weight.device
-    # Which blocks of a packed layout hold the rows depends on the values of the indices.
+    # In a packed layout the lookup has to read the indices' values, which meta and traced tensors lack.
     if is_unusual or (weight.layout != "plain" and (indices.is_meta or torch_private.is_traced(indices))):
         return NotImplemented
     if indices.numel() == 0:

@@ -35,7 +35,7 @@ from .readers import convolution, embedding, take_apart, transpose
 from .views import TracedView, Transposed, WeightView, read_only_array, run_on_values, values_of
 
 aten = torch.ops.aten
-# The backward passes of these need the weight.
+# These functions save the weight for their backward pass, so they are given a `_StandIn`.
 _SAVING_FUNCTIONS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.matmul, torch.mm, torch.addmm, torch.mul}
 _keeps_weights_whole = ContextVar("qrepack_keeps_weights_whole", default=False)
 
@@ -51,7 +51,7 @@ class Dequantize(torch.autograd.Function):
 
 
 class _StandIn(torch.autograd.Function):
-    """The same weight as another tensor, for autograd to save. A Parameter that it has saved cannot move."""
+    """Gives a second tensor over the same weight, for autograd to save. torch cannot move a saved Parameter."""
 
     @staticmethod
     def forward(ctx: Context, tensor: Tensor) -> Tensor:
@@ -63,16 +63,17 @@ class _StandIn(torch.autograd.Function):
 
 
 class Repackable(QTensor):
-    """What the classes below share. Each also derives from quanto's class for its layout.
+    """The base of qrepack's weight classes. Each of them also derives from quanto's class for its layout.
 
-    A write may change the layout under an alias, whose class then lags behind, so behaviour depends on the cell alone.
+    A write through one alias may change the layout, and the other aliases then keep the class of the old layout. So no
+    method may depend on the class: each asks the cell.
     """
 
     _cell: Cell
     _is_hf_initialized = True  # Otherwise transformers would draw random values for it, also after a load.
 
     def __new__(cls, value: Tensor, requires_grad: bool = False, **_: object) -> Any:
-        """Libraries rebuild a parameter as `type(parameter)(value, requires_grad=...)`."""
+        """Make a Parameter of a weight, since libraries rebuild one as `type(parameter)(value, requires_grad=...)`."""
         adopt(value)
         return nn.Parameter(value, requires_grad)
 
@@ -89,7 +90,8 @@ class Repackable(QTensor):
         """Convert to exactly quanto's plain class, as state dicts and pickles want."""
         weight = weight_of(self)
         device = CPU if isinstance(weight.data, RemoteTensor) else weight.device
-        # Sharing only the shifts would make tied weights look half tied to whoever saves them.
+        # A repacked weight is copied whole. Otherwise two tied weights would share their shifts but not their codes,
+        # which confuses code that looks for ties.
         return build_stock(weight.converted(weight.packing.plain, device, copy=weight.layout != "plain"))
 
     weight_qbytes_tensor = weight_qbits_tensor
@@ -110,7 +112,11 @@ class Repackable(QTensor):
         return weight_of(self).dequantize().tolist()
 
     def data_ptr(self) -> int:
-        """Return the address of the codes. accelerate takes all tensors with one address for tied, even with 0."""
+        """Return the address of the codes.
+
+        torch would return 0 for every weight, and accelerate would take them all for tied, since it finds ties by their
+        address.
+        """
         return weight_of(self).data.data_ptr()
 
     def share_memory_(self) -> Tensor:
@@ -168,7 +174,9 @@ class Repackable(QTensor):
                 return FUNCTIONS[func](*args, **kwargs)
             if func in _SAVING_FUNCTIONS and torch.is_grad_enabled():
                 args, kwargs = torch_private.map_arguments(_StandIn.apply, Repackable, (args, kwargs))
-            if "out" in kwargs:  # One of quanto's own tensors would get the call first, and write to a copy.
+            # Stock quanto tensors are dequantized here. Otherwise quanto would handle the call, and write to a copy of
+            # `out`.
+            if "out" in kwargs:
                 args = torch_private.map_arguments(lambda t: t if cell_of(t) else t.dequantize(), QTensor, args)
         with without_torch_function():
             return func(*args, **kwargs)
@@ -281,7 +289,7 @@ def as_parameter(tensor: Tensor, requires_grad: bool) -> Tensor:
 
 
 def adopt(tensor: QTensor) -> None:
-    """Turn one of quanto's own weights into qrepack's, in place, unless the compiler is studying its class."""
+    """Turn a stock weight into one of qrepack's, in place. It is left alone while torch.compile is at work."""
     if not (
         cell_of(tensor) or isinstance(tensor, Transposed) or why_unreadable(tensor) or torch_private.is_compiling()
     ):
@@ -306,7 +314,10 @@ def same_weight(input: Tensor, other: Tensor) -> bool:
 
 
 def whole_weights() -> AbstractContextManager[None]:
-    """Have `state_dict()` hold qrepack's weights as they are, in this thread, for callers that want their names."""
+    """Have `state_dict()` hold each of qrepack's weights under its own key instead of as parts, in this thread.
+
+    Nothing is repacked then. It is for callers that look a weight up by its key, or want only the keys.
+    """
     return set_to(_keeps_weights_whole, True)
 
 
@@ -336,7 +347,7 @@ def _set_data(tensor: Repackable, value: object) -> None:
 
 
 def refuse_as_data(tensor: Tensor, value: Tensor) -> None:
-    """A dense tensor would take over the value's memory, which is none, and its next use would crash the process."""
+    """Refuse `dense.data = value` for a value that has no memory of its own, since the next use would crash."""
     if type(tensor) in (Tensor, nn.Parameter) and isinstance(
         value, Repackable | Transposed | TracedView | RemoteTensor
     ):
@@ -358,7 +369,7 @@ def copy_weight(target: QTensor, weight: Weight) -> object:
 
 
 def _as_strided(tensor: Repackable, size: list[int], stride: list[int], offset: int | None = None) -> object:
-    """Keep a weight quantized under the view that changes nothing, which FSDP2 takes of what it has gathered."""
+    """Keep a weight quantized under an `as_strided` that changes nothing. FSDP2 calls one on a gathered weight."""
     is_whole = (tuple(size), tuple(stride)) == (tensor.shape, tensor.stride()) and not offset
     return _alias(tensor) if is_whole else NotImplemented
 

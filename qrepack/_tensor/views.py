@@ -39,10 +39,14 @@ _write_lock = threading.RLock()
 
 
 class _Mirror:
-    """The dequantized values that the views of one weight share. Without a cell, they never change."""
+    """The dequantized values that the views of one weight share.
+
+    The mirror of a stock weight has no cell, and is never refreshed. `shown` is the `Weight` that the values come from.
+    """
 
     def __init__(self, values: Tensor, stride: Sequence[int], cell: Cell | None = None) -> None:
-        if values.stride() != stride:  # torch has chosen each view by the strides that the weight claims.
+        # The values need the strides that the weight reports, because torch computes its views from those.
+        if values.stride() != stride:
             values = values.new_empty_strided(values.shape, stride).copy_(values)
         self.values, self.cell = values, cell
         self.shown: Weight | None = cell.weight if cell else None
@@ -71,7 +75,8 @@ class WeightView(Tensor):
 
     @staticmethod
     def over(values: Tensor, mirror: _Mirror, is_writable: bool) -> "WeightView":
-        # It has the mirror's memory, because `dense.data = view` takes that without asking.
+        # The view must really hold the mirror's memory, because `dense.data = view` takes a tensor's memory without
+        # calling any of its methods.
         view: WeightView = torch_private.subclass_over(WeightView, values)
         view._dense, view._mirror, view._is_writable = values, mirror, is_writable
         return view
@@ -272,7 +277,8 @@ def _run_on_mirrors(op: Operator, args: Arguments, kwargs: Keywords, written: li
     dense_args, dense_kwargs = map_arguments(unwrap, (QTensor, WeightView), (args, kwargs))
     mirrors = dict.fromkeys(views[id(tensor)]._mirror for tensor in written)
     for mirror in mirrors:
-        mirror.shown = None  # Whatever happens next, it no longer shows what the cell holds.
+        # The mirror is marked as stale first, so that it is refreshed even if the operator fails half way.
+        mirror.shown = None
     result = op(*dense_args, **dense_kwargs)
     if resized := [dense[id(tensor)].shape for tensor in written if dense[id(tensor)].shape != tensor.shape]:
         raise LayoutError(f"{op} cannot resize a quantized weight to the shape {list(resized[0])}. Pass another `out`.")
@@ -285,7 +291,10 @@ def _run_on_mirrors(op: Operator, args: Arguments, kwargs: Keywords, written: li
 
 
 def _add(op: Operator, cell: Cell, args: Arguments, kwargs: Keywords) -> object:
-    """Add to a whole weight in float32, so that a change which the weight's own dtype would erase is noticed too."""
+    """Add to or subtract from a whole weight, in float32.
+
+    The warning about an erased change then also counts what rounding to the weight's 16-bit dtype erases.
+    """
     values = cell.weight.dequantize()
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     op(values, *map_arguments(values_of, Tensor, args[1:]), **kwargs)

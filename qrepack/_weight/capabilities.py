@@ -27,7 +27,7 @@ def describe(device: torch.device) -> DeviceTraits:
         elif device.type != "cuda" or torch.version.cuda is None:
             traits = DeviceTraits("rocm" if device.type == "cuda" else device.type)
         else:
-            describe(CPU)  # Its kernels are the GPU's reference.
+            describe(CPU)  # The CPU is checked first, because the GPU's kernels are compared with its kernels.
             traits = expected_of_nvidia(torch.cuda.get_device_capability(device), torch.version.cuda, sys.platform)
             if traits.has_quanto_kernels:
                 traits = traits._replace(why_no_toolchain=why_no_toolchain())

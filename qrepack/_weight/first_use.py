@@ -20,14 +20,17 @@ _QUOTED_CHARACTERS = 600
 
 class DeviceTraits(NamedTuple):
     kind: str  # torch's device type, except that AMD's GPUs are "rocm".
-    tinygemm: Packing | None = None  # What torch's int4 matmul reads there, if that has been confirmed.
-    has_quanto_kernels: bool = False  # Its AWQ and Marlin matmuls.
+    tinygemm: Packing | None = None  # This is the packing that torch's int4 matmul is confirmed to read.
+    has_quanto_kernels: bool = False  # Whether the device can run quanto's AWQ and Marlin matmuls.
     has_qrepack_kernels: bool = False
-    why_no_toolchain: str | None = None  # This keeps quanto from compiling its matmuls.
+    why_no_toolchain: str | None = None  # This names a missing tool that quanto needs to compile its matmuls.
 
 
 class _Sample:
-    """A small qint4 weight. It is hashed, to leave the random generator alone, and its values are exact in bfloat16."""
+    """A small qint4 weight for the checks, whose values are exact in bfloat16.
+
+    Its codes come from a hash of their position, so that the check draws nothing from the random generator.
+    """
 
     def __init__(self, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> None:
         self.n, self.k, self.groups = n, k, k // _GROUP_SIZE
@@ -64,7 +67,7 @@ def _same(found: list[Tensor], expected: list[Tensor]) -> bool:
 
 
 def text_of(error: BaseException) -> str:
-    """Quote an exception in a warning. Of a compiler's long output, the first error is kept."""
+    """Return an exception as short text for a warning. A compiler's long output is cut to its first error."""
     text = str(error).strip()
     start = max(0, text.find("error:") - _QUOTED_CHARACTERS // 4) if len(text) > _QUOTED_CHARACTERS else 0
     return f"{type(error).__name__}: {text[start : start + _QUOTED_CHARACTERS]}"
@@ -76,7 +79,8 @@ def why_failing(check: Callable[[], bool]) -> str | None:
         return None if check() else "the results differ"
     except torch.OutOfMemoryError:
         raise
-    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:  # An operator changed, or cannot launch.
+    # These arise if one of torch's private operators has changed, or if a kernel cannot be launched.
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
         return text_of(error)
 
 
@@ -98,13 +102,14 @@ def check_cpu() -> Packing | None:
         return reasons[-1] is None
 
     with real_tensors():
-        sample = _Sample(176, 64)  # Every variant gets whole blocks, and all but neon a short one.
+        sample = _Sample(176, 64)  # 176 rows give every variant some whole blocks, and all but neon a short last one.
         for isa in dict.fromkeys([first_isa, "portable"]):
             with native.forced_isa(isa):
                 found = next(filter(agrees, [expected, *TINYGEMM_CPU.values()]), None)
             if found is not None:
                 break
-    if isa != first_isa:  # Also if nothing matched: the simplest kernels are then the safest.
+    # Switch to the portable kernels even if they did not match either, since they are the simplest and so the safest.
+    if isa != first_isa:
         native.set_default_isa(isa)
     if (found, isa) != (expected, first_isa):
         outcome = (
@@ -123,7 +128,7 @@ def _expected_variant() -> str:
     capability = torch.backends.cpu.get_cpu_capability().lower()
     if platform.machine().lower() in ("aarch64", "arm64"):
         return "sve256" if capability == "sve256" else "neon"
-    if sys.platform == "win32":  # MSVC builds never pair halves.
+    if sys.platform == "win32":  # No variant of torch's MSVC builds has `pairs_halves`.
         return "avx512_msvc" if capability == "avx512" else "default"
     return capability if capability in ("avx512", "avx2") else "default"
 
@@ -178,7 +183,10 @@ def _cuda_kernels_agree(sample: _Sample, device: torch.device) -> bool:
 
 
 def _plain_values(sample: _Sample, device: torch.device) -> list[Tensor]:
-    """Dequantize with scales that make every step round, with zero-points, and with the bytes as other codes."""
+    """Dequantize the sample's bytes as every qtype, with both kinds of offset, for a comparison between devices.
+
+    The scales and shifts are divided by 3 and 7, so that every step of the arithmetic has to round.
+    """
     data, n, k = sample.plain.to(device), sample.n, sample.k
     values = []
     finite = (sample.plain & 0xFB | 1).to(device)  # No float8 type has a NaN among these.
@@ -193,7 +201,7 @@ def _plain_values(sample: _Sample, device: torch.device) -> list[Tensor]:
 
 
 def _byte_results(sample: _Sample, packing: Packing, device: torch.device) -> list[Tensor]:
-    """Takes the sample's packed bytes as 8-bit codes, without the two that are NaN as float8."""
+    """Repack and dequantize the sample's bytes as 8-bit codes. The two that are NaN as float8 are replaced."""
     key, plain_key, n, k = packing.key, packing.plain.key, sample.n, sample.k // 2
     codes = (sample.plain - (sample.plain % 128 == 127).to(torch.uint8)).to(device)
     scale = (sample.scale[:n] / 3).to(device)

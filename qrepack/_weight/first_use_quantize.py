@@ -21,7 +21,7 @@ def quantize_kernel_agrees(packing: Packing, dtype: torch.dtype, device: torch.d
 
 @cache
 def _check(packing: Packing, dtype: torch.dtype, device: torch.device, isa: str) -> bool:
-    # Rows that fill no whole vector or byte take other paths through the kernels.
+    # These shapes leave a vector or a byte partly filled, which takes other paths through the kernels.
     shapes = [(67, 128), (6, 75)]
     with real_tensors():
         reason = why_failing(lambda: all(_agrees(_sample(n, k, dtype, device), packing) for n, k in shapes))
@@ -35,10 +35,11 @@ def _check(packing: Packing, dtype: torch.dtype, device: torch.device, isa: str)
 
 
 def _sample(n: int, k: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Make rows of many magnitudes, the first of them zero. They are hashed, to leave the random generator alone."""
+    """Make rows of many magnitudes, the first of them zero. A hash stands in for the random generator."""
     hashed = (torch.arange(n * k, device=device) * 2654435761 % 2**32).view(n, k).float() / 2**31 - 1
     values = (hashed * hashed.abs() * torch.arange(n, device=device).view(n, 1) / 7).to(dtype)
-    return values + 0  # This turns -0 into 0: which of the two is a row's least is not defined.
+    # Adding 0 turns -0 into 0. Otherwise either could count as a row's minimum, and the shifts' bits could differ.
+    return values + 0
 
 
 def _agrees(values: Tensor, packing: Packing) -> bool:

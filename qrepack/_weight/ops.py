@@ -1,6 +1,7 @@
 """`torch.ops.qrepack`: the native kernels as torch operators.
 
-Each operator is a function that allocates its output, and one that fills it. The first alone is the fake kernel.
+Each operator is made of two functions: one allocates the output, and the other fills it. The first also serves as the
+fake kernel, which gives a tracer the output's shape.
 """
 
 from collections.abc import Callable
@@ -68,7 +69,7 @@ def _define(schema: str, allocate: Callable[..., _Output], fill: Callable[..., N
     operator: Callable[..., _Output] = getattr(torch.ops.qrepack, name).default
 
     def call(*arguments: object) -> _Output:
-        """Go around torch's dispatcher where it has nothing to add, since it takes longer than a small kernel."""
+        """Call the kernel directly for ordinary CPU tensors. torch's dispatcher takes longer than a small kernel."""
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         is_plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and not t.is_neg() for t in tensors)
         return (on_cpu if is_plain and not is_watched() else operator)(*arguments)
@@ -125,7 +126,8 @@ def _fill_scales(
     lib.convert_scales(source, _stored(output[0], target), target_shift, n, groups, launch)
 
 
-# Gives [scale, shift], or one tensor if the target interleaves them or no shift is passed.
+# This converts scales and shifts to the target's order and form. It returns [scale, shift], or one tensor if the target
+# interleaves the two or if no shift is passed.
 convert_scales = _define(
     "convert_scales(Tensor scale, str scale_packing, Tensor? shift, str shift_packing, str target, SymInt n, "
     "SymInt groups) -> Tensor[]",
@@ -178,7 +180,8 @@ def _fill_quantized(launch: lib.Launch, output: list[Tensor], values: Tensor, ta
     )
 
 
-# Takes a matrix with one group in each row. Gives the plain [codes, scale, shift], without the shift for 8 bits.
+# This quantizes a matrix that has one group in each row. It returns the plain [codes, scale, shift], without the shift
+# for 8 bits.
 quantize = _define("quantize(Tensor values, str target) -> Tensor[]", _allocate_quantized, _fill_quantized)
 
 

@@ -21,7 +21,7 @@ class Packing:
 
     layout: Layout
     qtype: str
-    multiples: tuple[int, int] = (1, 1)  # Of the output and input features.
+    multiples: tuple[int, int] = (1, 1)  # The numbers of output and input features must be multiples of these.
     variant: str | None = None
     block_rows: int = 0
     pairs_halves: bool = False
@@ -51,7 +51,7 @@ class Packing:
 
     @cached_property
     def interleaves_scales(self) -> bool:
-        """Whether one tensor of (scale, mid) pairs stands for both the scales and the shifts."""
+        """Whether one tensor holds pairs of a scale and a mid, which is the value of code 8 and replaces the shift."""
         return self.layout in ("tinygemm_cpu", "tinygemm_cuda")
 
     @cached_property
@@ -102,7 +102,7 @@ AWQ = Packing("awq", "qint4", (4, 64))
 MARLIN = Packing("marlin", "qint4", (64, 16))
 MARLIN8 = {qtype: Packing("marlin8", qtype, (64, 16)) for qtype in ("qint8", "qfloat8_e4m3fn")}
 
-# A layout's first packing is its default.
+# The first packing of each layout is the one that `find_packing` gives when no parameter is named.
 PACKINGS = {
     packing.key: packing
     for packing in (*PLAIN.values(), *TINYGEMM_CPU.values(), *TINYGEMM_CUDA.values(), AWQ, MARLIN, *MARLIN8.values())

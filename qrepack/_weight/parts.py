@@ -23,7 +23,10 @@ class Part(Protocol):
 
 
 def why_not_parts_of(scheme: Scheme, shape: Sequence[int], parts: Mapping[str, Part]) -> str | None:
-    """Say which of the named parts does not suit a weight of this scheme and shape, or return None."""
+    """Say which part does not suit a weight of this scheme and shape, or return None.
+
+    `parts` has the codes, the scales and any offsets, in that order, under the names that the message should use.
+    """
     codes, size, scale = scheme.codes, scheme.group_size, list(parts.values())[1]
     rows, *rest = grouped = shape if size is None else (math.prod(shape) // size, size)
     scale_shapes = [(rows, *[1] * len(rest))]

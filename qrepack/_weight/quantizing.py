@@ -1,4 +1,4 @@
-"""Puts new values into a weight. The arithmetic is that of quanto's `freeze`, so the bits are too."""
+"""Quantizes float values to a `Weight`. The arithmetic is that of quanto's `freeze`, so the bits are too."""
 
 import math
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def quantized(
     activations: str | None = None,
     name: str | None = None,
 ) -> Weight:
-    """Quantize values to a plain weight of their dtype, on their device. One that is not finite raises LayoutError."""
+    """Quantize values to a plain weight of their dtype, on their device. A NaN or an infinity raises LayoutError."""
     packing, values = PLAIN[qtype], values.detach()
     if group_size is not None and math.prod(values.shape[1:]) % group_size:
         raise LayoutError(f"Groups of {group_size} do not divide the rows of a weight of shape {list(values.shape)}.")
@@ -59,7 +59,8 @@ def _rows(values: Tensor, group_size: int | None) -> Tensor:
 def _plain_tensors(values: Tensor, packing: Packing, group_size: int | None, zero_points: bool) -> list[Tensor]:
     """Return the codes, the scales and any shifts."""
     rows, *row_shape = values.shape if group_size is None else (values.numel() // group_size, group_size)
-    # A lone row of under 8 bits has scales of another shape, and empty values have no groups.
+    # The kernels leave three cases to torch: zero-points, empty values, and a single group under 8 bits, to which
+    # quanto gives scales of another shape.
     is_odd = zero_points or (rows == 1 and packing.codes.has_groups) or values.numel() == 0
     if is_odd or not _has_kernel(values, packing):
         return quantize_rows(_rows(values, group_size), packing, zero_points)
@@ -105,7 +106,7 @@ _unchecked = ContextVar[list[tuple[Tensor, WeightTraits, str | None]] | None]("q
 
 @contextmanager
 def checking_later() -> Iterator[None]:
-    """Check what a GPU quantizes in this block only at its end. Each check would make the host wait for the GPU."""
+    """Put off the checks of the scales that a GPU computes until the block ends, since each makes the host wait."""
     with set_to(_unchecked, waiting := list[tuple[Tensor, WeightTraits, str | None]]()):
         yield
     for largest, traits, name in waiting:
@@ -122,9 +123,10 @@ def _check_scales(weight: Weight, name: str | None) -> None:
 
 
 def with_values(weight: Weight, values: Tensor, before: Tensor | None) -> Weight:
-    """Quantize values to a plain weight like `weight`.
+    """Quantize values to a plain weight with the scheme of `weight`.
 
-    Groups that equal those of `before`, its dequantized form, keep their bits.
+    `before` is `weight` dequantized, or None. A group whose values equal those in `before` keeps its old codes and
+    scale, so that a write to a few rows does not round the others again.
     """
     values = values.contiguous()
     new = quantized(values, weight.qtype, weight.group_size, weight.scheme.has_zero_points, weight.activation_qtype)
@@ -142,6 +144,9 @@ def with_values(weight: Weight, values: Tensor, before: Tensor | None) -> Weight
 
 
 def surviving_share(before: Tensor, wanted: Tensor, stored: Tensor) -> float:
-    """How much of a change is left after rounding: the stored change, projected onto the wanted one. NaN for none."""
+    """Return the share of a change that is left after rounding, or NaN if nothing was to change.
+
+    The share is the stored change, projected onto the wanted one.
+    """
     change = (wanted.float() - before).flatten()
     return float((stored.float() - before).flatten().dot(change) / change.dot(change))

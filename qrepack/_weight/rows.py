@@ -34,9 +34,10 @@ def rows_of(weight: Weight, indices: Tensor) -> Weight:
 
 
 def stacked(piece: Weight, tensors: list[Tensor], count: int) -> Weight:
-    """Return the weight made of `count` plain pieces like `piece`, whose `tensors()` lie one after the other."""
+    """Stack `count` plain weights shaped like `piece`. Each of the `tensors` joins one part of all of them."""
     (data, *sides), bits = tensors, piece.packing.bits
-    if piece.packing.codes.is_packed:  # Each byte holds codes from distant parts of its piece.
+    # A byte pairs codes from rows that lie far apart in its piece, so the codes have to be unpacked and packed again.
+    if piece.packing.codes.is_packed:
         pieces = data.unflatten(0, (count, -1))
         codes = torch.cat([(pieces >> offset) & (2**bits - 1) for offset in range(0, 8, bits)], dim=1)
         data = packed(codes[:, : len(sides[0]) // count].flatten(0, 1), bits)
@@ -50,7 +51,7 @@ def with_height(weight: Weight, height: int) -> Weight:
 
 
 def _spans(starts: Tensor, length: int) -> Tensor:
-    """List the indices of the elements of the numbered spans."""
+    """List the indices that some spans of `length` elements cover. `starts` has the spans' numbers."""
     return starts if length == 1 else (starts[:, None] * length + torch.arange(length, device=starts.device)).flatten()
 
 
@@ -60,7 +61,7 @@ def _block_height(packing: Packing) -> int:
 
 
 def _blocks_of(weight: Weight, blocks: Tensor) -> Weight:
-    """Cut blocks of rows out of a packed weight. They are in ascending order, since the last one may be short."""
+    """Cut blocks of rows out of a packed weight. `blocks` must ascend, because only the last block may be short."""
     n, height = weight.shape[0], _block_height(weight.packing)
     if blocks[0] < 0 or blocks[-1] * height >= n:
         raise IndexError(f"An index is out of range for a weight of {n} rows.")

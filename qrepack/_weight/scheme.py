@@ -36,14 +36,14 @@ class Scheme(NamedTuple):
     qtype: str
     group_size: int | None = None  # None means that each row is one group.
     activation_qtype: str | None = None
-    has_zero_points: bool = False  # Otherwise its offsets, if its codes have any, are float shifts.
+    has_zero_points: bool = False  # If this is False, any offsets are float shifts.
 
     @property
     def codes(self) -> CodeType:
         return CODE_TYPES[self.qtype]
 
     def admits(self, other: "Scheme") -> bool:
-        """Tell whether a layer with this scheme can run a weight with the other. It takes either kind of offset."""
+        """Tell whether a layer with this scheme can run a weight with the other. The kind of offset may differ."""
         return self == other._replace(has_zero_points=self.has_zero_points)
 
 

@@ -19,7 +19,7 @@ def quantize_rows(rows: Tensor, packing: Packing, zero_points: bool = False) -> 
         codes = _divided(rows, scale)
         return [(codes if dtype.is_floating_point else codes.round_()).clamp_(limits.min, limits.max).to(dtype), scale]
     top = 2**packing.bits - 1
-    if zero_points:  # Their range always includes zero.
+    if zero_points:  # A zero-point is a code, so the range of the codes must include zero.
         low, high = low.clamp(max=0), high.clamp(min=0)
     scale, shift = (high - low) / top + nan_unless_finite, -low
     if zero_points:
@@ -29,7 +29,11 @@ def quantize_rows(rows: Tensor, packing: Packing, zero_points: bool = False) -> 
 
 
 def dimensions_of_a_group(rows: Tensor, codes: CodeType) -> tuple[int, ...]:
-    """Name the dimensions that share a scale. Under 8 bits, quanto gives a lone row one for each of its last index."""
+    """Name the dimensions over which a scale is shared.
+
+    These are all but the first. As an exception, quanto gives a single row under 8 bits one scale for each index of its
+    last dimension.
+    """
     return tuple(range(rows.ndim - 1) if len(rows) == 1 and codes.has_groups else range(1, rows.ndim))
 
 

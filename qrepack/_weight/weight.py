@@ -29,12 +29,12 @@ _parsed = lru_cache(maxsize=1024)(json.loads)
 class RemoteTensor(Tensor):
     """A tensor that counts as being on a device while its bytes are on the host.
 
-    This is all that the layers below `_offload` know of offloading.
+    The folders that `_offload` builds on know offloading only through this class.
     """
 
     @property
     def host(self) -> Tensor:
-        """The bytes themselves, which a later write overwrites."""
+        """The tensor on the host. It is no copy, so a later write to this tensor changes it."""
         raise NotImplementedError
 
     def borrow(self, tensors: Sequence[object], use: Callable[[list[Any]], _Result]) -> _Result:
@@ -73,7 +73,8 @@ class Weight:
     packing: Packing
     stride: tuple[int, ...]
     activation_qtype: str | None = None
-    # These are the plain layout's shifts, kept while the layout's own form of them cannot be inverted.
+    # These are the plain layout's shifts. They are kept if the layout stores its shifts in a rounded form, from which
+    # they could not be recovered exactly.
     original_shift: Tensor | None = None
 
     @property
@@ -116,7 +117,7 @@ class Weight:
 
     @property
     def signature(self) -> str:
-        """All but the tensors, as text, which is the only form in which a compiled graph can hold it."""
+        """Every field but the tensors, as text, which is the only form in which a compiled graph can hold them."""
         fields = [field for field in TENSOR_FIELDS if getattr(self, field) is not None]
         shape, stride = (list(map(int, sizes)) for sizes in (self.shape, self.stride))
         return json.dumps([fields, self.packing.key, shape, stride, self.group_size, self.activation_qtype])
@@ -145,7 +146,7 @@ class Weight:
         return all(map(same_bytes, self.repack("plain").tensors(), other.repack("plain").tensors()))
 
     def with_plain_shift(self) -> "Weight":
-        """Give a TinyGemm weight that quanto built the plain shifts which qrepack's own have."""
+        """Fill in `original_shift` for a TinyGemm weight that lacks it, as those do that quanto built."""
         if not self.packing.interleaves_scales or self.original_shift is not None:
             return self
         return replace(self, original_shift=self.scales_in(self.packing.plain)[1])
@@ -198,14 +199,19 @@ class Weight:
     def sizes_for_kernels(self) -> tuple[int, int, int]:
         """Return the rows, the columns and the groups in a row, as the kernels that dequantize need to see them."""
         n, k, groups = self.shape[0], math.prod(self.shape[1:]), self.groups()
-        if self.packing is self.packing.plain and n * self.packing.bits % 8:  # Its bytes pair groups, not whole rows.
+        # If the rows do not fill whole bytes, the codes are packed by groups. Each group then counts as a row.
+        if self.packing is self.packing.plain and n * self.packing.bits % 8:
             return n * groups, k // groups, 1
         return n, k, groups
 
     def converted(
         self, packing: Packing, device: torch.device, copy: bool = False, transfer: Transfer = _BLOCKING
     ) -> "Weight":
-        """Bring the weight into a packing and onto a device. It crosses once, and is repacked on the faster side."""
+        """Bring the weight into a packing and onto a device.
+
+        Its bytes are copied between the devices once, and are repacked on the GPU if one side is a GPU with qrepack's
+        kernels.
+        """
         if isinstance(self.data, RemoteTensor) and device.type in ("cpu", "meta"):
             # It is copied, because a write to an offloaded weight reuses its place on the host.
             return self.with_tensors(map(on_host, self.tensors())).converted(packing, device, True, transfer)
@@ -254,7 +260,8 @@ class Weight:
         # quanto gives a weight of one row a scale per column, or a single one.
         if self.scale.numel() != self.shape[0] * self.groups() or self.dtype not in native.FLOAT_TYPES:
             return False
-        if self.shift is None:  # Unpacked codes pass their memory format on to their values.
+        # The values of 8-bit codes must get the codes' memory format, and the kernels write only contiguous ones.
+        if self.shift is None:
             return self.data.is_contiguous()
         return self.shift.numel() == self.scale.numel() and self.shift.dtype in (self.dtype, torch.uint8)
 
@@ -269,7 +276,8 @@ class Weight:
         return packing
 
     def _sent(self, device: torch.device, transfer: Transfer, to_repack: bool = False) -> "Weight":
-        # A CPU kernel waits for no stream, and one reads these bytes next, or in any later `state_dict()`.
+        # A copy to the CPU must block if a CPU kernel will read it, since that waits for no stream. A repack reads it
+        # next, and any later `state_dict()` reads a weight that is not plain.
         if device.type == "cpu" and (to_repack or self.packing is not self.packing.plain):
             transfer = _BLOCKING
         return self.with_tensors(transfer.send(self.tensors(), device, to_repack=to_repack))
@@ -286,7 +294,7 @@ class Weight:
             if original is None and self.shift is not None:
                 _, original = self.scales_in(packing.plain)
         elif original is not None and original.is_floating_point():
-            original = None  # Negation loses nothing.
+            original = None  # These layouts store the negated shifts, from which the plain ones follow exactly.
         return self._with(packing, data, scale, shift, original)
 
 
