@@ -10,6 +10,7 @@ from optimum import quanto
 from .._errors import QRepackError
 from .._files.sources import Source
 from .._load.pretrained import from_pretrained
+from .._matmul.preference import use_matmul
 from .._save.save import save
 from .._weight.scheme import Weights
 from .floats import from_float_checkpoint
@@ -41,9 +42,11 @@ def prepare(name: str, qtype: Weights, folder: Path, quanto_runs: Callable[[], b
     if quanto_runs():
         quanto.quantize(model, weights=qtype)
         model.load_state_dict(ours.state_dict())
-        if not torch.equal(*(each(input_ids=prompt, decoder_input_ids=prompt).logits for each in (ours, model))):
+        with use_matmul("quanto"):
+            outputs = [each(input_ids=prompt, decoder_input_ids=prompt).logits for each in (ours, model)]
+        if not torch.equal(*outputs):
             raise QRepackError("The model's outputs differ between quanto and qrepack. Please report this.")
-        verdict = "Quantized by qrepack and reloaded by quanto, its outputs are bit-identical"
+        verdict = "Quantized by qrepack and reloaded by quanto, its outputs are bit-identical with quanto's matmuls"
     print(f"{verdict}: {_PROMPT!r} -> {answer!r}")
     source = from_float_checkpoint(Source(floats).locate(), qtype)
     return replace(from_checkpoint(Source(folder).locate()), name=f"{name}, {qtype}", floats=source)

@@ -120,7 +120,7 @@ def generate(
         shard |= _float_layer(name, layer) if is_float else random_layer(name, layer)
         if (size := sum(tensor.nbytes for tensor in shard.values())) >= shard_bytes or count == len(layers):
             files.append(folder / f"part{len(files)}.safetensors")
-            save_file(shard, files[-1], {"packing": "pt"})
+            save_file(shard, files[-1], {"format": "pt"})
             weight_map, nbytes, shard = weight_map | dict.fromkeys(shard, files[-1].name), nbytes + size, {}
     write_json(index := folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
     subject = Subject(f"{preset}-shaped, {qtype}, scale {scale:g}", index, files, nbytes, layers, others)

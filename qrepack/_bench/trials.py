@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from .._errors import QRepackError, QRepackWarning
+from .._matmul.preference import use_matmul
 from .._runtime.devices import CPU
 from .._weight.capabilities import describe
 from .meters import checksums_of, peak_memory, phases_of, sample_outputs
@@ -69,7 +70,8 @@ def _measure(step: Step, contender: str, task: Task, check: bool, time_limit: fl
         if check:
             result = read_files(sorted(result.glob("*.safetensors"))) if isinstance(result, Path) else result
             trial.checksums = checksums_of(result)
-            trial.outputs = sample_outputs(result) if isinstance(result, nn.Module) else []
+            with use_matmul("quanto"):  # Only then are the outputs meant to have quanto's bits.
+                trial.outputs = sample_outputs(result) if isinstance(result, nn.Module) else []
         return trial
     except Exception as error:
         return Trial(failure=f"failed: {type(error).__name__}: {' '.join(str(error).split()):.200}")

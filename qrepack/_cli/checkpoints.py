@@ -7,14 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import CheckpointError, abridged
+from .._errors import CheckpointError
 from .._files.file_names import PIPELINE_INDEX
 from .._files.sources import HubOptions, Source
 from .._formats.checkpoint import Checkpoint
 from .._libraries.configs import Json
 from .._load.options import LoadOptions
 from .._load.pipelines import SavedPipeline
-from .._model.qmodules import is_qmodule
+from .._model.inventory import modules_in
+from .._model.selection import coverage_of
 from .._save import survey
 from .._save import verify as verification
 from .._save.convert import quantize_checkpoint
@@ -109,15 +110,9 @@ def quantize(options: Namespace) -> int:
     started, loading = time.perf_counter(), LoadOptions.among(vars(options))
     saving = SaveOptions(parse_size(options.max_shard_size, "--max-shard-size"), options.overwrite)
     model, errors = quantize_checkpoint(source_of(options), options.variant, options.folder, loading, saving)
-    # Embeddings always stay float, so they come last in a list that may be cut short.
-    modules = sorted(model.named_modules(), key=lambda named: type(named[1]).__name__.endswith("Embedding"))
-    skipped = [
-        f"{name} ({type(module).__name__})"
-        for name, module in modules
-        if not is_qmodule(module) and (weight := module._parameters.get("weight")) is not None and weight.ndim > 1
-    ]
+    share, floats = coverage_of(modules_in(model))
     seconds, worst = time.perf_counter() - started, max(errors, key=errors.__getitem__)
     print(f"Quantized {len(errors)} layers to {loading.weights} into {options.folder}, in {seconds:.1f} s.")
-    print(f"Left as floats: {abridged(skipped)}." if skipped else "No layer was skipped.")
+    print(f"That is {share:.1%} of the parameters' bytes.", *floats, sep="\n")
     print(f"The largest relative error is {errors[worst]:.2%}, in {worst}.")
     return 0

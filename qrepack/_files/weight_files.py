@@ -52,6 +52,15 @@ class WeightFile:
         self.read_piece(key, tensor := self.allocate(key), 0, self.extents[key].nbytes, reader)
         return tensor
 
+    def read_slice(self, key: str, index: int) -> Tensor:
+        """Read `tensor[index]` of a contiguous tensor."""
+        tensor = torch.empty(self.headers[key].shape[1:], dtype=self.headers[key].dtype, device=CPU)
+        with FileReader() as reader:
+            offset = self.extents[key].offset + index * tensor.nbytes
+            reader.read_into(memory_of(tensor, tensor.nbytes), self.path, offset)
+        self.check_unchanged()
+        return tensor
+
     def read_piece(self, key: str, tensor: Tensor, start: int, end: int, reader: FileReader) -> None:
         """Fill the bytes from `start` to `end` of a tensor."""
         if end - start >= LARGE_BYTES:

@@ -1,5 +1,6 @@
 """Recognizes another library's objects and versions, without importing the library."""
 
+import sys
 from functools import cache
 from importlib import metadata
 from itertools import chain
@@ -8,7 +9,10 @@ from typing import TypeVar
 from packaging.version import Version
 from torch import Tensor, nn
 
+from .._errors import QRepackError
+
 _Object = TypeVar("_Object")
+_OLDEST = {"transformers": "4.54", "diffusers": "0.36"}  # pyproject.toml has the same bounds.
 
 
 def shallow_copy(value: _Object) -> _Object:
@@ -32,6 +36,16 @@ def has_quanto_config(model: object) -> bool:
 @cache
 def derives_from(cls: type, library: str, class_name: str) -> bool:
     return any(base.__name__ == class_name and base.__module__.startswith(library) for base in cls.__mro__)
+
+
+def refuse_old_library(cls: type) -> None:
+    """Raise if a class, or a base of it, comes from a version of a library that qrepack does not support."""
+    for library in _OLDEST.keys() & {base.__module__.partition(".")[0] for base in cls.__mro__}:
+        if Version(found := sys.modules[library].__version__).release < Version(oldest := _OLDEST[library]).release:
+            raise QRepackError(
+                f"qrepack needs {library} {oldest} or newer, and this is {found}. Run "
+                f"`pip install --upgrade '{library}>={oldest}'`."
+            )
 
 
 @cache

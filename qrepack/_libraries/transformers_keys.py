@@ -3,24 +3,34 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
+from .classes import shallow_copy
 from .transformers import is_model, is_version_5
 from .wrappers import unwrapped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+_Step = tuple[str, dict[str, Any]]  # This is the class of one step of a converter, and its options.
+
 
 class Derivation(NamedTuple):
     """Builds some of a model's tensors from other tensors of a checkpoint, such as one from those of all experts."""
 
+    target: str  # This is the first of the tensors that it builds.
     inputs: list[str]
     convert: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+    # If it does no more than stack matrices, this lists for each expert the inputs whose rows its matrix joins.
+    rows_by_expert: list[list[str]] | None = None
+    # Whether its inputs are stacks already, and `convert` also works on the same slice of each.
+    works_on_slices: bool = False
+    outlines: Mapping[str, Tensor] | None = None  # These are its results on `meta`, if they are known.
 
 
 class Rearrangement(NamedTuple):
@@ -92,21 +102,62 @@ def rearrangement(
         elif place is not None:
             jobs.setdefault(place, {})[key] = pattern
 
-    def convert(target: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        job = deepcopy(by_pattern[next(iter(jobs[target].values()))])
-        for key, tensor in tensors.items():
-            job.add_tensor(target, key, jobs[target][key], tensor)
-        try:
-            results = job.convert(target, model=model, config=model.config)
-        except (RuntimeError, ValueError) as error:
-            raise CheckpointError(
-                f"Cannot build {target} from its parts ({error}). Is the checkpoint whole?"
-            ) from error
-        results = results[0] if isinstance(results, tuple) else results  # Version 5.0 adds a second result.
-        return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+    def derivation(target: str, inputs: dict[str, str]) -> Derivation:
+        converter = by_pattern[next(iter(inputs.values()))]
+        steps = [(type(step).__name__, vars(step)) for step in converter.operations]
+        has_one_result = len(converter.target_patterns) == 1
+        works_on_slices = has_one_result and all(map(_keeps_experts_apart, steps))
+        rows = [[key for key in inputs if inputs[key] == pattern] for pattern in converter.source_patterns]
+        only_stacks = has_one_result and _only_stacks(steps) and len(set(map(len, rows))) == 1
+        convert = partial(_convert, _Outline(model, target), converter, inputs, works_on_slices)
+        by_expert = list(map(list, zip(*rows, strict=True))) if only_stacks else None
+        return Derivation(target, list(inputs), convert, by_expert, works_on_slices)
 
-    found.derivations.extend(Derivation(list(inputs), partial(convert, target)) for target, inputs in jobs.items())
+    found.derivations.extend(derivation(target, inputs) for target, inputs in jobs.items())
     return found
+
+
+class _Outline:
+    """Stands for the model in a converter, which may ask for the shape of a stack that has been unfolded since."""
+
+    def __init__(self, model: "PreTrainedModel", target: str) -> None:
+        self._model, self.target = model, target
+        self.shape = tuple(reduce(getattr, target.split("."), model).shape)
+
+    def get_parameter(self, name: str) -> Tensor:
+        return torch.empty(self.shape, device="meta") if name == self.target else self._model.get_parameter(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_model"), name)
+
+
+def _convert(
+    outline: _Outline, converter: Any, patterns: dict[str, str], works_on_slices: bool, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    job, target = deepcopy(converter), outline.target
+    for key, tensor in tensors.items():
+        job.add_tensor(target, key, patterns[key], tensor)
+    if works_on_slices and len(outline.shape) == 3:
+        outline = shallow_copy(outline)
+        outline.shape = (len(next(iter(tensors.values()))), *outline.shape[1:])
+    try:
+        results = job.convert(target, model=outline, config=outline.config)
+    except (RuntimeError, ValueError) as error:
+        raise CheckpointError(f"Cannot build {target} from its parts ({error}). Is the checkpoint whole?") from error
+    results = results[0] if isinstance(results, tuple) else results  # Version 5.0 adds a second result.
+    return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+
+def _only_stacks(steps: list[_Step]) -> bool:
+    """Tell whether a converter's steps stack the experts, and at most join the rows of each."""
+    found = [(name, options.get("dim"), options.get("num_shards_attribute")) for name, options in steps]
+    return found in ([("MergeModulelist", 0, None)], [("MergeModulelist", 0, None), ("Concatenate", 1, None)])
+
+
+def _keeps_experts_apart(step: _Step) -> bool:
+    name, options = step
+    axes = [axis for option, axis in options.items() if option.startswith("dim")]
+    return name in ("Transpose", "Interleave", "Concatenate") and set(axes) <= {1, 2}
 
 
 def is_never_saved(model: "PreTrainedModel", key: str) -> bool:

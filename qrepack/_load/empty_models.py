@@ -12,6 +12,7 @@ from .._errors import CheckpointError
 from .._files.json_files import read_json
 from .._formats.checkpoint import Checkpoint
 from .._formats.quanto_keys import ACTIVATION_SCALES, scale_key
+from .._libraries.classes import refuse_old_library
 from .._libraries.configs import BUILD_IT, CONFIG, GENERATION_CONFIG, RemoteCode, UnknownOptions
 from .._weight.scheme import SCALE_DTYPES
 
@@ -48,6 +49,7 @@ def build_empty(
         raise TypeError(
             f"from_pretrained takes a class of transformers or diffusers, not {model_class!r:.80}. {BUILD_IT}"
         )
+    refuse_old_library(model_class)
     overrides, dtype, folder = dict(overrides or {}), dtype or checkpoint_dtype(checkpoint), checkpoint.location.folder
     config = checkpoint.read_config() if checkpoint.has_config or overrides.get("config") is None else {}
     try:

@@ -83,7 +83,7 @@ def quantizations_for(
         }
         stored = derive_map(checkpoint, reader.origins, known)
     if asked is not None:
-        _check_agreement(asked, stored, modules, checkpoint, options)
+        _check_agreement(asked, reader.names.implied_entries() | stored, modules, checkpoint, options)
     elif not is_quantized(checkpoint) and any(entry.activations for entry in stored.values()):
         warn("A float checkpoint has no scales for the map's activations. Calibrate the model before you use it.")
     return stored
@@ -97,12 +97,18 @@ def _check_agreement(
     options: LoadOptions,
 ) -> None:
     """Refuse a checkpoint that is quantized otherwise. Without patterns, it decides which layers stay float."""
-    found = {modules.get(name): entry.weights for name, entry in stored.items() if entry.weights}
-    wanted: dict[nn.Module | None, str | None] = {modules[name]: entry.weights for name, entry in asked.items()}
+
+    def layer_named(name: str) -> nn.Module | str:
+        """A module may have several names. A float stack is no module yet, and its name stands for its experts."""
+        return (
+            modules[name] if name in modules else (stack if (stack := name.rpartition(".")[0]) not in modules else name)
+        )
+
+    found, wanted = ({layer_named(n): e.weights for n, e in each.items() if e.weights} for each in (stored, asked))
     if found and options.include is None and options.exclude is None:
-        wanted = dict.fromkeys(found, options.weights)
-    for name, module in modules.items():
-        if found.get(module) != wanted.get(module):
+        wanted = dict.fromkeys(found, options.weights or "")
+    for name in (*modules, *asked, *(name for name in stored if name.rpartition(".")[2].isdigit())):
+        if found.get(module := layer_named(name)) != wanted.get(module):
             raise CheckpointError(
                 f"{checkpoint.location.path} is quantized already, and holds {name} as "
                 f"{found.get(module) or 'floats'}, not as {wanted.get(module) or 'floats'}. Leave out weights, "

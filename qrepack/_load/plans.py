@@ -1,6 +1,6 @@
 """Decides, from the keys alone, where each slot gets its values from and which device they go to."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -12,11 +12,10 @@ from .._formats.quanto_keys import ACTIVATION_SCALES, MISFIT_REMEDY, part_keys, 
 from .._libraries.wrappers import bare_name, unwrapped
 from .._model.buffers import initialize_absent
 from .._model.conversion import Conversion
-from .._model.inventory import Slot, modules_in, slots_in, tied_groups
-from .._model.qmodules import has_quantizable_weight, is_qmodule
+from .._model.inventory import Slot
+from .._model.qmodules import has_quantizable_weight
 from .._model.state_reader import StateReader
 from .._runtime.devices import CPU, DeviceLike, resolve_device
-from .._weight.scheme import Quantization
 from .._weight.weight import Weight
 
 
@@ -48,20 +47,6 @@ def plan_group(group: list[Slot], reader: StateReader, excused: Container[Slot])
         else:
             plan.missing[slot] = [] if slot in excused else keys
     return plan
-
-
-def without_new_layers(
-    model: nn.Module, layers: Mapping[str, Quantization], reader: StateReader
-) -> dict[str, Quantization]:
-    """Leave out the layers, such as a new head, whose weights a float checkpoint lacks. They have yet to be trained."""
-    modules = modules_in(model)
-    absent = {f"{name}.weight" for name in layers if name in modules and f"{name}.weight" not in reader}
-    ties = [*_libraries.transformers.declared_ties(modules), *reader.ties.items()] if absent else []
-    new = set()
-    for group in tied_groups(slots_in(modules), ties) if absent else ():
-        if not any(slot.key in reader for slot in group):
-            new |= {slot.key for slot in group if slot.key in absent and not is_qmodule(slot.module)}
-    return {name: entry for name, entry in layers.items() if f"{name}.weight" not in new}
 
 
 def initialize_missing(

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,9 +24,9 @@ from .._model.module_code import (
     run_post_hooks,
     set_extra_state,
 )
-from .._model.module_methods import give_methods
 from .._model.names import Names
-from .._model.qmodules import REMOVED_HOOKS, is_qmodule, remove_hooks, replace_modules, to_qmodule
+from .._model.qmodules import REMOVED_HOOKS, is_qmodule, remove_hooks
+from .._model.selection import FloatTensor, coverage_of
 from .._model.state_reader import StateReader
 from .._runtime.devices import DeviceLike
 from .._runtime.scoped import without_collections
@@ -36,6 +36,7 @@ from .._weight.scheme import Quantization
 from .adapters import unsaved_adapters
 from .batched import plan_batched_reads
 from .filling import Filler
+from .layers import apply_map, transpose_conv1ds, unfold_experts, without_new_layers
 from .mismatches import complain_of_missing, complain_of_unmatched, refuse_offloaded, warn_of_quantized_donors
 from .plans import (
     Placement,
@@ -44,7 +45,6 @@ from .plans import (
     initialize_missing,
     plan_group,
     skip_tied_copies,
-    without_new_layers,
 )
 from .slot_values import uses_of
 
@@ -70,13 +70,18 @@ class LoadReport:
     """How the model differs from another format's file, such as by scales that were rounded to its dtype."""
     largest_added_error: float | None = None
     """If weights were quantized again, the largest error that this added to one of them, relative to its norm."""
+    quantized_share: float = 0.0
+    """The share of the model's parameters that is quantized, by the bytes that they would take as floats."""
+    largest_floats: list[FloatTensor] = field(default_factory=list)
+    """The five largest parameters that stayed float, each with its `key`, its `bytes` and the `reason`."""
 
     def __repr__(self) -> str:
         layouts = ", ".join(f"{count} {layout}" for layout, count in Counter(self.layouts.values()).items())
         return (
             f"LoadReport({self.bytes / 1e6:,.1f} MB in {self.seconds:.3f} s; quantized weights: {layouts or 'none'}; "
+            f"{self.quantized_share:.1%} of the parameters' bytes; "
             f"{len(self.missing_keys)} missing and {len(self.unexpected_keys)} unexpected keys)"
-        ) + "".join(f"\n{note}" for note in self.notes)
+        ) + "".join(f"\n{note}" for note in (*self.notes, *self.largest_floats[:3]))
 
 
 @without_collections()
@@ -103,9 +108,8 @@ def requantize(
     started = time.perf_counter()
     if not isinstance(model, nn.Module):
         raise TypeError(f"requantize takes a torch.nn.Module, not a {type(model).__name__}.")
-    names = Names(model)
-    quantizations, reader = names.of_map(parse_map(quantization_map)), StateReader(state_dict, names)
-    return fill_model(model, reader, quantizations, Placement(model, device), strict, started)
+    quantizations, reader = parse_map(quantization_map), StateReader(state_dict, Names(model))
+    return fill_model(model, reader, reader.names.of_map(quantizations), Placement(model, device), strict, started)
 
 
 def fill_model(
@@ -130,6 +134,7 @@ def fill_model(
         if is_float:  # The modules' loading code sees the float model, which is what it was written for.
             rewrite_entries(model, reader)
             quantizations = without_new_layers(model, quantizations, reader)
+        quantizations = unfold_experts(model, quantizations, reader)
         unmatched = apply_map(model, quantizations)
         complain_of_unmatched(unmatched, strict)
         if not is_float:
@@ -138,7 +143,7 @@ def fill_model(
         for name, module in modules.items():
             remove_hooks(module, reader.metadata.get(name, {}).get(REMOVED_HOOKS))
         layers = {modules[name] for name in quantizations if name not in unmatched and is_qmodule(modules[name])}
-        conversion = Conversion.of(modules, dtype, layers if is_float else frozenset())
+        conversion = Conversion.of(modules, dtype, transpose_conv1ds(modules, reader) | (layers if is_float else set()))
         slots = [slot for slot in slots_in(modules) if slot.is_persistent]
         groups = tied_groups(slots, [*_libraries.transformers.declared_ties(modules), *reader.ties.items()])
         skip_tied_copies(groups, reader)
@@ -179,28 +184,9 @@ def fill_model(
         run_post_hooks(model, missing_keys, unexpected_keys)
         if unexpected_keys:
             warn(f"The model has no place for these keys, which were skipped: {abridged(unexpected_keys)}.")
+        share, floats = coverage_of(modules)
         placement.finish(model)
         filler.restore_trainable_identities(undo)
         seconds = time.perf_counter() - started
-        return LoadReport(missing_keys, unexpected_keys, list(unmatched), filler.layouts, filler.bytes, seconds)
-
-
-def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> dict[str, str]:
-    """Quantize the modules that the map names. Return the entries that it could not apply, with what it found."""
-    modules = modules_in(model)
-    unmatched, replacements = {}, {}
-    for name, quantization in quantizations.items():
-        module = modules.get(name)
-        qmodule = None if module is None else to_qmodule(module, name, quantization)
-        if qmodule is None:
-            unmatched[name] = "no module" if module is None else f"a module of type {type(module).__name__}"
-        elif module is model and qmodule is not model:
-            raise CheckpointError(
-                f"The quantization map's entry {name!r}: expected a submodule, found the model itself, which cannot "
-                "be replaced. Put it inside a torch.nn.Sequential, and prefix the keys with '0.'."
-            )
-        elif qmodule is not module:
-            replacements[id(module)] = qmodule
-    replace_modules(modules.values(), replacements)
-    give_methods(replacements.get(id(module), module) for name, module in modules.items() if name in quantizations)
-    return unmatched
+        report = LoadReport(missing_keys, unexpected_keys, list(unmatched), filler.layouts, filler.bytes, seconds)
+        return replace(report, quantized_share=share, largest_floats=floats)

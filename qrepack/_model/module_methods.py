@@ -21,6 +21,7 @@ from .._weight.scheme import SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
 from .conversion import quantize_onto
 from .qmodules import OWN_METHODS, has_default_quantizer, is_qmodule, scheme_of
+from .unfolding import TransposedLinear
 
 
 def freeze(module: QModuleMixin) -> None:
@@ -103,7 +104,7 @@ def _load_weight(
             )
         _load_packed(module, assembled(key, parts, scheme, old), assign)
         return True
-    value = state_dict.pop(key)
+    value = _pop_weight(module, state_dict, key)
     if not isinstance(value, Tensor) or value.shape != old.shape:
         found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise CheckpointError(f"size mismatch for {key}: expected a tensor of shape {list(old.shape)}, found {found}.")
@@ -117,6 +118,13 @@ def _load_weight(
     else:
         cell.write_values(value, measure=False)
     return True
+
+
+def _pop_weight(module: nn.Module, state_dict: dict[str, Any], key: str) -> Any:
+    """Take a whole weight out. Floats for a `Conv1D` come from the float model, which has them transposed."""
+    value = state_dict.pop(key)
+    is_float_matrix = isinstance(value, Tensor) and value.ndim == 2 and why_unreadable(value)
+    return value.T.contiguous() if is_float_matrix and isinstance(module, TransposedLinear) else value
 
 
 def _load_packed(module: QModuleMixin, weight: Weight, assign: bool) -> None:

@@ -12,9 +12,11 @@ from optimum.quanto.nn.qmodule import _QMODULE_TABLE
 from torch import nn
 
 from .. import _libraries
+from .._libraries.transformers_layers import is_conv1d
 from .._runtime.devices import CPU
 from .._weight.scheme import CODE_TYPES, Quantization, Scheme, group_size_for
-from .subclasses import QEmbedding, adds_forward, quantized_class
+from .subclasses import ON_REQUEST, adds_forward, quantized_class
+from .unfolding import Expert, TransposedLinear, conv1d_for, linear_for, orient_adapters
 
 _QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks"
 REMOVED_HOOKS = "unquantized_activations"  # Checkpoints list them under this name, in the module's metadata.
@@ -33,7 +35,7 @@ def has_quantizable_weight(module: nn.Module) -> bool:
 
 def is_known_to_quanto(module: nn.Module) -> bool:
     """Tell whether quanto alone would build this quantized module rightly from the float one."""
-    return not isinstance(module, nn.Embedding) and not adds_forward(type(module))
+    return not isinstance(module, (*ON_REQUEST, Expert, TransposedLinear)) and not adds_forward(type(module))
 
 
 def has_default_quantizer(module: QModuleMixin) -> bool:
@@ -88,14 +90,17 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
 
     The module hands its state over. That keeps its hooks and its own code, and is many times faster than quanto's way.
     """
-    counterpart = counterpart_of(module) or (QEmbedding if isinstance(module, nn.Embedding) else None)
+    if is_conv1d(module) and quantization.weights is not None:
+        module = linear_for(module)  # The caller gives it the transposed weight. See Note [Unfolded layers].
+    counterpart = counterpart_of(module) or next((q for cls, q in ON_REQUEST.items() if isinstance(module, cls)), None)
     if counterpart is QLayerNorm and quantization.activations is None:
         return module
     if counterpart is None:
         return None
     # A `forward` that accelerate or torch.compile put on the instance would go on calling the float class's.
     is_wrapped = not is_qmodule(module) and not vars(module).keys().isdisjoint({"forward", "_compiled_call_impl"})
-    if counterpart in (*_QUANTOS_OWN.values(), QEmbedding) and (not is_wrapped or type(module) not in _QUANTOS_OWN):
+    is_known = counterpart in (*_QUANTOS_OWN.values(), *ON_REQUEST.values())
+    if is_known and (not is_wrapped or type(module) not in _QUANTOS_OWN):
         cls: type = type(module)
         qmodule = module if is_qmodule(module) else _successor(module, quantized_class(cls, counterpart))
         _configure(qmodule, quantization)
@@ -137,7 +142,7 @@ def to_float_module(module: QModuleMixin) -> nn.Module:
         vars(successor).pop(name, None)
     if "_old_forward" in vars(module):  # accelerate's hook calls this.
         module._old_forward = successor._old_forward = type(successor).forward.__get__(successor)
-    return successor
+    return conv1d_for(successor) if isinstance(successor, TransposedLinear) else successor
 
 
 def replace_modules(modules: Iterable[nn.Module], replacements: Mapping[int, nn.Module]) -> None:
@@ -145,6 +150,7 @@ def replace_modules(modules: Iterable[nn.Module], replacements: Mapping[int, nn.
     for parent in modules if replacements else ():
         for name, child in [item for item in parent._modules.items() if id(item[1]) in replacements]:
             parent._modules[name] = replacements[id(child)]
+            orient_adapters(parent)
 
 
 def _successor(module: nn.Module, cls: type[nn.Module]) -> nn.Module:

@@ -1,19 +1,27 @@
-"""Chooses the layers to quantize, from quanto's `include` and `exclude` patterns."""
+"""Chooses the layers to quantize, from the `include` and `exclude` patterns, and says why the others stay float."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatch
+from heapq import nlargest
+from operator import itemgetter
+from typing import NamedTuple
 
 from torch import nn
 
 from .. import _libraries
 from .._errors import QRepackError
-from .._libraries.wrappers import bare_name
+from .._libraries.classes import refuse_old_library
+from .._libraries.transformers_layers import is_conv1d, routers_in, stacks_of
+from .._libraries.wrappers import bare_name, unwrapped
+from .._tensor.cell import cell_of
 from .._weight.scheme import QTYPE_NAMES
 from .inventory import modules_in
-from .qmodules import has_quantizable_weight
+from .qmodules import has_quantizable_weight, is_qmodule
+from .subclasses import ON_REQUEST
 
 Patterns = str | Sequence[str] | None
+_LISTED_FLOATS = 5
 
 
 class PatternError(QRepackError, ValueError):
@@ -37,10 +45,8 @@ def listed_patterns(patterns: Patterns) -> list[str]:
     return list(map(str, listed))
 
 
-def matching_modules(
-    model: nn.Module, include: Patterns, exclude: Patterns, or_bare: bool = False
-) -> dict[nn.Module, list[str]]:
-    """Return the modules that the patterns choose, each with all its names.
+def _matcher(model: nn.Module, include: Patterns, exclude: Patterns, or_bare: bool) -> Callable[[Sequence[str]], bool]:
+    """Return a function that tells from all the names of a module whether the patterns choose it.
 
     A module that is registered twice is chosen if one of its names is included and none is excluded. An adapter's
     layers must train, so only a pattern that does not also match the layer under the adapter includes them. With
@@ -48,10 +54,7 @@ def matching_modules(
     """
     included = ["*"] if include is None else listed_patterns(include)
     excluded = [] if exclude is None else listed_patterns(exclude)
-    modules, names_of = modules_in(model), dict[nn.Module, list[str]]()
-    for name, module in modules.items():
-        names_of.setdefault(module, []).append(name)
-    bases = _libraries.peft.bases_of_adapters(modules)
+    bases = _libraries.peft.bases_of_adapters(modules_in(model))
 
     def matches(name: str, pattern: str) -> bool:
         return fnmatch(name, pattern) or (or_bare and fnmatch(bare_name(name, model), pattern))
@@ -59,25 +62,59 @@ def matching_modules(
     def is_included(name: str) -> bool:
         return any(matches(name, p) and not (name in bases and matches(bases[name], p)) for p in included)
 
-    return {
-        module: names
-        for module, names in names_of.items()
-        if any(map(is_included, names)) and not any(matches(name, pattern) for name in names for pattern in excluded)
-    }
+    return lambda names: any(map(is_included, names)) and not any(matches(n, p) for n in names for p in excluded)
+
+
+def _names_by_module(modules: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in modules.items():
+        names.setdefault(module, []).append(name)
+    return names
+
+
+def matching_modules(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[nn.Module, list[str]]:
+    """Return the modules that the patterns choose by quanto's rule, each with all its names."""
+    is_chosen = _matcher(model, include, exclude, or_bare=False)
+    return {module: names for module, names in _names_by_module(modules_in(model)).items() if is_chosen(names)}
+
+
+class _Layer(NamedTuple):
+    """Something that can be quantized. For a float stack of experts, `module` is the module that holds the stack."""
+
+    module: nn.Module
+    names: list[str]  # Patterns may match any of these. The first is its own.
+    is_default: bool
+
+
+def _layers_in(modules: Mapping[str, nn.Module]) -> Iterator[_Layer]:
+    routers, stacks = routers_in(modules), dict[nn.Module, list[str]]()
+    # An adapter on a stack computes with the whole tensor.
+    adapted = {module._modules[part] for module in modules.values() if (part := _libraries.peft.adapted_part(module))}
+    for module, names in _names_by_module(modules).items():
+        for stack in stacks_of(module):
+            stack_names = [*(f"{name}.{stack}".lstrip(".") for name in names), *names]
+            if stack in module._modules:
+                stacks |= dict.fromkeys(getattr(module, stack), stack_names)
+            elif module not in adapted:
+                yield _Layer(module, stack_names, True)
+        if has_quantizable_weight(module) or is_conv1d(module):
+            yield _Layer(module, names + stacks.get(module, []), module not in routers)
+        elif isinstance(module, tuple(ON_REQUEST)) and "weight" in module._parameters:
+            yield _Layer(module, names, False)
 
 
 def idle_patterns(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[tuple[str, str], list[str]]:
     """Find the patterns that match no layer, each with its option's name, and the names that it could have matched.
 
-    To exclude a layer that stays float anyway, such as an embedding, is no mistake.
+    To exclude a layer that stays float anyway, such as a norm, is no mistake.
     """
+    if include is None and exclude is None:
+        return {}
     modules, idle = modules_in(model), {}
-    for option, patterns, is_layer in (
-        ("include", include, has_quantizable_weight),
-        ("exclude", exclude, lambda module: bool(module._parameters)),
-    ):
-        layers = [] if patterns is None else [name for name, module in modules.items() if is_layer(module)]
-        names = list(dict.fromkeys([*(bare_name(name, model) for name in layers), *layers]))
+    layers = [name for layer in _layers_in(modules) for name in layer.names]
+    others = [name for name, module in modules.items() if module._parameters]
+    for option, patterns, found in (("include", include, layers), ("exclude", exclude, layers + others)):
+        names = list(dict.fromkeys([*(bare_name(name, model) for name in found), *found]))
         for pattern in [] if patterns is None else listed_patterns(patterns):
             if not any(fnmatch(name, pattern) for name in names):
                 idle[option, pattern] = names
@@ -95,18 +132,75 @@ def refuse_idle_patterns(idle: Mapping[tuple[str, str], list[str]]) -> None:
 
 
 def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[str, nn.Module]:
-    """Return the matching layers whose weights quanto can quantize, each by its first name."""
-    example = next((name for name, module in model.named_modules() if has_quantizable_weight(module)), None)
-    if example is None:
+    """Return the layers to quantize, each by its first name. A stack's name gives the module that holds it."""
+    refuse_old_library(type(unwrapped(model)))
+    layers = list(_layers_in(modules_in(model)))
+    usual = [layer for layer in layers if layer.is_default]
+    if not (layers if include is not None else usual):
         raise QRepackError(
             f"A {type(model).__name__} has no Linear or Conv2d layer that is not parametrized, and so nothing to "
-            "quantize."
+            "quantize. An embedding, a Conv1d or a Conv3d is quantized only if `include` names it."
         )
     refuse_idle_patterns(idle_patterns(model, include, exclude))
-    matching = matching_modules(model, include, exclude, or_bare=True)
-    if chosen := {names[0]: module for module, names in matching.items() if has_quantizable_weight(module)}:
+
+    def names_rare_layers(pattern: str) -> bool:
+        """A pattern such as "encoder.*" takes the usual layers of a whole part, and names no layer in particular."""
+        if pattern.rpartition(".")[2] != "*":
+            return True
+        matches = _matcher(model, pattern, None, or_bare=True)
+        return not any(matches(layer.names) for layer in usual)
+
+    naming = [] if include is None else list(filter(names_rare_layers, listed_patterns(include)))
+    is_included, is_named = (_matcher(model, patterns, exclude, or_bare=True) for patterns in (include, naming))
+    if chosen := {
+        names[0]: module for module, names, is_usual in layers if (is_included if is_usual else is_named)(names)
+    }:
         return chosen
     raise PatternError(
         f"include={include!r} and exclude={exclude!r} leave no layer to quantize. They are shell patterns, such as "
-        f"'*.attn.*', that must match a layer's whole name, such as {example!r}."
+        f"'*.attn.*', that must match a layer's whole name, such as {(usual or layers)[0].names[0]!r}."
     )
+
+
+class FloatTensor(NamedTuple):
+    """A parameter that was not quantized."""
+
+    key: str
+    bytes: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"Left as floats: {self.key}, {self.bytes / 1e6:,.1f} MB ({self.reason})."
+
+
+def coverage_of(modules: Mapping[str, nn.Module]) -> tuple[float, list[FloatTensor]]:
+    """Return the share of the parameters' float bytes that is quantized, and the largest parameters that are not."""
+    quantized, floats, seen = 0, [], set()
+    for path, module in modules.items():
+        for name, tensor in module._parameters.items():
+            if tensor is not None and id(tensor) not in seen:
+                seen.add(id(tensor))
+                if cell := cell_of(tensor):
+                    quantized += cell.weight.shape.numel() * cell.weight.dtype.itemsize
+                else:
+                    floats.append((tensor.numel() * tensor.itemsize, path, name))
+    largest, routers = nlargest(_LISTED_FLOATS, floats, key=itemgetter(0)), routers_in(modules)
+    return quantized / max(quantized + sum(size for size, _, _ in floats), 1), [
+        FloatTensor(f"{path}.{name}".lstrip("."), size, _why_float(modules[path], name, modules[path] in routers))
+        for size, path, name in largest
+    ]
+
+
+def _why_float(module: nn.Module, name: str, is_router: bool) -> str:
+    kind = type(module).__name__
+    if getattr(module, name).ndim < 2 or name.endswith("bias"):
+        return "biases and norms stay float"
+    if is_router:
+        return "routers stay float"
+    if name == "weight" and is_qmodule(module):
+        return "its layer is not frozen"
+    if name in stacks_of(module) or (name == "weight" and (has_quantizable_weight(module) or is_conv1d(module))):
+        return "the patterns or the map leave it out, or it is to be trained"
+    if name == "weight" and isinstance(module, tuple(ON_REQUEST)):
+        return f"{kind} is quantized only if include names it"
+    return f"qrepack has no quantized form of {kind}.{name}"

@@ -4,11 +4,11 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import CheckpointError
 from .._files.reading import Batch, Use
@@ -19,17 +19,36 @@ from .._weight.parts import Part
 from .names import Names, renamed, renamed_metadata
 
 
-class _Derived:
+class Derived(NamedTuple):
+    """A tensor that the load makes from others when its turn comes."""
+
+    outline: Tensor  # It is on `meta`.
+    read: Callable[[], Tensor]
+
+
+class _Results:
     """The tensors of a derivation. All are built when the first is asked for, and each is kept until its turn."""
 
-    def __init__(self, derivation: Derivation, read: Callable[[str], Tensor], outline: Callable[[str], Tensor]) -> None:
+    def __init__(self, derivation: Derivation, read: Callable[[str], Tensor]) -> None:
         self._derivation, self._read, self._waiting = derivation, read, dict[str, Tensor]()
-        self.outlines = derivation.convert({key: outline(key) for key in derivation.inputs})
 
     def take(self, key: str) -> Tensor:
         if key not in self._waiting:
             self._waiting = self._derivation.convert({name: self._read(name) for name in self._derivation.inputs})
         return self._waiting.pop(key)
+
+
+class _Slices:
+    """Cuts up a tensor that can only be had whole, and holds it until its last slice has been asked for."""
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self._read, self._whole = read, list[Tensor]()
+
+    def __call__(self, index: int) -> Tensor:
+        whole = self._whole.pop() if self._whole else self._read()
+        if index + 1 < len(whole):
+            self._whole.append(whole)
+        return whole[index]
 
 
 class StateReader:
@@ -48,7 +67,7 @@ class StateReader:
         if strangers := [key for key in keys if not isinstance(key, str)]:
             raise CheckpointError(f"The state dict: expected names as keys, found {strangers[0]!r}. Remove that entry.")
         self._aliases = set(() if self._files is None else self._files.aliases)
-        renames, derivations = names.rearrangement(keys, is_float)
+        renames, derivations = names.rearrangement(keys, is_float, self._outline)
         consumed = {key for derivation in derivations for key in derivation.inputs}
         keys = [key for key in keys if key not in consumed]
         by_name = names.of_keys([key for key in keys if key not in renames and key not in self._aliases])
@@ -58,10 +77,13 @@ class StateReader:
 
         self.origins = renamed(keys, translate)
         self._rewritten: dict[str, Any] = {}
-        self._derived: dict[str, tuple[_Derived, str]] = {}
+        self._derived: dict[str, Derived] = {}
+        self._derivations = {names.inside_wrappers(derivation.target): derivation for derivation in derivations}
         for derivation in derivations:
-            derived = _Derived(derivation, state_dict.__getitem__, self._outline)
-            self._derived |= {names.inside_wrappers(key): (derived, key) for key in derived.outlines}
+            results = _Results(derivation, state_dict.__getitem__)
+            outlines = derivation.outlines or derivation.convert({key: self._outline(key) for key in derivation.inputs})
+            for key, outline in outlines.items():
+                self._derived[names.inside_wrappers(key)] = Derived(outline, partial(results.take, key))
         self._unread = dict.fromkeys([*self.origins, *self._derived])
         ties = {} if self._files is None else self._files.ties
         self.ties = {translate(key): translate(kept) for key, kept in ties.items()}
@@ -84,10 +106,7 @@ class StateReader:
         )
 
     def _read(self, key: str) -> Any:
-        if key in self._derived:
-            derived, name = self._derived[key]
-            return derived.take(name)
-        return self._mapping[self.origins[key]]
+        return self._derived[key].read() if key in self._derived else self._mapping[self.origins[key]]
 
     def _outline(self, stored_key: str) -> Tensor:
         header: Any = self._mapping[stored_key] if self._files is None else self._files.header_of(stored_key)
@@ -98,8 +117,7 @@ class StateReader:
         if key in self._rewritten:
             return value if isinstance(value := self._rewritten[key], Tensor) else None
         if key in self._derived:
-            derived, name = self._derived[key]
-            return derived.outlines[name]
+            return self._derived[key].outline
         return self._files.header_of(self.origins[key]) if self._files is not None and key in self.origins else None
 
     def home_for_batch(self, key: str) -> tuple[WeightFile, str] | None:
@@ -116,8 +134,41 @@ class StateReader:
 
     def reader(self, key: str) -> Callable[[], Any]:
         """Return a function that gives a key's value at any later time, whether or not it has been taken."""
-        value = self._rewritten.get(key)
-        return lambda: self._read(key) if value is None else value
+        value, derived = self._rewritten.get(key), self._derived.get(key)
+        if value is None and derived is not None:
+            return derived.read
+        return lambda: self._mapping[self.origins[key]] if value is None else value
+
+    def outline_of(self, key: str) -> Tensor | None:
+        """Return a tensor on `meta` like the key's, or None if its value is no plain tensor."""
+        header = self.header_of(key)
+        if header is None or key in self._rewritten:
+            value = self.reader(key)()
+            header = value if type(value) in (Tensor, nn.Parameter) else None
+        return None if header is None else torch.empty(header.shape, dtype=header.dtype, device="meta")
+
+    def slice_reader(self, key: str) -> Callable[[int], Tensor]:
+        """Return a function that gives one matrix of a stack. Where it can, it reads no more than that matrix."""
+        derivation = None if key in self._rewritten else self._derivations.get(key)
+        if derivation is not None and (rows_by_expert := derivation.rows_by_expert):
+            return lambda index: _joined([self._mapping[name] for name in rows_by_expert[index]])
+        if derivation is not None and derivation.works_on_slices:
+            inputs, convert = {name: self._stored_slices(name) for name in derivation.inputs}, derivation.convert
+            return lambda index: next(iter(convert({n: read(index)[None] for n, read in inputs.items()}).values()))[0]
+        is_stored = key not in self._rewritten and key not in self._derived
+        return self._stored_slices(self.origins[key]) if is_stored else _Slices(self.reader(key))
+
+    def _stored_slices(self, stored_key: str) -> Callable[[int], Tensor]:
+        if self._files is not None and (home := self._files.home_for_batch(stored_key)):
+            return partial(home[0].read_slice, home[1])
+        return _Slices(partial(self._mapping.__getitem__, stored_key))
+
+    def replace(self, key: str, derived: Mapping[str, Derived]) -> None:
+        """Offer tensors that are made from a key's value in place of that value."""
+        self._rewritten.pop(key, None)
+        del self._unread[key]
+        self._derived |= derived
+        self._unread |= dict.fromkeys(derived)
 
     def reading(self, uses: Iterable[tuple[str, Use]]) -> AbstractContextManager[Batch | None]:
         """Announce the keys that the `with` block will take, in order. A wrong use costs time, and changes no value."""
@@ -154,3 +205,7 @@ class StateReader:
     @cached_property
     def _sorted_keys(self) -> list[str]:
         return sorted([*self.origins, *self._derived])
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -1,4 +1,4 @@
-"""The quantized classes that quanto lacks: those of subclasses of torch's layers, and that of an embedding.
+"""The quantized classes that quanto lacks: for subclasses of torch's layers, embeddings, Conv1d and Conv3d.
 
 None is registered with quanto, whose `quantize` would then start to use it.
 """
@@ -56,4 +56,28 @@ class QEmbedding(QModuleMixin, nn.Embedding):
         return functional.embedding(input, weight, *options)
 
 
-QEmbedding.__module__ = quantized_class.__module__ = "qrepack.pickles"
+def _convolve(module: QModuleMixin, input: Tensor) -> Tensor:
+    weight = module.weight if module.weight_qtype is None else module.qweight
+    output: Tensor = module._conv_forward(input, weight, module.bias)
+    return output
+
+
+class QConv1d(QModuleMixin, nn.Conv1d):
+    """A Conv1d with a quantized weight. Users' pickles name this class."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _convolve(self, input)
+
+
+class QConv3d(QModuleMixin, nn.Conv3d):
+    """A Conv3d with a quantized weight. Users' pickles name this class."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _convolve(self, input)
+
+
+# These layers are quantized only where a pattern or a map names them.
+ON_REQUEST: dict[type[nn.Module], QModuleMixin] = {nn.Embedding: QEmbedding, nn.Conv1d: QConv1d, nn.Conv3d: QConv3d}
+
+for _pickled in (quantized_class, *ON_REQUEST.values()):
+    _pickled.__module__ = "qrepack.pickles"

@@ -17,6 +17,7 @@ from .._weight.quantizing import quantized
 from .._weight.scheme import CODE_TYPES
 from .inventory import slots_in, tied_groups
 from .qmodules import is_qmodule, quantization_of, replace_modules, set_weight_qtype, to_float_module
+from .unfolding import fold_stacks
 
 _TARGETS = ("qint8", "float")
 
@@ -73,4 +74,6 @@ def widen_layers(model: nn.Module, chosen: dict[str, QModuleMixin], to: str) -> 
                     set_weight_qtype(module, to)
                 else:
                     replacements[id(module)] = to_float_module(module)
-    replace_modules(list(model.modules()), replacements)
+        replace_modules(list(model.modules()), replacements)
+        for module in list(model.modules()):
+            fold_stacks(module)

@@ -66,7 +66,8 @@ class MemoryNeeds:
         room = budget - self._fixed_bytes
         resident, buffers = plan_memory(demands, room if sum(self._sizes) <= room else room - self._repack_bytes)
         pinned = plan_pinning(demands, resident, self._max_pinned)
-        staged = [size for index, size in enumerate(self._sizes) if index not in resident and index not in pinned]
+        unstaged = resident | set(pinned)
+        staged = [size for index, size in enumerate(self._sizes) if index not in unstaged]
         placed = self._fixed_bytes + sum(self._sizes[index] for index in resident)
         working = sum(buffers) + (self._repack_bytes if staged else 0)
         return Shares(resident, pinned, buffers, placed, working, max(staged, default=0))

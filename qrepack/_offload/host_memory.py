@@ -46,12 +46,13 @@ def slabs_for(sizes: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
     while waiting:
         total = sum(sizes[index] for index in waiting)
         room = capacity = max(_rounded(sizes[waiting[0]]), min(1 << total.bit_length() - 1, _SLAB_BYTES))
-        members = []
-        for index in list(waiting):
+        members, candidates, waiting = [], waiting, []
+        for index in candidates:
             if sizes[index] <= room:
                 room -= sizes[index]
                 members.append(index)
-                waiting.remove(index)
+            else:
+                waiting.append(index)
         yield capacity - room, members
 
 

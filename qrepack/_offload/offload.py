@@ -147,7 +147,7 @@ class Offload:
         host_memory = HostMemory(pin=streams is not None)
         staging = Staging(shares.staged_bytes, host_memory if streams else None) if shares.staged_bytes else None
         scheduler = Scheduler(device, [_bytes_on(device, size) for size in shares.buffers], streams, staging)
-        loose = ((index, None) for index in range(len(blocks)) if index not in shares.pinned)
+        loose = ((index, None) for index in sorted(set(range(len(blocks))) - set(shares.pinned)))
         carved = host_memory.carve([blocks[index].nbytes for index in shares.pinned])
         undo = self._undo
         with ExitStack() as on_error:

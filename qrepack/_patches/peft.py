@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from .._errors import warn
+from .._errors import abridged, warn
 from .._libraries.peft import adapter_modules
 from .._model.qmodules import is_qmodule, replace_modules, to_float_module
-from .._model.widen import widen_layers
+from .._model.unfolding import ExpertList, fold_stacks
+from .._model.widen import widen, widen_layers
 from .._tensor.cell import cell_of
 
 
@@ -34,3 +35,39 @@ def adapt_with_float_layers(original: Callable[..., None], layer: Any, *args: An
     for adapter in (layer.lora_A, layer.lora_B):
         unset = [module for module in adapter.values() if is_qmodule(module) and module.weight_qtype is None]
         replace_modules([adapter], {id(module): to_float_module(module) for module in unset})
+
+
+def adapt_like_the_float_model(
+    original: Callable[..., object], tuner: object, model: nn.Module, *args: object, **options: object
+) -> object:
+    """Keep single experts out of PEFT's sight, so that a config gives the same adapter as on the float model."""
+    lists = [module for module in model.modules() if isinstance(module, ExpertList)]
+    try:
+        for experts in lists:
+            experts.is_hidden = True
+        return original(tuner, model, *args, **options)
+    finally:
+        for experts in lists:
+            experts.is_hidden = False
+            experts.requires_grad_(False)  # PEFT has frozen all that it saw.
+
+
+def adapt_stacks_as_floats(
+    original: Callable[..., object], tuner: object, peft_config: Any, model: nn.Module, *args: object, **options: object
+) -> object:
+    """Dequantize each stack of experts that gets an adapter, because PEFT adds its change to the whole tensor."""
+    widened = []
+    for path, module in list(model.named_modules()):
+        for name, experts in list(module._modules.items()):
+            key = f".{path}.{name}".replace(".base_layer", "")
+            if isinstance(experts, ExpertList) and any(key.endswith(f".{t}") for t in peft_config.target_parameters):
+                experts.is_hidden = False
+                widen(experts, "float")
+                fold_stacks(module)
+                widened.append(key[1:])
+    if widened:
+        warn(
+            f"PEFT adapts only float stacks of experts, so these were dequantized: {abridged(widened)}. To keep their "
+            "full precision, load with exclude='*.experts'. To keep them quantized, adapt only other layers."
+        )
+    return original(tuner, peft_config, model, *args, **options)

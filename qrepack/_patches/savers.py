@@ -6,6 +6,7 @@ Each function is given the library's own method first. Any other model goes stra
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ def _arguments(original: _Method, args: Arguments, kwargs: Keywords) -> dict[str
 
 def _options(given: dict[str, Any]) -> SaveOptions:
     shard_bytes = parse_size(given.get("max_shard_size") or "5GB", "max_shard_size")
-    return SaveOptions(shard_bytes, bool(given.pop("overwrite", False)), given.get("variant"))
+    # A model that was dequantized has rounded weights, which must not replace the floats that it came from.
+    return SaveOptions(shard_bytes, bool(given.pop("overwrite", False)), given.get("variant"), spares_floats=True)
 
 
 def save_model(original: _Method, model: Any, /, *args: Any, **kwargs: Any) -> object:
@@ -79,7 +81,9 @@ def _have_library_write(
     library = transformers_configs if transformers.is_model(model) else diffusers
     stand_in = library.stand_in_for_saving(model, has_marker=False)
     stem = ".".join(filter(None, ["adapter_model" if saves_adapters else weights_stem(model), options.variant]))
-    new = NewCheckpoint(stem, {}, has_config=True, overwrite=options.overwrite)
+    new = NewCheckpoint(
+        stem, {}, has_config=True, spares_floats=_is_source_of(model, folder), overwrite=options.overwrite
+    )
     arguments = {name: value for name, value in given.items() if name not in _UPLOAD_OPTIONS}
 
     def write(staging: Path) -> None:
@@ -89,6 +93,15 @@ def _have_library_write(
 
     with save.saving_into(folder) as path:
         replace_files(path, write, {} if saves_adapters else {"": lambda old: superseded_files(old, new)})
+
+
+def _is_source_of(model: Any, folder: str) -> bool:
+    """Tell whether a model was loaded from a folder. Elsewhere, one float save may replace another, as is usual."""
+    origin = ORIGINS.get(model)
+    source = os.path.join(origin.name, origin.subfolder) if origin else getattr(model.config, "_name_or_path", "")
+    with suppress(OSError):
+        return os.path.samefile(os.path.expanduser(source), os.path.expanduser(folder))
+    return False
 
 
 def save_pipeline(original: _Method, pipeline: object, /, *args: object, **kwargs: object) -> object:

@@ -52,6 +52,9 @@ ALWAYS = [
     Change("peft.utils.other:ModulesToSaveWrapper.update", "self", peft.train_copies_as_floats),
     # PEFT builds a convolution's adapter from the class of its base layer, which is a quantized one.
     Change("peft.tuners.lora.layer:_ConvNd.update_layer", "self", peft.adapt_with_float_layers),
+    # PEFT would take a list of quantized experts for a layer, and would skip an adapter that is meant for their stack.
+    Change("peft.tuners.tuners_utils:BaseTuner.inject_adapter", "model", peft.adapt_like_the_float_model),
+    Change("peft.tuners.tuners_utils:BaseTuner._inject_parameters", "peft_config model", peft.adapt_stacks_as_floats),
     # FSDP2 would dequantize a weight in order to shard it.
     Change("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.__init__", "self", fsdp.shard_quantized),
 ]

@@ -88,8 +88,9 @@ def superseded_files(folder: Folder, new: NewCheckpoint) -> set[str]:
             )
     stem, new_entry, new_map = new.stem, new.entry, new.quantizations
     old = {name for name in folder.files if is_written_by_save(name, stem)}
-    old_modules = set().union(*(_quantized_modules(folder, name) for name in old))
-    if any(_libraries.peft.is_adapter_key(key) for name in old for key in _opened(folder, name) or ()):
+    old_keys = [key for name in filter(is_weights, old) for key in _opened(folder, name) or ()]
+    old_modules = set(quantized_modules_in(map(bare_name, old_keys)))
+    if any(map(_libraries.peft.is_adapter_key, old_keys)):
         old |= folder.files.keys() & set(ADAPTER_FILES)  # They were saved with it, and would be applied to the new one.
     for index in list(filter(is_index, old)):
         try:
@@ -105,14 +106,16 @@ def superseded_files(folder: Folder, new: NewCheckpoint) -> set[str]:
         raise CheckpointError(
             f"{folder.path} holds another library's checkpoint, and only one can be loaded. {_REMEDY}"
         ) from None
+    # The shards of a checkpoint have the same maps, and finding those looks at every file.
+    maps = {stem: map_names(folder.files, name) for stem, name in {stem_of(n): n for n in (*others, new_entry)}.items()}
     contradicting = {}
-    for name in {name for entry in (new_entry, *others) for name in map_names(folder.files, entry)}:
+    for name in {name for names in maps.values() for name in names}:
         found = _read_map(folder, name)
         if found is None or first_difference(found, new_map) is not None:
             contradicting[name] = found
     shared_maps = {name for name in contradicting if not name.startswith(f"{stem}.")}
     for other in others:
-        own_maps = set(map_names(folder.files, other))
+        own_maps = set(maps[stem_of(other)])
         # With no map so far, it would take the new one for its own.
         is_at_risk = not own_maps or not own_maps.isdisjoint(shared_maps)
         if is_at_risk and _quantized_modules(folder, other):

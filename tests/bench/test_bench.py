@@ -184,7 +184,7 @@ def test_a_real_model(capsys, tmp_path):
         hf_hub_download("google/flan-t5-small", "config.json")
     except OSError:
         pytest.skip("the Hugging Face hub is out of reach")
-    assert demo.prepare("google/flan-t5-small", "qint4", tmp_path).guessed_shapes == 0
+    assert demo.prepare("google/flan-t5-small", "qint8", tmp_path).guessed_shapes == 0
     assert "bit-identical: 'Translate" in (output := capsys.readouterr().out)
     assert "Haus" in output
 

@@ -87,8 +87,14 @@ def test_library_models_equal_the_librarys_load_and_quantos_freeze(tmp_path, cap
     (original := build()).save_pretrained(tmp_path / "float", max_shard_size="200KB")
     cls = type(original)
     expected = quantized_by_quanto(cls.from_pretrained(tmp_path / "float", torch_dtype=dtype), qtype)
-    assert_like(qrepack.from_pretrained(cls, tmp_path / "float", weights=qtype, dtype=dtype), expected)
+    # quanto knows no fused experts, and quantizes a router that is a Linear.
+    has_stacks, has_routers = (
+        any(part in key for key in expected.state_dict()) for part in ("gate_up_proj", ".gate.weight._")
+    )
+    patterns = {"exclude": ["*.experts"]} if has_stacks else {"include": ["*", "*.gate"]} if has_routers else {}
+    assert_like(qrepack.from_pretrained(cls, tmp_path / "float", weights=qtype, dtype=dtype, **patterns), expected)
     cast = [] if dtype is None else ["--dtype", str(dtype).removeprefix("torch.")]
+    cast += [f"--{option}={pattern}" for option, listed in patterns.items() for pattern in listed]
     assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "out"), "--weights", qtype, *cast]) == 0
     assert f"Quantized {len(quanto.quantization_map(expected))} layers to {qtype}" in capsys.readouterr().out
     assert_like(qrepack.from_pretrained(cls, tmp_path / "out"), expected)
@@ -184,7 +190,9 @@ def test_the_command_reports_and_needs_no_config_with_include(floats, tmp_path, 
     weights = [source[index].weight.detach().clone() for index in (0, 2)]
     quantized_by_quanto(source, "qint4", include=["0", "2"])
     worst = max(float((source[i].weight.detach() - w).norm() / w.norm()) for i, w in zip((0, 2), weights, strict=True))
-    assert f"Left as floats: 3 (Linear).\nThe largest relative error is {worst:.2%}" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Left as floats: 3.weight" in printed
+    assert f"The largest relative error is {worst:.2%}" in printed
     assert len(set(json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"].values())) > 1
     qrepack.load(model := on_meta(mlp), tmp_path / "out")
     assert_like(model, source)

@@ -79,6 +79,19 @@ def test_a_models_own_source_is_kept_under_any_name(tmp_path, source, save):
     assert contents(source) == before
 
 
+def test_dequantized_weights_never_replace_their_source(tmp_path, source):
+    before, loaded = contents(source), quantized_from(source)
+    qrepack.widen(loaded, "float")
+    in_memory = qrepack.quantize(AutoModelForCausalLM.from_pretrained(source), "qint8")
+    for model, options in ((loaded, {}), (in_memory, {"state_dict": loaded.state_dict()})):
+        with pytest.raises(qrepack.CheckpointError, match="overwrite"):
+            model.save_pretrained(source, **options)
+        assert contents(source) == before
+        model.save_pretrained(tmp_path / "other", **options)
+    loaded.save_pretrained(source, overwrite=True)
+    assert contents(source) != before
+
+
 def test_a_float_pipeline_goes_only_with_overwrite(tmp_path):
     cls = type(floats := tiny_flux_pipeline())
     before = contents(saved_to(tmp_path, floats))

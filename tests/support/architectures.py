@@ -155,5 +155,10 @@ def output_of(model, dtype):
 def dequantized(model, key):
     """The values of what a quantized model has for a parameter of the float model, or None if it is not quantized."""
     path, _, name = key.rpartition(".")
-    tensor = getattr(model.get_submodule(path), name)
-    return tensor.dequantize() if isinstance(tensor, quanto.QTensor) else None
+    tensor = getattr(module := model.get_submodule(path), name)
+    if isinstance(tensor, torch.nn.ModuleList):
+        stack = torch.stack([expert.weight.dequantize() for expert in tensor])
+        return stack.transpose(1, 2).contiguous() if getattr(module, "is_transposed", True) else stack
+    if not isinstance(tensor, quanto.QTensor):
+        return None
+    return tensor.dequantize().T.contiguous() if hasattr(module, "nf") else tensor.dequantize()
