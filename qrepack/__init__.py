@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._offload.offload import offload
     from ._patches.optimizations import disable_optimizations
     from ._patches.patch import patch, unpatch
+    from ._save.convert import convert
     from ._save.save import save
     from ._tensor.packed_weight import PackedWeight
 
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "LoadReport": "._load.requantize",
     "PackedWeight": "._tensor.packed_weight",
+    "convert": "._save.convert",
     "disable_optimizations": "._patches.optimizations",
     "from_pretrained": "._load.pretrained",
     "load": "._load.load",

@@ -22,6 +22,7 @@ FLOORS = [
     "_files",
     "_formats",
     "_model",
+    "_imports",
     "_load",
     "_save",
     "_offload",

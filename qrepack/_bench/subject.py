@@ -44,14 +44,16 @@ class Subject:
 
 def from_checkpoint(location: Location, quantization_map: PathLike | None = None) -> Subject:
     checkpoint = Checkpoint(location, given_map=quantization_map)
-    headers, weights = checkpoint.headers, Survey(checkpoint).weights()
+    if (survey := Survey(checkpoint)).is_foreign:
+        raise CheckpointError(f"{location.path} is not in quanto's format. Run `qrepack convert` on it first.")
+    headers, weights = checkpoint.headers, survey.weights()
     if not weights:
         raise CheckpointError(f"{location.path} has no frozen weight to time. Apply quanto's `freeze`, then save.")
     layers = {
         key[:-7]: Layer(
             w.shape if w.is_shape_known else _likely_shape(*w.shape),
             f"{key[:-6]}bias" in headers,
-            w.scheme.qtype,
+            w.scheme if isinstance(w.scheme, str) else w.scheme.qtype,
             w.dtype,
         )
         for key, w in weights.items()

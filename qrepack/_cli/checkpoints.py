@@ -1,4 +1,4 @@
-"""`qrepack quantize`, `qrepack inspect` and `qrepack verify`."""
+"""`qrepack quantize`, `qrepack convert`, `qrepack inspect` and `qrepack verify`."""
 
 import json
 import time
@@ -11,6 +11,7 @@ from .._errors import CheckpointError
 from .._files.file_names import PIPELINE_INDEX
 from .._files.sources import HubOptions, Source
 from .._formats.checkpoint import Checkpoint
+from .._formats.quanto import QuantoFormat
 from .._libraries.configs import Json
 from .._load.options import LoadOptions
 from .._load.pipelines import SavedPipeline
@@ -18,9 +19,10 @@ from .._model.inventory import modules_in
 from .._model.selection import coverage_of
 from .._save import survey
 from .._save import verify as verification
-from .._save.convert import quantize_checkpoint
+from .._save.convert import convert as convert_checkpoint
 from .._save.model_saving import SaveOptions
 from .._save.pipeline_reports import inspect_pipeline, verify_pipeline
+from .._save.streaming import quantize_checkpoint
 from .._sizes import parse_size
 
 _DEVICES = {"cpu": "this CPU", "cuda": "an NVIDIA GPU (sm_80 or newer, Linux)", "other": "any other device"}
@@ -73,7 +75,10 @@ def _print_pipeline(report: Json) -> None:
 
 def _print_model(report: Json) -> None:
     print(f"{report['source']}: {_size(report['bytes'])} in {_count(len(report['files']), 'file')}")
-    print(f"Quantization map: {report['quantization_map'] or 'none, so a load derives it'}\n")
+    if report["format"] == QuantoFormat.name:
+        print(f"Quantization map: {report['quantization_map'] or 'none, so a load derives it'}\n")
+    else:
+        print(f"Format: {report['format']}", *report["notes"], "", sep="\n")
     for qtype, totals in report["qtypes"].items():
         counts = f"{_count(totals['layers'], 'layer')}, {_count(totals['weights'], 'weight')}"
         print(f"{qtype:<18}{_size(totals['bytes']):>10}  {counts}")
@@ -104,6 +109,18 @@ def verify(options: Namespace) -> int:
         for line in (*faults[:_FAULTS_SHOWN], *more, *report["notes"]):
             print(f"- {line}")
     return 1 if faults else 0
+
+
+def convert(options: Namespace) -> int:
+    arguments = {name: value for name, value in vars(options).items() if name != "command"}
+    report = convert_checkpoint(**arguments)
+    layers = _count(len(report.layouts), "quantized layer")
+    print(
+        f"Wrote {options.destination} as {options.to}, with {layers}, in {report.seconds:.1f} s.",
+        *report.notes,
+        sep="\n",
+    )
+    return 0
 
 
 def quantize(options: Namespace) -> int:

@@ -8,6 +8,7 @@ import qrepack
 
 _SUMMARIES = {
     "quantize": "write a quantized copy of a float checkpoint, without ever holding the model in memory",
+    "convert": "write a checkpoint in another format, exactly or quantized again, a few tensors at a time",
     "bench": "time quantizing, loads, forwards, moves, saves and offloading beside quanto and plain copies",
     "inspect": "show a checkpoint's qtypes and sizes, and the layout that each device would give its layers",
     "verify": "check a checkpoint's index, map, shapes and scales, and exit with 1 on a fault",
@@ -81,6 +82,21 @@ def _add_quantize_options(command: argparse.ArgumentParser) -> None:
     _add_source_options(command, has_map=False)
 
 
+def _add_convert_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("source", metavar="SOURCE", help=_SOURCE)
+    add("destination", metavar="DESTINATION", help="a folder, or for comfy a .safetensors file")
+    add("--to", default="quanto", choices=["quanto", "compressed-tensors", "comfy", "float"], help="(default: quanto)")
+    add("--weights", metavar="QTYPE", help="quantize to this qtype what is not in it (default: exact, or refused)")
+    add("--include", action="extend", nargs="+", metavar="PATTERN", help="with --weights, the layers to quantize")
+    add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="with --weights, layers to leave float")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="of the floats (default: the checkpoint's)")
+    add("--config", metavar="FOLDER", help="or hub id with a single file's config, to give it diffusers' names")
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
+    add("--overwrite", action="store_true", help="allow the source or a float checkpoint to be replaced")
+    _add_source_options(command)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="qrepack", description=qrepack.__doc__)
     parser.add_argument("--version", action="version", version=f"qrepack {qrepack.__version__}")
@@ -88,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _SUMMARIES.items()}
     _add_bench_options(commands["bench"])
     _add_quantize_options(commands["quantize"])
+    _add_convert_options(commands["convert"])
     for name in ("inspect", "verify"):
         commands[name].add_argument("source", metavar="SOURCE", help=_SOURCE)
         commands[name].add_argument("--json", action="store_true", help="print JSON, with every layer and fault")
@@ -106,9 +123,10 @@ def _run(options: argparse.Namespace) -> int:
         from .bench import bench
 
         return bench(options)
-    from .checkpoints import inspect, quantize, verify
+    from .checkpoints import convert, inspect, quantize, verify
 
-    return {"inspect": inspect, "quantize": quantize, "verify": verify}[options.command](options)
+    commands = {"convert": convert, "inspect": inspect, "quantize": quantize, "verify": verify}
+    return commands[options.command](options)
 
 
 def _say(message: object, *_: object, **__: object) -> None:

@@ -82,7 +82,10 @@ def _parse_entry(path: Path, key: str, entry: Any, start: int) -> tuple[Header, 
     except (KeyError, TypeError, ValueError):
         raise _damaged(path, f"{key} lacks a dtype, a shape or its offsets") from None
     if dtype is None:
-        raise CheckpointError(f"{path}: {key} is {entry['dtype']}, which quanto never saves. Is it quanto's?")
+        raise CheckpointError(
+            f"{path}: {key} is {entry['dtype']}, which quanto never saves, and qrepack does not read. MXFP8, MXFP4 and "
+            "NVFP4 checkpoints have such types. Load it with the library that wrote it."
+        )
     refuse_oversized(path, key, len(shape))
     header = Header(shape, dtype)
     if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)) or header.nbytes != end - begin:

@@ -28,6 +28,9 @@ class StoredTensors(Mapping[str, Any]):
             self.index = read_index(location.path) if is_index(location.entry) else None
             self.files = _open_files(location, self.index)
             self._gather_keys()
+        self._start_reading()
+
+    def _start_reading(self) -> None:
         self._claimable = WeakValueDictionary[int, Tensor]()
         self._uses: Mapping[str, Use] = {}
         self._read_ahead: ReadAhead | None = None
@@ -69,6 +72,10 @@ class StoredTensors(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         return self.read(key) if key in self._homes else self._objects[key]
+
+    def home_of(self, key: str) -> tuple[WeightFile, str]:
+        """Return a tensor's file and its key there."""
+        return self._homes[key]
 
     def header_of(self, key: str) -> Header | None:
         file, stored_key = self._homes.get(key, (None, key))

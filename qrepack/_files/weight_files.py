@@ -1,4 +1,4 @@
-"""One file of tensors: safetensors, or what `torch.save` writes. Opening one reads its description alone."""
+"""One file of tensors: safetensors, GGUF, or what `torch.save` writes. Opening one reads its description."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from .._runtime.devices import CPU
 from .._runtime.memory import LARGE_BYTES
 from .._runtime.native import lib, threads
 from .file_access import FileReader, MappedFile, Stamp, changed, memory_of, stamp_of
-from .file_contents import Contents, refuse_oversized
+from .file_contents import Contents, Extent, Header, refuse_oversized
 from .file_names import PICKLE_SUFFIXES, SAFETENSORS_SUFFIXES
+from .gguf_files import GGUF_MAGIC, describe_gguf
 from .json_files import read_bytes, refuse_lfs_pointer
 from .pickled_files import describe_pickle
 from .safetensors_files import CHECKSUMS, describe_safetensors
@@ -36,6 +37,20 @@ class WeightFile:
     def check_unchanged(self) -> None:
         if stamp_of(self.path) != self._stamp:
             raise changed(self.path)
+
+    def holding(self, contents: Contents) -> "WeightFile":
+        """Return the same file, with its bytes described as other tensors."""
+        return WeightFile(self.path, self._stamp, contents)
+
+    def read_at(self, offset: int, header: Header) -> Tensor:
+        """Read any run of the file's bytes as a tensor."""
+        window = self.holding(Contents({"": header}, {"": Extent(offset, header.nbytes)}))
+        tensor = window.allocate("")
+        with FileReader() as reader:
+            if header.nbytes < LARGE_BYTES or not window.read_if_cached("", tensor, reader):
+                window.read_piece("", tensor, 0, header.nbytes, reader)
+        self.check_unchanged()
+        return tensor
 
     def allocate(self, key: str) -> Tensor:
         """Allocate a tensor with the size of its extent. Its pages are backed by whoever reads into them."""
@@ -118,6 +133,8 @@ def open_weight_file(path: Path) -> WeightFile:
         raise changed(path)
     refuse_lfs_pointer(start, path)
     suffix = path.suffix[1:].lower()
+    if start.startswith(GGUF_MAGIC) or suffix == "gguf":
+        return WeightFile(path, stamp, describe_gguf(path, stamp.size))
     if start[8:9] == b"{" or suffix in SAFETENSORS_SUFFIXES:
         return WeightFile(path, stamp, describe_safetensors(path, stamp.size))
     if start.startswith((b"PK", b"\x80")) or suffix in PICKLE_SUFFIXES:

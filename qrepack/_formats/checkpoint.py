@@ -35,11 +35,19 @@ class Checkpoint(StoredTensors):
     def has_config(self) -> bool:
         return self.embedded_config is not None or CONFIG in self.location.folder.files
 
+    def use_config(self, config: Json) -> None:
+        """Describe the model by another config. How the weights are stored is still for the checkpoint's to say."""
+        own = self.whole_config() if self.has_config else {}
+        self.embedded_config = config | {"quantization_config": own.get("quantization_config")}
+
     def read_config(self) -> Json:
+        config = self.whole_config()
+        config.pop("quantization_config", None)  # It would hand the model to the library's own quantizer.
+        return config
+
+    def whole_config(self) -> Json:
         """Read the model's config. One inside the file wins, since a folder may hold the files of many models."""
         folder = self.location.folder
         if not self.has_config:
             raise CheckpointError(f"{folder.path} has no {CONFIG}. Copy the original model's there, or: {BUILD_IT}")
-        config = deepcopy(self.embedded_config) or read_json(folder.files[CONFIG])
-        config.pop("quantization_config", None)  # It would hand the model to the library's own quantizer.
-        return config
+        return deepcopy(self.embedded_config) or read_json(folder.files[CONFIG])

@@ -7,13 +7,24 @@ from .._files.file_names import is_index, map_names
 from .._files.folder import Folder
 from .._files.json_files import read_index
 from .._files.sources import Source
+from .._libraries.configs import CONFIG
 from .checkpoint import Checkpoint
-from .floats import FloatFormat, foreign_mark_in
-from .interface import Format
+from .comfy import ComfyFormat
+from .compressed_tensors import CompressedTensorsFormat
+from .floats import FloatFormat, UnscaledFloat8Format
+from .gguf import GgufFormat
+from .interface import Format, foreign_mark_in, not_read
 from .quanto import QuantoFormat, has_quanto_keys
 
 # The first format that claims a checkpoint reads it.
-FORMATS: list[type[Format]] = [QuantoFormat, FloatFormat]
+FORMATS: list[type[Format]] = [
+    QuantoFormat,
+    GgufFormat,
+    CompressedTensorsFormat,
+    ComfyFormat,
+    UnscaledFloat8Format,
+    FloatFormat,
+]
 
 
 def format_of(checkpoint: Checkpoint) -> Format:
@@ -22,9 +33,12 @@ def format_of(checkpoint: Checkpoint) -> Format:
         if format.claims(checkpoint):
             return format(checkpoint)
     name, key = foreign_mark_in(checkpoint) or ("", "")
-    raise CheckpointError(
-        f"{checkpoint.location.path} is a {name} checkpoint (it has {key}), not quanto's. Load it with that library."
-    )
+    if name == CompressedTensorsFormat.name:
+        raise CheckpointError(
+            f"{checkpoint.location.path} is a {name} checkpoint (it has {key}), whose scheme is in the "
+            f"quantization_config of its {CONFIG}. Put that file beside it."
+        )
+    raise not_read(checkpoint, name, f"it has {key}")
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:

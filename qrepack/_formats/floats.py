@@ -1,26 +1,11 @@
-"""The format of a checkpoint without quantized weights, and the marks of the formats that qrepack does not read."""
+"""The formats without scales: plain floats, and floats that were merely cast to float8."""
 
-import re
-from collections.abc import Collection
+import torch
 
-from torch import Tensor
-
-from .._weight.weight import Weight
+from .._weight.scheme import Scheme
 from .checkpoint import Checkpoint
-from .interface import Format, StoredWeight
-
-_FOREIGN_KEYS = {
-    "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
-    "bitsandbytes": re.compile(r"\.(absmax|SCB|quant_state\.bitsandbytes__\w+)$"),
-    "compressed-tensors": re.compile(r"\.weight_packed$"),
-    "scaled float8 or int8": re.compile(r"\.(weight_scale(_inv)?|scale_weight)$"),
-}
-
-
-def foreign_mark_in(keys: Collection[str]) -> tuple[str, str] | None:
-    """Return the name of another library's format and a key that shows it, if there is such a key."""
-    marks = ((name, key) for name, pattern in _FOREIGN_KEYS.items() for key in filter(pattern.search, keys))
-    return next(marks, None)
+from .interface import BYTE_QTYPES, ForeignFormat, Format, StoredWeight, foreign_mark_in, is_float8
+from .lazy import Lazy, LazyTensor, LazyWeight
 
 
 class FloatFormat(Format):
@@ -33,10 +18,34 @@ class FloatFormat(Format):
     def weights(self) -> dict[str, StoredWeight]:
         return {}
 
-    def read(self, key: str, stored: StoredWeight) -> Tensor:
-        values: Tensor = self.checkpoint[key]
-        return values
+    def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> Lazy:
+        return self.tensor(key)
+
+
+class UnscaledFloat8Format(ForeignFormat):
+    """Its weights are float8 codes with a scale of 1."""
+
+    name = "unscaled float8"
 
     @staticmethod
-    def write(key: str, weight: Weight) -> dict[str, Tensor]:
-        return {key: weight.dequantize()}
+    def claims(checkpoint: Checkpoint) -> bool:
+        return bool(unscaled_weights(checkpoint)) and foreign_mark_in(checkpoint) is None
+
+    def weights(self) -> dict[str, StoredWeight]:
+        return unscaled_weights(self.checkpoint)
+
+    def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> Lazy:
+        return with_scale_of_one(self.tensor(key), dtype)
+
+
+def unscaled_weights(checkpoint: Checkpoint) -> dict[str, StoredWeight]:
+    """Describe each float8 matrix or kernel as if it had no scale."""
+    return {
+        key: StoredWeight((key,), Scheme(BYTE_QTYPES[dtype]), shape, dtype)
+        for key, (shape, dtype) in checkpoint.headers.items()
+        if is_float8(dtype) and dtype in BYTE_QTYPES and key.endswith(".weight") and len(shape) > 1 and all(shape)
+    }
+
+
+def with_scale_of_one(codes: LazyTensor, dtype: torch.dtype) -> LazyWeight:
+    return LazyWeight.of_bytes(BYTE_QTYPES[codes.dtype], codes, LazyTensor.full(codes.shape[:1], 1, dtype))

@@ -1,21 +1,63 @@
 """The four questions that every format answers. docs/architecture.md shows how to add a format."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Collection
+from functools import cached_property, lru_cache
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._weight.scheme import Scheme
+from .._errors import CheckpointError
+from .._files.file_contents import Header
+from .._runtime.devices import META
+from .._weight.parts import plain_weight
+from .._weight.scheme import CODE_TYPES, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
+from .lazy import Entries, Lazy, LazyTensor, LazyWeight
+
+BYTE_QTYPES = {codes.dtype: name for name, codes in CODE_TYPES.items() if not codes.is_packed}
+# Each of these shows that a checkpoint is not plain floats. The first that matches names its format.
+_MARKS = {
+    "NVFP4": r"\.(weight_scale_2|weight_global_scale)$",
+    "SVDQuant": r"\.wscales$",
+    "GPTQ or AWQ": r"\.(qweight|qzeros|g_idx)$",
+    "bitsandbytes": r"\.(absmax|SCB|quant_state\.bitsandbytes__\w+)$",
+    "torchao": r"(\._weight_|\.weight:)(qdata|scale|data)$",
+    "HQQ": r"\.W_q$",
+    "block-scaled float8": r"\.weight_scale_inv$",
+    "compressed-tensors": r"\.weight_packed$",
+    "scaled float8 or int8": r"\.(weight_scale|scale_weight|comfy_quant)$",
+}
+_ANY_MARK = re.compile("|".join(_MARKS.values()))
+# A tensor of such a name beside a quantized weight changes what the codes mean.
+_MODIFIER = re.compile(r"scale|zero|smooth|quant|absmax|svd|^weight[._]")
+
+
+def foreign_mark_in(keys: Collection[str]) -> tuple[str, str] | None:
+    """Return the name of another library's format and a key that shows it, if there is such a key."""
+    marked = list(filter(_ANY_MARK.search, keys))
+    return next(((name, key) for name, mark in _MARKS.items() for key in marked if re.search(mark, key)), None)
+
+
+def not_read(checkpoint: Checkpoint, name: str, evidence: str) -> CheckpointError:
+    return CheckpointError(
+        f"{checkpoint.location.path} is a {name} checkpoint ({evidence}), which qrepack does not read. Load it with "
+        "the library that wrote it, or start from the float checkpoint."
+    )
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 class StoredWeight(NamedTuple):
     """What a checkpoint's headers say of one quantized weight."""
 
     keys: tuple[str, ...]  # These are the tensors that hold it.
-    scheme: Scheme
+    scheme: Scheme | str  # A scheme that quanto cannot hold exactly is only named.
     shape: tuple[int, ...]
     dtype: torch.dtype
     # Codes in groups may not show the length of a row. The shape then has one group in each row.
@@ -40,10 +82,80 @@ class Format(ABC):
         """List the quantized weights, each by the key that a float checkpoint has for it."""
 
     @abstractmethod
-    def read(self, key: str, stored: StoredWeight) -> Weight | Tensor:
-        """Read one weight, in the plain layout."""
+    def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> Lazy:
+        """Describe one weight in the plain layout, or else its values in `dtype`. See Note [Lazy values]."""
 
-    @staticmethod
-    @abstractmethod
-    def write(key: str, weight: Weight) -> dict[str, Tensor]:
+    @classmethod
+    def write(cls, key: str, weight: Weight) -> dict[str, Tensor]:
         """Return the tensors that stand for a plain weight in a file."""
+        raise CheckpointError(f"qrepack reads {cls.name} checkpoints, and does not write them.")
+
+    @classmethod
+    def headers_for(cls, key: str, weight: LazyWeight) -> dict[str, Header]:
+        """Foresee what `write` returns."""
+        parts = tuple(part.header for part in weight.parts)
+        found = _written_headers(cls, weight.scheme, weight.shape, parts)
+        return {key.removesuffix("weight") + name: header for name, header in found.items()}
+
+    def other_keys(self) -> Collection[str]:
+        """List the format's own tensors that belong to no weight."""
+        return ()
+
+    def why_not_weights_alone(self) -> str | None:
+        """Say what the checkpoint quantizes beyond its `entries`, if it does."""
+        return None
+
+    def tensor(self, key: str) -> LazyTensor:
+        return LazyTensor.of(self.checkpoint, key)
+
+    def inconsistent(self, reason: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.checkpoint.location.path} is a damaged or inconsistent {self.name} checkpoint: {reason}. Download "
+            "or write it again."
+        )
+
+    @cached_property
+    def stored_weights(self) -> dict[str, StoredWeight]:
+        return self.weights()
+
+    @cached_property
+    def dense_keys(self) -> list[str]:
+        """The keys of the model's tensors that are not quantized."""
+        taken = {key for stored in self.stored_weights.values() for key in stored.keys}.union(self.other_keys())
+        return [key for key in self.checkpoint if key not in taken and self.checkpoint.header_of(key) is not None]
+
+    def entries(self, dtype: torch.dtype) -> Entries:
+        """Describe the model's tensors. Those that must be decoded, or are bare float8, get `dtype`."""
+        entries: Entries = {key: self.read(key, stored, dtype) for key, stored in self.stored_weights.items()}
+        for key in self.dense_keys:
+            tensor = self.tensor(key)
+            entries[key] = tensor.values(dtype) if is_float8(tensor.dtype) else tensor
+        return entries
+
+
+@lru_cache(maxsize=256)  # A model has few kinds of layer, and operators on `meta` are slow.
+def _written_headers(
+    format: type[Format], scheme: Scheme, shape: tuple[int, ...], parts: tuple[Header, ...]
+) -> dict[str, Header]:
+    outlines = [torch.empty(part.shape, dtype=part.dtype, device=META) for part in parts]
+    written = format.write("weight", plain_weight(scheme, outlines, torch.empty(shape, device=META)))
+    return {name: Header(tuple(tensor.shape), tensor.dtype) for name, tensor in written.items()}
+
+
+class ForeignFormat(Format):
+    """A quantized format other than quanto's. It is loaded through its `entries`."""
+
+    def entries(self, dtype: torch.dtype) -> Entries:
+        self.refuse_strays()
+        return super().entries(dtype)
+
+    def refuse_strays(self) -> None:
+        """Refuse tensors that may change what the codes mean. A load would only warn that it skips them."""
+        if mark := foreign_mark_in(self.dense_keys):
+            raise not_read(self.checkpoint, mark[0], f"it has {mark[1]}")
+        for key in self.dense_keys:
+            layer, _, name = key.replace(".weight.", ".weight_").rpartition(".")
+            if f"{layer}.weight" in self.stored_weights and _MODIFIER.search(name):
+                raise not_read(self.checkpoint, f"{self.name}-like", f"it has {key}, whose meaning is unknown")
+            if name == "weight" and not self.tensor(key).dtype.is_floating_point:
+                raise self.inconsistent(f"{key} holds integers, and has no scale")

@@ -12,9 +12,17 @@ from .._libraries.wrappers import bare_name
 from .._weight.scheme import Quantization, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
-from .floats import foreign_mark_in
-from .interface import Format, StoredWeight
-from .quanto_keys import StoredParts, assembled, frozen_weights_in, is_part, part_keys, quantized_modules_in, scale_key
+from .interface import Format, StoredWeight, foreign_mark_in
+from .lazy import LazyWeight
+from .quanto_keys import (
+    ACTIVATION_SCALES,
+    StoredParts,
+    frozen_weights_in,
+    is_part,
+    part_keys,
+    quantized_modules_in,
+    scale_key,
+)
 from .quanto_maps import bare_entries, find_map
 
 
@@ -43,8 +51,25 @@ class QuantoFormat(Format):
         dtype = stored.parts[scale_key(key)].dtype
         return StoredWeight(tuple(stored.parts), scheme, shape, dtype, bool(outputs) or not has_groups)
 
-    def read(self, key: str, stored: StoredWeight) -> Weight:
-        return assembled(key, self.checkpoint, stored.scheme, torch.empty(stored.shape, device="meta"))
+    def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> LazyWeight:
+        assert isinstance(stored.scheme, Scheme)
+        return LazyWeight(stored.scheme, stored.shape, tuple(map(self.tensor, stored.keys)))
+
+    def other_keys(self) -> set[str]:
+        """List the activation scales, which entries have no place for."""
+        modules = quantized_modules_in(self.checkpoint)
+        return {f"{name}.{scale}" for name in modules for scale in ACTIVATION_SCALES}
+
+    def why_not_weights_alone(self) -> str | None:
+        frozen = {bare_name(key) for key in frozen_weights_in(self.checkpoint)}
+        for name, entry in bare_entries(find_map(self.checkpoint)).items():
+            if entry.activations:
+                return f"{name} quantizes its activations"
+            if entry.weights and f"{name}.weight" not in frozen and f"{name}.weight" in self.checkpoint:
+                header = self.checkpoint.header_of(f"{name}.weight")
+                if header is not None and len(header.shape) > 1:
+                    return f"{name} is not frozen"
+        return None
 
     @staticmethod
     def write(key: str, weight: Weight) -> dict[str, Tensor]:

@@ -61,7 +61,11 @@ def build_empty(
         raise
     except Exception as error:  # Any constructor may run here.
         reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-        origin = f"the config inside {checkpoint.location.path}" if checkpoint.embedded_config else folder.path / CONFIG
+        origin = (
+            f"the config inside {checkpoint.location.path}, or given for it"
+            if checkpoint.embedded_config
+            else folder.path / CONFIG
+        )
         raise CheckpointError(
             f"Cannot build a {model_class.__name__} from {origin} ({reason:.200}). "
             f"Pass the class that it was saved from, or: {BUILD_IT}"

@@ -1,5 +1,6 @@
 """`load`, and the steps from an opened checkpoint to a loaded model."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +14,11 @@ from .. import _libraries
 from .._errors import CheckpointError
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.detection import is_quantized
+from .._formats.detection import format_of, is_quantized
+from .._formats.floats import UnscaledFloat8Format
+from .._formats.interface import ForeignFormat
+from .._imports.importing import dtype_of, imported
+from .._imports.view import View
 from .._libraries.configs import RemoteCode
 from .._libraries.wrappers import module_inside, unwrapped
 from .._matmul.layout_choice import requested_layout
@@ -36,6 +41,7 @@ from .requantize import LoadReport, fill_model
 # This has the folder that each model came from, for a save to copy its tokenizer. It is kept out of the model, which
 # may be pickled, because a source may hold a token.
 ORIGINS = WeakKeyDictionary[nn.Module, Source]()
+_LOG = logging.getLogger("qrepack")
 
 
 @without_collections()
@@ -62,14 +68,16 @@ def load(
     cache_dir: PathLike | None = None,
     local_files_only: bool = False,
 ) -> LoadReport:
-    """Load a quanto checkpoint, or quantize a float one, from a file, a folder, an index or the hub into `model`.
+    """Load a quantized checkpoint, or quantize a float one, from a file, a folder, an index or the hub into `model`.
 
-    It is `requantize`, tensor by tensor. Any error leaves the model as it was.
+    It is `requantize`, tensor by tensor. Any error leaves the model as it was. The checkpoint may also be ComfyUI's,
+    compressed-tensors' or a GGUF file, and for a model of diffusers it may have the original names.
 
     Args:
         model: It may be on the meta device, and is changed in place.
         source: A file, a folder, an index or the id of a Hugging Face repository.
-        weights: The qtype, such as "qint8", to which a float checkpoint is quantized as it is read.
+        weights: The qtype, such as "qint8", to which a float checkpoint is quantized as it is read. Another
+            format's weights are quantized again, unless they have that qtype.
         include: With `weights`, shell patterns, of which a layer's name must match one.
         exclude: With `weights`, shell patterns for the names of layers that stay float.
         dtype: What the floats are cast to, before they are quantized. By default each keeps the checkpoint's.
@@ -113,6 +121,8 @@ def load_checkpoint(
     """Fill a model from an opened checkpoint. `has_adapter` says that the caller loads an adapter's own files next."""
     # Adapters are floats too, and load into a quantized model as they are.
     may_be_adapters = not options.strict and options.weights is None and any(map(is_qmodule, model.modules()))
+    if not isinstance(checkpoint, View) and not (may_be_adapters and UnscaledFloat8Format.claims(checkpoint)):
+        checkpoint, options = as_readable(model, checkpoint, options)
     is_float = not may_be_adapters and _is_float(checkpoint, options)
     reader = StateReader(checkpoint, Names(model), is_float)
     quantizations = quantizations_for(model, checkpoint, reader, options)
@@ -122,7 +132,16 @@ def load_checkpoint(
         report = fill_model(model, reader, quantizations, placement, options.strict, started, options.dtype, is_float)
     if options.layout is not None:
         report.layout_refusals.update(layout_refusals(weights_in({"": model}), options.layout))
+    if isinstance(checkpoint, View):
+        return replace(report, notes=checkpoint.changes.notes(), largest_added_error=checkpoint.changes.largest_error)
     return report
+
+
+def as_readable(model: nn.Module, checkpoint: Checkpoint, options: LoadOptions) -> tuple[Checkpoint, LoadOptions]:
+    """Present another format, or the original names of a model, as a checkpoint that `fill_model` reads."""
+    found = imported(model, checkpoint, options.request_for(model), options.strict, options.device_map is not None)
+    view, dtype = found or (checkpoint, None)
+    return view, options if dtype is None else replace(options, weights=None, include=None, exclude=None, dtype=dtype)
 
 
 def _is_float(checkpoint: Checkpoint, options: LoadOptions) -> bool:
@@ -148,7 +167,9 @@ def build_and_load(
     """Build the model that a checkpoint's config describes, load it, and return it in eval mode."""
     origin = source.around(checkpoint.location)
     with checkpoint.location.blaming_changes():
-        if _is_float(checkpoint, options) and options.dtype is None:  # The libraries give a float model one dtype.
+        if isinstance(format := format_of(checkpoint), ForeignFormat):
+            options = replace(options, dtype=options.dtype or dtype_of(format))
+        elif _is_float(checkpoint, options) and options.dtype is None:  # The libraries give a float model one dtype.
             options = replace(options, dtype=default_dtype(checkpoint))
         remote = RemoteCode(origin.name, origin.subfolder or None, source.hub._asdict()) if trusts_code else None
         model = build_empty(model_class, checkpoint, options.dtype, overrides, remote)
@@ -157,6 +178,8 @@ def build_and_load(
     ORIGINS[model] = origin
     if adapter is not None:
         load_adapter(model, adapter)
+    if report.notes:  # The caller gets only the model.
+        _LOG.warning("%s: %s", checkpoint.location.path, " ".join(report.notes))
     if options.layout is not None:
         warn_of_refusals(report.layout_refusals, options.layout)
     record_source(model, source.name)

@@ -1,6 +1,6 @@
 """The options of one load, and the quantization map that follows from them and from the checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from .._files.sources import PathLike
 from .._formats.checkpoint import Checkpoint, GivenMap
 from .._formats.detection import is_quantized
 from .._formats.quanto_maps import Quantizations, derive_map, find_map
+from .._imports.importing import Request
 from .._model.inventory import modules_in
 from .._model.qmodules import is_qmodule, quantization_of
 from .._model.selection import Patterns, chosen_layers, qtype_named
@@ -40,6 +41,8 @@ class LoadOptions:
     quantization_map: GivenMap = None
     strict: bool = True
     mmap: bool = False
+    # This is no argument of `load`. It tells the layers that a library's `QuantoConfig` leaves out of `weights`.
+    stays_float: Callable[[str, nn.Module], bool] | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "LoadOptions":
@@ -58,6 +61,15 @@ class LoadOptions:
         weights = None if options.weights is None else qtype_named(options.weights)
         return replace(options, weights=weights, dtype=one_dtype(options.dtype, arguments.get("torch_dtype")))
 
+    def layers_of(self, model: nn.Module) -> list[str]:
+        """Name the layers that `weights` applies to."""
+        layers = chosen_layers(model, self.include, self.exclude)
+        return [name for name, layer in layers.items() if not (self.stays_float and self.stays_float(name, layer))]
+
+    def request_for(self, model: nn.Module) -> Request:
+        has_patterns = self.include is not None or self.exclude is not None or self.stays_float is not None
+        return Request(self.weights, (lambda: self.layers_of(model)) if has_patterns else None, self.dtype)
+
     @property
     def takes_floats(self) -> bool:
         return self.weights is not None or self.quantization_map is not None
@@ -69,9 +81,7 @@ def quantizations_for(
     """Return the map for a load, under the model's names."""
     asked, modules = None, modules_in(model)
     if options.weights is not None:
-        asked = dict.fromkeys(
-            chosen_layers(model, options.include, options.exclude), Quantization(options.weights, None)
-        )
+        asked = dict.fromkeys(options.layers_of(model), Quantization(options.weights, None))
         if not is_quantized(checkpoint):
             return asked
     if found := find_map(checkpoint):

@@ -8,6 +8,7 @@ import torch
 from .. import _libraries
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
+from .._imports.single_files import GivenConfig, choose_config, read_given_config
 from .._libraries.loader_options import drop_library_options
 from .._model.selection import Patterns
 from .._runtime.devices import DeviceLike
@@ -57,7 +58,9 @@ def from_pretrained(
         torch_dtype: The libraries' older name for `dtype`.
         trust_remote_code: Whether the Python files that come with the checkpoint may run.
         overrides: Fields of the config, arguments of the constructor, and transformers' `attn_implementation`,
-            `config` and `generation_config`. For a pipeline, components to use in place of the saved ones.
+            `config` and `generation_config`. For a pipeline, components to use in place of the saved ones. For a model
+            of diffusers, `config` is the folder, the hub id or the dict of the config to use. A single file without
+            one gets the config that diffusers chooses for it.
     """
     arguments, hub = dict(locals()), HubOptions.among(locals())
     if _libraries.diffusers_pipelines.is_pipeline_class(model_class):
@@ -69,5 +72,24 @@ def from_pretrained(
     options, found, adapter = LoadOptions.among(arguments), Source(source, subfolder, hub), None
     if _libraries.transformers.is_model_class(model_class):
         found, adapter = base_and_adapter(found)
-    checkpoint = Checkpoint(found.locate(variant), mmap, quantization_map)
+    if hasattr(model_class, "load_config"):
+        found, checkpoint = open_for_diffusers(model_class, found, variant, options, overrides.pop("config", None))
+    else:
+        checkpoint = Checkpoint(found.locate(variant), mmap, quantization_map)
     return build_and_load(model_class, found, checkpoint, options, overrides, adapter, trust_remote_code)[0]
+
+
+def open_for_diffusers(
+    cls: object, source: Source, variant: str | None, options: LoadOptions, config: GivenConfig
+) -> tuple[Source, Checkpoint]:
+    """Open a checkpoint with the config that is given, or with the one that diffusers chooses for a single file."""
+    is_file, subfolder = source.is_local and Source(source.name).fetch().is_file(), None
+    if is_file and config is not None:  # As in `from_single_file`, the subfolder is then the config's.
+        source, subfolder = Source(source.name, None, source.hub), source.subfolder
+    checkpoint = Checkpoint(source.locate(variant), options.mmap, options.quantization_map)
+    hub = source.hub._replace(revision=None)  # It names a revision of the weights.
+    if config is not None:
+        checkpoint.use_config(read_given_config(config, subfolder, hub, cls))
+    elif is_file and (chosen := choose_config(cls, checkpoint, hub)) is not None:
+        checkpoint.use_config(chosen)
+    return source, checkpoint

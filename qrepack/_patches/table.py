@@ -18,13 +18,14 @@ from .._libraries.transformers import HAS_VALUES
 from .._model.module_methods import freeze, load_from_state_dict
 from .._runtime.torch_private import guard_data_assignment
 from .._tensor.tensor import Dequantize, Repackable, refuse_as_data
-from . import accelerate, diffusers, fsdp, loaders, peft, quanto, quanto_configs, savers, transformers
+from . import accelerate, diffusers, fsdp, loaders, peft, quanto, quanto_configs, savers, single_files, transformers
 from . import quanto_tensors as tensors
 from .overrides import Change, ChangeSet, Override, OverrideSet
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _DIFFUSION_MODEL = "diffusers.models.modeling_utils:ModelMixin"
 _PIPELINE = "diffusers.pipelines.pipeline_utils:DiffusionPipeline"
+_SINGLE_FILE = "diffusers.loaders.single_file_model:FromOriginalModelMixin"
 _FLUX_LORAS = "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin"
 _QUANTIZER = "transformers.quantizers.quantizer_quanto:QuantoHfQuantizer"
 _DIFFUSION_QUANTIZER = "diffusers.quantizers.quanto.quanto_quantizer:QuantoQuantizer"
@@ -64,6 +65,8 @@ UNDER_PATCH = [
     # The library would skip quanto's keys, and return random weights.
     Change(f"{_MODEL}.from_pretrained", "pretrained_model_name_or_path", loaders.load_transformers_model),
     Change(f"{_DIFFUSION_MODEL}.from_pretrained", "pretrained_model_name_or_path", loaders.load_diffusers_model),
+    # diffusers would skip the scales or the codes of a quantized single file, and leave a `QuantoConfig`'s on `meta`.
+    Change(f"{_SINGLE_FILE}.from_single_file", "pretrained_model_link_or_path_or_dict", single_files.load_single_file),
     # diffusers would leave the components' maps on the hub, and cast the float components to float32.
     Change(f"{_PIPELINE}.from_pretrained", "pretrained_model_name_or_path", loaders.load_pipeline),
     # A `QuantoConfig` would replace a subclass of Linear by a class that lacks its `forward`.

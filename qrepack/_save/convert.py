@@ -1,95 +1,133 @@
-"""Quantizes a checkpoint file by file, without ever holding the model in memory."""
+"""`convert`."""
 
-import sys
-from collections.abc import Callable
+import os
+import time
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_args
 
-from torch import Tensor, nn
-from tqdm import tqdm
+import torch
 
-from .._errors import CheckpointError
-from .._files.sources import PathLike, Source
+from .._errors import CheckpointError, QRepackError
+from .._files.file_names import SAFETENSORS_SUFFIXES
+from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.detection import is_quantized
-from .._libraries.configs import CONFIG, class_named_by
-from .._load.empty_models import build_empty, default_dtype
-from .._load.load import ORIGINS, load_checkpoint
+from .._formats.floats import FloatFormat
+from .._formats.quanto import QuantoFormat
+from .._imports.single_files import GivenConfig, read_given_config
+from .._imports.view import View
+from .._load.load import ORIGINS, as_readable
 from .._load.options import LoadOptions
-from .._load.plans import GroupPlan, Placement
-from .._model.conversion import Conversion
-from .._model.inventory import Slot
-from .._model.state_reader import StateReader
-from .._tensor.tensor import tensor_for
-from .._weight.weight import Weight
+from .._load.requantize import LoadReport
+from .._model.qmodules import is_qmodule
+from .._model.selection import Patterns
+from .._runtime.scoped import without_collections
+from .._runtime.torch_private import inference
+from .._sizes import parse_size
+from .._weight.scheme import Weights
+from .converting import Converting
+from .exporting import export_comfy, export_compressed_tensors, export_floats
 from .model_saving import SaveOptions
-from .save import save_model
-from .stand_in import layers_among, stand_in
-from .state import Fetcher, Fetchers
+from .streaming import stream_model
 
-_CHUNK = 1 << 20
+Target = Literal["quanto", "compressed-tensors", "comfy", "float"]
 
 
-class _Deferred(Placement):
-    """Leaves the model on `meta`, and notes how to get each tensor later."""
+@without_collections()
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    to: Target = "quanto",
+    weights: Weights | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    dtype: torch.dtype | str | None = None,
+    config: GivenConfig = None,
+    quantization_map: Mapping[str, Any] | PathLike | None = None,
+    overwrite: bool = False,
+    max_shard_size: int | str = "5GB",
+    subfolder: str | None = None,
+    variant: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
+) -> LoadReport:
+    """Write a checkpoint in another format, holding only a few tensors in memory.
 
-    def __init__(self, model: nn.Module, bar: tqdm) -> None:
-        super().__init__(model, "meta")
-        self._bar = bar
-        self.fetchers: Fetchers = {}
-        self.errors: dict[str, float] = {}
+    The codes are kept exactly, or the conversion is refused, unless `weights` asks to quantize again. Whatever
+    interrupts it, the destination has its old checkpoint or the new one, whole. The arguments that are not listed here
+    are those of `load` and `save`.
 
-    def plan(self, model: nn.Module, plans: list[GroupPlan], reader: StateReader, conversion: Conversion) -> None:
-        for plan in plans:
-            for slot in (*plan.stored, *plan.borrowed):
-                read = reader.reader(plan.borrowed.get(slot, slot).key)
-                self.fetchers[slot.key] = Fetcher(partial(self._fetch, slot, read, conversion), keeps_dtype=True)
+    Args:
+        source: Anything that `load` takes.
+        destination: A folder, or for "comfy" the path of one safetensors file.
+        to: "quanto", "compressed-tensors" for transformers and vLLM, "comfy" for ComfyUI's int8, or "float".
+        weights: The qtype to which other weights are quantized. Without `include` and `exclude`, a quantized source
+            decides which layers stay float.
+        config: The folder, the hub id or the dict of the model's config, for a source that has none. A single file
+            then gets diffusers' names. Without it, the file keeps its own.
+        overwrite: Whether the source, a float checkpoint or another library's may be replaced.
 
-    def _fetch(self, slot: Slot, read: Callable[[], Tensor], conversion: Conversion) -> Tensor:
-        stored = read()
-        value = conversion.applied(slot, stored)
-        self._bar.update(min(stored.nbytes, self._bar.total - self._bar.n))
-        if not isinstance(value, Weight):
-            return value.reshape(slot.tensor.shape)
-        self.errors[slot.key.removesuffix(".weight")] = _relative_error(value.dequantize(), stored)
-        return tensor_for(value)
+    Returns:
+        A report, whose `notes` and `largest_added_error` say what has changed.
+    """
+    started, options, hub = time.perf_counter(), LoadOptions.among(locals()), HubOptions.among(locals())
+    if to not in get_args(Target):
+        raise QRepackError(f"to is {to!r:.80}. Pass one of {list(get_args(Target))}.")
+    if to == "float" and weights is not None:
+        raise QRepackError("to='float' quantizes nothing. Leave out weights.")
+    if to == "comfy" and config is not None:
+        raise QRepackError("to='comfy' keeps the source's own names, and writes no config. Leave out config.")
+    saving = SaveOptions(parse_size(max_shard_size, "max_shard_size"), overwrite)
+    found, path = Source(source, subfolder, hub), Path(os.path.expanduser(destination))
+    checkpoint = Checkpoint(found.locate(variant), given_map=quantization_map)
+    _check_destination(checkpoint, path, to, overwrite)
+    if config is not None:
+        checkpoint.use_config(read_given_config(config, None, hub._replace(revision=None), None))
+    with inference(False), torch.no_grad(), checkpoint.location.blaming_changes():
+        job = Converting(checkpoint, found.around(checkpoint.location), options, needs_class=config is not None)
+        if isinstance(job.format, FloatFormat) and to != "float" and weights is None:
+            raise CheckpointError(
+                f"{checkpoint.location.path} holds no quantized weights. Pass `weights`, such as weights='qint8' "
+                "(--weights on the command line)."
+            )
+        export = {"comfy": export_comfy, "compressed-tensors": export_compressed_tensors, "float": export_floats}
+        layers = export.get(to, _export_quanto)(job, path, saving)
+    layouts, changes, seconds = dict.fromkeys(layers, "plain"), job.changes, time.perf_counter() - started
+    return LoadReport([], [], [], layouts, checkpoint.nbytes, seconds, {}, changes.notes(), changes.largest_error)
 
 
-def _relative_error(found: Tensor, wanted: Tensor) -> float:
-    """Return the norm of the difference over that of `wanted`, widening only a few values at a time."""
-    error = total = 0.0
-    for ours, theirs in zip(found.flatten().split(_CHUNK), wanted.flatten().split(_CHUNK), strict=True):
-        wide = theirs.float()
-        error, total = error + float((wide - ours).norm()) ** 2, total + float(wide.norm()) ** 2
-    return float((error / total) ** 0.5) if total else 0.0
-
-
-def _outline(checkpoint: Checkpoint, options: LoadOptions) -> nn.Module:
-    """Build the empty model from its config. Without one, each weight that `include` names is taken for a layer."""
-    config = checkpoint.read_config() if checkpoint.has_config else {}
-    if config.get("architectures") or "_class_name" in config:
-        return build_empty(class_named_by(config), checkpoint, options.dtype)
-    if options.include is None:
+def _check_destination(checkpoint: Checkpoint, path: Path, to: Target, overwrite: bool) -> None:
+    is_file_name = path.suffix[1:].lower() in SAFETENSORS_SUFFIXES and not path.is_dir()
+    if to == "comfy" and not is_file_name:
+        raise CheckpointError(f"to='comfy' writes one file, not the folder {path}. Name a .safetensors file.")
+    if to != "comfy" and is_file_name:
+        raise CheckpointError(f"to={to!r} writes a folder, not the file {path}. Name a folder.")
+    own = [checkpoint.location.folder.path, *(file.path for file in checkpoint.files.values())]
+    if not overwrite and path.exists() and any(map(path.samefile, own)):
         raise CheckpointError(
-            f"{checkpoint.location.path} has no {CONFIG} that names its class, and its tensors do not show which are "
-            "Linear or Conv2d layers and which are embeddings. Name the layers with --include, such as '*blocks.*'."
+            f"{path} holds the source, which a conversion could replace. Name another destination, or pass "
+            "overwrite=True (--overwrite on the command line)."
         )
-    headers = {key: header for key in checkpoint if (header := checkpoint.header_of(key))}
-    return stand_in(layers_among(headers), headers)
 
 
-def quantize_checkpoint(
-    source: Source, variant: str | None, folder: PathLike, options: LoadOptions, saving: SaveOptions
-) -> tuple[nn.Module, dict[str, float]]:
-    """Write a quantized copy. Return the model, which has no values, and the relative error of each quantized layer."""
-    checkpoint = Checkpoint(source.locate(variant))
-    if is_quantized(checkpoint):
-        raise CheckpointError(f"{checkpoint.location.path} is quantized already. Name the float checkpoint.")
-    if options.dtype is None and checkpoint.has_config:
-        options = replace(options, dtype=default_dtype(checkpoint))
-    ORIGINS[model := _outline(checkpoint, options)] = source.around(checkpoint.location)
-    bar = tqdm(total=checkpoint.nbytes, desc="Quantizing", unit="B", unit_scale=True, disable=None, file=sys.stderr)
-    with bar, checkpoint.location.blaming_changes():
-        load_checkpoint(model, checkpoint, options, placement := _Deferred(model, bar), 0)
-        save_model(model, folder, saving._replace(copies_adapter=True), placement.fetchers)
-    return model, placement.errors
+def _export_quanto(job: Converting, folder: Path, saving: SaveOptions) -> list[str]:
+    """Save what a load would give, so that the model's library has its say in the ties and the config."""
+    checkpoint, options = job.checkpoint, job.options
+    is_quantized_again = isinstance(job.format, QuantoFormat) and options.weights is not None
+    if job.model_class is None or is_quantized_again:
+        entries = job.entries(job.model_class is not None, holds=lambda _: True, for_quanto=True)
+        checkpoint = View(checkpoint, entries, job.changes)
+        options = replace(options, weights=None, include=None, exclude=None, quantization_map=None)
+        model = job.stand_in_for(entries) if job.model_class is None else job.empty_model()
+    else:
+        if not isinstance(job.format, QuantoFormat):
+            options = replace(options, dtype=job.dtype)
+        checkpoint, options = as_readable(model := job.empty_model(), checkpoint, options)
+        job.changes = checkpoint.changes if isinstance(checkpoint, View) else job.changes
+    ORIGINS[model] = job.origin
+    job.changes.errors |= stream_model(model, checkpoint, folder, options, saving, "Converting")
+    return [name for name, module in model.named_modules() if is_qmodule(module)]

@@ -13,7 +13,6 @@ from .._files.file_names import OWN_MAP, QUANTO_MAP, index_name
 from .._files.folder import Folder
 from .._files.json_files import write_json
 from .._files.safetensors_files import notes_for
-from .._files.writing import TensorsToWrite, save_file
 from .._formats.quanto_keys import tensor_key
 from .._formats.quanto_maps import write_map
 from .._libraries.wrappers import bare_name, unwrapped
@@ -22,6 +21,7 @@ from .companions import copy_companions
 from .library_files import weights_stem, write_adapter, write_config
 from .state import Entry, Fetchers, state_of
 from .superseded import NewCheckpoint, config_sharers, superseded_files
+from .writing import TensorsToWrite, save_file
 
 
 class SaveOptions(NamedTuple):

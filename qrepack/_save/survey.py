@@ -4,13 +4,16 @@ import math
 from collections import Counter
 from functools import cached_property
 
+import torch
 from torch import nn
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, abridged
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import format_of, is_quantized
-from .._formats.interface import StoredWeight
+from .._formats.interface import ForeignFormat, StoredWeight
 from .._formats.quanto_maps import find_map
+from .._imports.changes import Changes
+from .._imports.importing import dtype_of, note_activations
 from .._libraries.classes import tensors_in
 from .._libraries.configs import CONFIG, Json, class_named_by
 from .._load.empty_models import build_empty
@@ -19,7 +22,7 @@ from .._model.names import Names
 from .._runtime.devices import CPU
 from .._weight.capabilities import describe, expected_of_nvidia
 from .._weight.first_use import DeviceTraits
-from .._weight.scheme import WeightTraits
+from .._weight.scheme import Scheme, WeightTraits
 
 _EASY_SHAPE = (1024, 1024)  # Every layout runs it.
 
@@ -31,7 +34,19 @@ class Survey:
             raise CheckpointError(
                 f"{checkpoint.location.path} holds no quantized weights. Run `qrepack quantize` on it first."
             )
-        self.map = find_map(checkpoint)
+        self.is_foreign = isinstance(self.format, ForeignFormat)
+        self.map = None if self.is_foreign else find_map(checkpoint)
+        if isinstance(self.format, ForeignFormat):
+            self.format.refuse_strays()
+
+    def notes(self) -> list[str]:
+        """Say how a load of another format's checkpoint will differ from it."""
+        if not self.is_foreign:
+            return []
+        note_activations(self.format, changes := Changes())
+        if kinds := sorted({w.scheme for w in self.format.stored_weights.values() if isinstance(w.scheme, str)}):
+            changes.remarks.append(f"quanto cannot hold {abridged(kinds)} exactly, so a load needs `weights`.")
+        return changes.notes()
 
     @cached_property
     def model(self) -> nn.Module | str:
@@ -47,12 +62,15 @@ class Survey:
     @cached_property
     def _weights_and_layers(self) -> tuple[dict[str, StoredWeight], set[str]]:
         """The weights, without those that are only another name of a tied one, and the keys that the model confirms."""
-        weights = {key: w for key, w in self.format.weights().items() if not self.checkpoint.aliases.issuperset(w.keys)}
-        confirmed = {key for key, weight in weights.items() if weight.scheme.group_size is None}
+        weights = {
+            key: w for key, w in self.format.stored_weights.items() if not self.checkpoint.aliases.issuperset(w.keys)
+        }
+        confirmed = {key for key, weight in weights.items() if self.is_foreign or not _has_groups(weight)}
         if len(confirmed) < len(weights) and not isinstance(self.model, str):
             translate, tensors = Names(self.model).of_keys(weights), tensors_in(self.model)
             for key, weight in weights.items():
                 if (found := tensors.get(translate(key))) is not None and found.numel() == math.prod(weight.shape):
+                    assert isinstance(weight.scheme, Scheme)
                     scheme = (
                         weight.scheme._replace(group_size=None)
                         if found[0].numel() == weight.scheme.group_size
@@ -65,15 +83,26 @@ class Survey:
     def weights(self) -> dict[str, StoredWeight]:
         return self._weights_and_layers[0]
 
+    @cached_property
+    def _imported_dtype(self) -> torch.dtype | None:
+        return dtype_of(self.format) if self.is_foreign else None
+
     def layout_of(self, key: str, device: DeviceTraits) -> dict[str, str | None]:
         """Say which layout a weight would get. Grouped codes do not show whether it is a Linear's."""
         (weights, confirmed), condition = self._weights_and_layers, "if it is a Linear"
         _, scheme, shape, dtype, is_shape_known = weights[key]
+        if isinstance(scheme, str):
+            return {"layout": "none", "reason": "it must be quantized again"}
+        dtype = self._imported_dtype or dtype
         if not is_shape_known:
             shape, condition = _EASY_SHAPE, f"{condition} whose shape, which is not stored, fits"
         if isinstance(choice := packing_or_reason(WeightTraits(scheme, shape, dtype), device), str):
             return {"layout": "plain", "reason": choice}
         return {"layout": choice.layout, "reason": None if key in confirmed else condition}
+
+
+def _has_groups(weight: StoredWeight) -> bool:
+    return isinstance(weight.scheme, Scheme) and weight.scheme.group_size is not None
 
 
 def inspect(checkpoint: Checkpoint) -> Json:
@@ -83,7 +112,8 @@ def inspect(checkpoint: Checkpoint) -> Json:
         "cuda": expected_of_nvidia((8, 0), "12.1", "linux"),
         "other": DeviceTraits("other"),
     }
-    for key, (keys, scheme, shape, dtype, is_shape_known) in survey.weights().items():
+    for key, (keys, found, shape, dtype, is_shape_known) in survey.weights().items():
+        scheme = Scheme(found) if isinstance(found, str) else found
         nbytes = sum(header.nbytes for header in map(checkpoint.header_of, keys) if header)
         qtypes.setdefault(scheme.qtype, Counter()).update(layers=1, weights=math.prod(shape), bytes=nbytes)
         layers.append(
@@ -100,6 +130,8 @@ def inspect(checkpoint: Checkpoint) -> Json:
         )
     return {
         "source": str(checkpoint.location.folder.path / checkpoint.location.entry),
+        "format": survey.format.name,
+        "notes": survey.notes(),
         "files": list(checkpoint.files),
         "quantization_map": survey.map and survey.map.origin,
         "bytes": checkpoint.nbytes,

@@ -1,13 +1,14 @@
 """Looks for every fault in a checkpoint that can be found without running its model."""
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
+import torch
 from torch import nn
 
 from .._errors import CheckpointError, QRepackWarning, abridged
 from .._files.file_access import FileReader
-from .._files.writing import checksum_of
 from .._formats.checkpoint import Checkpoint
 from .._formats.quanto_faults import SAVE_AGAIN, map_faults, module_faults
 from .._formats.quanto_keys import ACTIVATION_SCALES, frozen_weights_in, tensor_key
@@ -16,26 +17,32 @@ from .._load.load import load_checkpoint
 from .._load.options import LoadOptions
 from .._load.plans import Placement
 from .survey import Survey
+from .writing import checksum_of
 
 _CHUNK = 1 << 22
 
 
 def verify(checkpoint: Checkpoint) -> Json:
     survey, location = Survey(checkpoint), checkpoint.location
+    weights = survey.format.stored_weights if survey.is_foreign else {}
+    options = LoadOptions(weights="qint8" if any(isinstance(w.scheme, str) for w in weights.values()) else None)
     faults = [
         *_index_faults(checkpoint),
         *_checksum_faults(checkpoint),
-        *module_faults(checkpoint),
-        *_value_faults(checkpoint),
+        *(() if survey.is_foreign else module_faults(checkpoint)),
+        *_value_faults(checkpoint, {key for stored in weights.values() for key in stored.keys}),
+        *_decoding_faults(survey),
     ]
-    notes = [] if survey.map else ["There is no quantization map, so a load derives it."]
+    notes = (
+        survey.notes() if survey.map or survey.is_foreign else ["There is no quantization map, so a load derives it."]
+    )
     if any(file.checksums is None for file in checkpoint.files.values()):
         notes.append("The files have no checksums, so damaged codes go unnoticed. `qrepack.save` records them.")
     try:
         if isinstance(survey.model, str):
             notes.append(f"Shapes were not compared with the model's, because {survey.model}.")
-            faults += map_faults(checkpoint)
-        elif not faults and (spare := _load_without_values(survey.model, checkpoint)):
+            faults += () if survey.is_foreign else map_faults(checkpoint)
+        elif not faults and (spare := _load_without_values(survey.model, checkpoint, options)):
             notes.append(f"The model has no place for {abridged(spare)}.")
     except CheckpointError as error:
         faults.append(str(error))
@@ -43,7 +50,7 @@ def verify(checkpoint: Checkpoint) -> Json:
     return {
         "source": source,
         "ok": not faults,
-        "layers": len(frozen_weights_in(checkpoint)),
+        "layers": len(weights or frozen_weights_in(checkpoint)),
         "faults": faults,
         "notes": notes,
     }
@@ -73,10 +80,20 @@ def _checksum_faults(checkpoint: Checkpoint) -> Iterator[str]:
             yield f"{file.path} has changed since it was saved: the checksums differ for {damaged}. {SAVE_AGAIN}"
 
 
-def _value_faults(checkpoint: Checkpoint) -> Iterator[str]:
+def _decoding_faults(survey: Survey) -> Iterator[str]:
+    """Decode the weights whose scales lie among their codes."""
+    for key, stored in survey.format.stored_weights.items() if survey.is_foreign else ():
+        if isinstance(stored.scheme, str) and len(stored.keys) == 1:
+            values = survey.format.read(key, stored, torch.float32).values().read()
+            if not math.isfinite(values.abs().amax()):
+                yield f"{key} has values that are not finite. {SAVE_AGAIN}"
+
+
+def _value_faults(checkpoint: Checkpoint, parts: Container[str] = ()) -> Iterator[str]:
     for key, header in checkpoint.headers.items():
         # Other buffers may hold infinities on purpose, as masks do.
-        if tensor_key(key).endswith((*ACTIVATION_SCALES, "weight", "bias")) and header.dtype.is_floating_point:
+        is_finite = key in parts or tensor_key(key).endswith((*ACTIVATION_SCALES, "weight", "bias"))
+        if is_finite and header.dtype.is_floating_point:
             values = checkpoint[key]
             if values.is_meta:
                 yield f"{key} was saved from the meta device, without values. Load the model before saving it."
@@ -84,8 +101,8 @@ def _value_faults(checkpoint: Checkpoint) -> Iterator[str]:
                 yield f"{key} has {count} values that are not finite. Quantize the model again, from finite weights."
 
 
-def _load_without_values(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
+def _load_without_values(model: nn.Module, checkpoint: Checkpoint, options: LoadOptions) -> list[str]:
     """Load onto `meta`, which makes every check of a real load, and return the unexpected keys."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", QRepackWarning)
-        return load_checkpoint(model, checkpoint, LoadOptions(), Placement(model, "meta"), 0, True).unexpected_keys
+        return load_checkpoint(model, checkpoint, options, Placement(model, "meta"), 0, True).unexpected_keys

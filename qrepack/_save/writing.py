@@ -22,11 +22,11 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from .._errors import CheckpointError
+from .._files.file_access import memory_of
+from .._files.file_contents import Header
+from .._files.safetensors_files import CHECKSUMS, DTYPES, LENGTH_BYTES, NOTES
 from .._runtime.devices import CPU
 from .._runtime.native import sparing_a_core
-from .file_access import memory_of
-from .file_contents import Header
-from .safetensors_files import CHECKSUMS, DTYPES, LENGTH_BYTES, NOTES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALIGNMENT = 64  # As in torch's own memory, so that every kernel runs a mapped tensor as it runs a loaded one.

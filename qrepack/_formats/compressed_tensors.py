@@ -1,0 +1,299 @@
+"""compressed-tensors, which transformers and vLLM read. The model's config lists the schemes.
+
+A layer `L` has `L.weight_scale`, and its codes in `L.weight` or packed into the int32 words of `L.weight_packed`: the
+first column in the lowest bits, with half the range added to each code. Zero-points are packed likewise, down the rows.
+A value is `(code - zero_point) * scale`.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._files.file_contents import Header
+from .._libraries.configs import CONFIG, Json
+from .._runtime.devices import CPU
+from .._weight.scheme import SCALE_DTYPES, Scheme, group_size_for
+from .._weight.torch_quantize import packed, unpacked
+from .._weight.weight import Weight
+from .checkpoint import Checkpoint
+from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, not_read
+from .lazy import Lazy, LazyTensor, LazyWeight, decoded
+
+_NAME = "compressed-tensors"
+_PACKED, _SCALE, _SHAPE, _ZERO_POINT, _ORDER = "_packed", "_scale", "_shape", "_zero_point", "_g_idx"
+_ACTIVATION_KEYS = tuple(f".{side}_{name}" for side in ("input", "output", *"qkv") for name in ("scale", "zero_point"))
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+_BYTE, _SLAB_BYTES = 8, 1 << 18
+
+
+class _Layer(NamedTuple):
+    shape: tuple[int, int]
+    bits: int
+    is_packed: bool
+    tile: tuple[int, int]  # The rows and the columns that share a scale.
+    has_zero_points: bool
+    is_reordered: bool
+
+
+def _settings_in(checkpoint: Checkpoint) -> Json | None:
+    config = checkpoint.whole_config() if checkpoint.has_config else {}
+    places = (config, config.get("text_config"))
+    found = (
+        p.get(name) for p in places if isinstance(p, dict) for name in ("quantization_config", "compression_config")
+    )
+    return next((s for s in found if isinstance(s, dict) and s.get("quant_method") == _NAME), None)
+
+
+class CompressedTensorsFormat(ForeignFormat):
+    name = _NAME
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._layers: dict[str, _Layer] = {}
+
+    @staticmethod
+    def claims(checkpoint: Checkpoint) -> bool:
+        endings = (f".weight{_PACKED}", f".weight{_SCALE}", ".bitmask")
+        return any(key.endswith(endings) for key in checkpoint) and _settings_in(checkpoint) is not None
+
+    @cached_property
+    def _groups(self) -> list[Json]:
+        settings = _settings_in(self.checkpoint) or {}
+        sparsity, groups = settings.get("sparsity_config"), settings.get("config_groups")
+        if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
+            raise not_read(self.checkpoint, f"sparse {_NAME}", f"its {CONFIG} has a sparsity_config")
+        if settings.get("transform_config"):
+            raise not_read(self.checkpoint, f"rotated {_NAME}", f"its {CONFIG} has a transform_config")
+        if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
+            raise self.inconsistent(f"its {CONFIG} has no config_groups that spell out their schemes")
+        for kind in (part.get("format") for part in (settings, *groups.values())):
+            if kind is not None and kind not in _FORMATS:
+                raise not_read(self.checkpoint, f"{kind!s:.40}".upper(), f"its {CONFIG} names the format {kind!r:.40}")
+        return list(groups.values())
+
+    def weights(self) -> dict[str, StoredWeight]:
+        groups = self._groups
+        endings = (f".weight{_PACKED}", f".weight{_SCALE}")
+        keys = dict.fromkeys(key.rpartition("_")[0] for key in self.checkpoint.headers if key.endswith(endings))
+        for key, header in self.checkpoint.headers.items():
+            if key.endswith(".weight") and header.dtype.itemsize == 1 and key not in keys:
+                raise self.inconsistent(f"{key} holds codes, and has no scale")
+        schemes = [group["weights"] for group in groups if isinstance(group.get("weights"), dict)]
+        return {key: self._describe(key, schemes) for key in keys}
+
+    def _describe(self, key: str, schemes: list[Json]) -> StoredWeight:
+        suffixes = ("", _PACKED, _SCALE, _SHAPE, _ZERO_POINT, _ORDER)
+        parts = {suffix: header for suffix in suffixes if (header := self.checkpoint.header_of(key + suffix))}
+        if _SCALE not in parts or ("" in parts) == (_PACKED in parts) or (_PACKED in parts and _SHAPE not in parts):
+            raise self.inconsistent(f"{key} lacks its codes, its scale or its shape")
+        if "" in parts and parts[""].dtype in SCALE_DTYPES:
+            raise not_read(self.checkpoint, f"calibrated but not compressed {_NAME}", f"{key} is {parts[''].dtype}")
+        shape = parts[""].shape if "" in parts else self._recorded_shape(key, parts[_SHAPE])
+        fitting = {layer for scheme in schemes if (layer := _fitted(scheme, shape, parts))}
+        if len(fitting) != 1:
+            found = ", ".join(f"weight{suffix} {list(part.shape)} {part.dtype}" for suffix, part in parts.items())
+            raise self.inconsistent(
+                f"the tensors of {key} ({found}) fit {len(fitting) or 'none'} of the schemes in its {CONFIG} that "
+                "qrepack reads, which are integers of 2, 4 or 8 bits and float8"
+            )
+        layer = fitting.pop()
+        if layer.is_reordered:  # Many checkpoints record an order that changes nothing.
+            order = self.tensor(key + _ORDER).read()
+            if not bool((order == -1).all()) and (order.min() < 0 or order.max() * layer.tile[1] >= shape[1]):
+                raise self.inconsistent(f"{key}{_ORDER} names groups that do not exist")
+            usual = torch.arange(shape[1], device=CPU) // layer.tile[1]
+            layer = layer._replace(is_reordered=bool(order.min() >= 0 and (order != usual).any()))
+        if layer.has_zero_points and not layer.is_packed:
+            layer = layer._replace(has_zero_points=bool(self.tensor(key + _ZERO_POINT).read().float().any()))
+        self._layers[key] = layer
+        scheme = _exact_scheme(layer, parts[""].dtype if "" in parts else torch.int8)
+        return StoredWeight(tuple(key + suffix for suffix in parts), scheme, layer.shape, parts[_SCALE].dtype)
+
+    def _recorded_shape(self, key: str, header: Header) -> tuple[int, ...]:
+        if header not in (((2,), torch.int64), ((2,), torch.int32)):
+            raise self.inconsistent(f"{key}{_SHAPE} is not the shape of a matrix")
+        return tuple(self.tensor(key + _SHAPE).read().tolist())
+
+    def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> Lazy:
+        layer, scheme, scale = self._layers[key], stored.scheme, self.tensor(key + _SCALE)
+        (n, k), codes = layer.shape, self.tensor(key + _PACKED if layer.is_packed else key)
+        if isinstance(scheme, str):
+            return decoded(scheme, layer.shape, dtype, partial(self._decoder, key, codes))
+        if not scheme.codes.is_packed:
+            codes = codes.then(partial(_signed_bytes, k), layer.shape, torch.int8) if layer.is_packed else codes
+            return LazyWeight.of_bytes(scheme.qtype, codes, scale)
+        sides = math.prod(scale.shape), 1
+        data = codes.then(partial(_plain_nibbles, k, layer.tile[1]), ((sides[0] + 1) // 2, layer.tile[1]), torch.uint8)
+        zero_points = LazyTensor.full(sides, 8, torch.uint8)
+        if layer.has_zero_points:
+            unpack = partial(_columns, bits=4, count=n)
+            zero_points = self.tensor(key + _ZERO_POINT).then(
+                lambda z: unpack(z.T).T.reshape(sides), sides, torch.uint8
+            )
+        return LazyWeight(scheme, layer.shape, (data, scale.reshaped(sides), zero_points))
+
+    def _decoder(self, key: str, stored: LazyTensor) -> Callable[[slice], Tensor]:
+        (n, k), bits, is_packed, (height, width), has_zero_points, is_reordered = self._layers[key]
+        codes, scale = stored.read(), self.tensor(key + _SCALE).read().view(-(-n // height), -1)
+        zero_points = torch.full(scale.shape, 2.0 ** (bits - 1) * is_packed, device=CPU)
+        if has_zero_points:
+            found = self.tensor(key + _ZERO_POINT).read()
+            if found.dtype == torch.int32 and is_packed:
+                zero_points = _columns(found.T, bits, n).T.float()
+            else:
+                zero_points += found.float().view(scale.shape)
+        columns = self.tensor(key + _ORDER).read().long() if is_reordered else torch.arange(k, device=CPU) // width
+
+        def decode(rows: slice) -> Tensor:
+            tiles = torch.arange(n, device=CPU)[rows] // height
+            values = (_columns(codes[rows], bits, k) if is_packed else codes[rows]).float()
+            return (values - zero_points[tiles][:, columns]) * scale[tiles].float()[:, columns]
+
+        return decode
+
+    def other_keys(self) -> list[str]:
+        return [key for key in self.checkpoint if key.endswith(_ACTIVATION_KEYS)]
+
+    def why_not_weights_alone(self) -> str | None:
+        if any(group.get("input_activations") or group.get("output_activations") for group in self._groups):
+            return "its scheme also quantizes activations"
+        has_cache = (_settings_in(self.checkpoint) or {}).get("kv_cache_scheme")
+        return "its scheme also quantizes the activations in the attention's cache" if has_cache else None
+
+    @classmethod
+    def write(cls, key: str, weight: Weight) -> dict[str, Tensor]:
+        (n, k), bits = weight.shape, weight.packing.bits
+        scale = {key + _SCALE: weight.scale.reshape(n, -1)}
+        if weight.data.is_floating_point():
+            return {key: weight.data, **scale}
+        # vLLM runs integer weights without quantized activations only in the packed form.
+        tensors = {key + _SHAPE: torch.tensor([n, k], device=CPU), **scale}
+        if weight.shift is None:
+            return {key + _PACKED: _words(weight.data.view(torch.uint8) ^ 128, bits), **tensors}
+        codes = unpacked(weight.data, bits, len(weight.scale)).view(n, k)
+        zero_points = _words(weight.shift.view(n, -1).T, bits).T.contiguous()
+        return {key + _PACKED: _words(codes, bits), key + _ZERO_POINT: zero_points, **tensors}
+
+    @staticmethod
+    def why_not_written(scheme: Scheme) -> str | None:
+        if scheme.qtype not in ("qint8", "qfloat8_e4m3fn", "qint4"):
+            return f"qrepack writes only qint8, qfloat8 and qint4 as {_NAME}"
+        if scheme.codes.has_offsets and not scheme.has_zero_points:
+            return f"its float shifts are no multiples of its scales, and {_NAME} has only integer zero-points"
+        return None
+
+
+def settings_for(schemes: Mapping[str, Scheme], ignored: Collection[str], heads: Collection[str]) -> Json:
+    """Write the `quantization_config` for the layers that have these schemes. vLLM counts no head as a Linear."""
+    layers: dict[Scheme, list[str]] = {}
+    for name, scheme in schemes.items():
+        layers.setdefault(scheme, []).append(name)
+    groups = {}
+    for number, (scheme, names) in enumerate(layers.items()):
+        is_float = scheme.codes.dtype.is_floating_point
+        groups[f"group_{number}"] = {
+            "targets": names if len(layers) > 1 else ["Linear", *(name for name in names if name in heads)],
+            "format": "naive-quantized" if is_float else "pack-quantized",
+            "weights": {
+                "num_bits": scheme.codes.bits,
+                "type": "float" if is_float else "int",
+                "symmetric": not scheme.has_zero_points,
+                "strategy": "group" if scheme.group_size else "channel",
+                "group_size": scheme.group_size,
+                "dynamic": False,
+            },
+            "input_activations": None,
+        }
+    formats = {str(group["format"]) for group in groups.values()}
+    return {
+        "quant_method": _NAME,
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": sorted(ignored),
+    }
+
+
+def _fitted(scheme: Json, shape: tuple[int, ...], parts: Mapping[str, Header]) -> _Layer | None:
+    """Describe a layer under one of the config's schemes, if its tensors fit that."""
+    bits, is_packed = scheme.get("num_bits", 8), _PACKED in parts
+    if type(bits) is not int or bits not in (2, 4, 8) or len(shape) != 2 or min(shape) < 1:
+        return None
+    (n, k), size, block = shape, scheme.get("group_size"), scheme.get("block_structure")
+    strategy = scheme.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+    tile = {"tensor": [n, k], "channel": [1, k], "group": [1, size], "block": block}.get(str(strategy))
+    if not isinstance(tile, list) or len(tile) != 2 or not all(type(side) is int and side > 0 for side in tile):
+        return None
+    height, width = min(tile[0], n), min(tile[1], k)
+    grid, zero_points = (-(-n // height), -(-k // width)), parts.get(_ZERO_POINT)
+    grids = [grid, *([(), (1,)] if grid == (1, 1) else [grid[:1]] if grid[1] == 1 else [])]
+    if scheme.get("type", "int") == "float":
+        has_codes = not is_packed and bits == _BYTE and parts[""].dtype == torch.float8_e4m3fn
+    elif is_packed:
+        has_codes = parts[_PACKED] == ((n, -(-k * bits // 32)), torch.int32)
+    else:
+        has_codes = parts[""].dtype == torch.int8
+    if zero_points is None:
+        has_offsets = scheme.get("symmetric", True) is True
+    elif is_packed and zero_points.dtype == torch.int32:
+        has_offsets = height == 1 and zero_points.shape == (-(-n * bits // 32), grid[1])
+    else:
+        has_offsets = zero_points.shape in grids and (not is_packed or height > 1)
+    has_order = _ORDER not in parts or parts[_ORDER] in (((k,), torch.int32), ((k,), torch.int64))
+    if not (has_codes and has_offsets and has_order and parts[_SCALE].shape in grids):
+        return None
+    if parts[_SCALE].dtype not in SCALE_DTYPES:
+        return None
+    # Codes that are not packed take a byte each, whatever their range.
+    return _Layer(
+        (n, k), bits if is_packed else 8, is_packed, (height, width), zero_points is not None, _ORDER in parts
+    )
+
+
+def _exact_scheme(layer: _Layer, codes: torch.dtype) -> Scheme | str:
+    (n, k), bits, _, (height, width), has_zero_points, is_reordered = layer
+    if bits == _BYTE and width == k and height in (1, n) and not has_zero_points:
+        return Scheme(BYTE_QTYPES[codes])
+    # quanto's layers choose their group size themselves.
+    if bits == 4 and height == 1 and width == (group_size_for(k) or k) and not is_reordered:
+        return Scheme("qint4", group_size_for(k), has_zero_points=True)
+    kind = f"{'float' if codes.is_floating_point else 'int'}{bits} with a scale for each {height} x {width} values"
+    return kind + " and zero-points" * has_zero_points + ", reordered" * is_reordered
+
+
+def _columns(words: Tensor, bits: int, count: int) -> Tensor:
+    """Unpack the first `count` unsigned codes of each row."""
+    data = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    codes = torch.stack([(data >> offset) & (2**bits - 1) for offset in range(0, 8, bits)], dim=-1)
+    return codes.flatten(1)[:, :count]
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """Undo `_columns`, for 4 or 8 bits."""
+    if spare := -codes.shape[1] % (32 // bits):
+        codes = pad(codes, (0, spare))
+    data = codes if bits == _BYTE else codes[:, ::2] | codes[:, 1::2] << 4
+    return data.contiguous().flatten().view(torch.int32).view(len(codes), -1)
+
+
+def _signed_bytes(count: int, words: Tensor) -> Tensor:
+    return words.view(torch.int8).bitwise_xor_(-128)[:, :count]
+
+
+def _plain_nibbles(count: int, width: int, words: Tensor) -> Tensor:
+    """Pair each 4-bit code with the one half the weight further on, as the plain layout does, in groups of `width`."""
+    if count % 8 or len(words) % 2:
+        return packed(_columns(words, 4, count).reshape(-1, width), 4)
+    first, second = words.view(torch.uint8).view(2, -1)
+    data = torch.empty(len(first), dtype=torch.int16, device=CPU)
+    # Two bytes hold the codes (a0, a1) and (b0, b1). Swapping the middle two gives (a0, b0) and (a1, b1).
+    for pairs, low, high in zip(*(tensor.split(_SLAB_BYTES) for tensor in (data, first, second)), strict=True):
+        pairs.copy_(high).mul_(256).add_(low)
+        moved = (pairs >> 4).bitwise_xor_(pairs).bitwise_and_(0xF0)
+        pairs.bitwise_xor_(moved.mul_(17))
+    return data.view(torch.uint8).view(-1, width)

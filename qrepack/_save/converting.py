@@ -1,0 +1,237 @@
+"""The source of one conversion: its model, if it has one, and its tensors as they are to be written."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._errors import CheckpointError, QRepackWarning, abridged
+from .._files.file_names import OWN_MAP
+from .._files.sources import Source
+from .._formats.checkpoint import Checkpoint
+from .._formats.comfy import PREFIX
+from .._formats.detection import format_of
+from .._formats.floats import FloatFormat
+from .._formats.interface import ForeignFormat
+from .._formats.lazy import Entries, LazyTensor, LazyWeight
+from .._formats.quanto import QuantoFormat
+from .._formats.quanto_faults import module_faults
+from .._formats.quanto_maps import derive_map, find_map
+from .._imports.changes import Changes
+from .._imports.importing import Request, dtype_of, fitted, is_quantized_entry, layers_by_key, note_activations
+from .._imports.single_files import under_model_names
+from .._imports.view import View
+from .._libraries.classes import is_instance_of, tensors_in
+from .._libraries.configs import CONFIG, Json, class_named_by
+from .._load.empty_models import build_empty, checkpoint_dtype
+from .._load.load import load_checkpoint
+from .._load.options import LoadOptions
+from .._load.plans import Placement
+from .._model.conversion import Conversion
+from .._model.inventory import modules_in
+from .._model.names import Names
+from .._weight.scheme import group_size_for
+from .stand_in import Layer, stand_in
+
+# Without a model, these weights are taken for layers: the matrices of numbered blocks, except tables and norms.
+_IN_A_BLOCK, _NO_LAYER = re.compile(r"(^|\.)\d+\."), re.compile(r"emb|norm|relative_attention_bias|codebook")
+
+
+class Converting:
+    def __init__(self, checkpoint: Checkpoint, origin: Source, options: LoadOptions, needs_class: bool) -> None:
+        self.checkpoint, self.origin, self.options, self._needs_class = checkpoint, origin, options, needs_class
+        self.format, self.changes = format_of(checkpoint), Changes()
+        self.config: Json = checkpoint.read_config() if checkpoint.has_config else {}
+        self._is_quantos = isinstance(self.format, QuantoFormat)
+        if checkpoint.given_map is not None and not self._is_quantos:
+            raise CheckpointError(
+                f"{checkpoint.location.path} is not quanto's, and has no map. Pass `weights` instead."
+            )
+        self.dtype = options.dtype or (checkpoint_dtype(checkpoint) if self._is_quantos else dtype_of(self.format))
+        # Such a checkpoint may store a layer in another form than its float model does.
+        self.has_own_layers = (
+            self._is_quantos and (found := find_map(checkpoint)) is not None and (found.origin.endswith(OWN_MAP))
+        )
+
+    @cached_property
+    def model_class(self) -> Any:
+        """The class that the config names, if an installed library has it."""
+        try:
+            return class_named_by(self.config) if self.config or self._needs_class else None
+        except CheckpointError:
+            if self._needs_class:
+                raise
+            self.changes.remarks.append("No installed library has the class in the source's config.")
+            return None
+
+    def empty_model(self) -> nn.Module:
+        return build_empty(self.model_class, self.checkpoint, self.dtype)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The float model, without values."""
+        return self.empty_model()
+
+    def entries(
+        self,
+        with_model: bool,
+        holds: Callable[[LazyWeight | LazyTensor], bool],
+        for_quanto: bool = False,
+        has_zero_points: bool = False,
+        keeps_scales: bool = False,
+    ) -> Entries:
+        """Describe the tensors to write. `holds` tells the weights that may be quantized there, by their shapes."""
+        entries, path = self.format.entries(self.dtype), self.checkpoint.location.path
+        if self.has_own_layers and not with_model:
+            raise CheckpointError(
+                f"{path} has layers that only its model explains, and no {CONFIG} that names an installed class. Load "
+                "it into the model, and save that."
+            )
+        if with_model:
+            entries = under_model_names(self.model, self.checkpoint, entries.copy, strict=True) or entries
+        if self._is_quantos:
+            entries = self._checked_quanto(entries, with_model)
+        if isinstance(self.format, ForeignFormat) or self.options.weights is not None:
+            note_activations(self.format, self.changes)
+        elif reason := self.format.why_not_weights_alone():
+            raise CheckpointError(
+                f"{path} cannot be converted exactly, because {reason}. Pass `weights` to quantize its weights alone."
+            )
+        layers = layers_by_key(self.model, entries) if with_model else self._guessed_layers(entries)
+        special = self._stored_otherwise(entries, layers) if with_model and self._is_quantos else {}
+        if for_quanto and self._is_quantos:
+            layers |= {
+                k: k.rpartition(".")[0] for k, v in entries.items() if isinstance(v, LazyWeight) and k not in layers
+            }
+        layers = {key: name for key, name in layers.items() if holds(entries[key])}
+        kept = Conversion.of(modules_in(self.model), self.dtype, frozenset()).kept_dtypes if with_model else {}
+        translate = Names(self.model).of_keys(entries) if kept else str
+
+        def dtype_for(key: str) -> torch.dtype:
+            value = entries[key]
+            if (
+                isinstance(value, LazyWeight)
+                and self.options.dtype is None
+                and (self._is_quantos or (keeps_scales and key in layers))
+            ):
+                return value.dtype
+            return kept.get(translate(key), self.dtype)
+
+        chosen = self._chosen(entries, layers, with_model)
+        request = Request(self.options.weights, None if chosen is None else chosen.copy, self.dtype, has_zero_points)
+        result = fitted(self.checkpoint, entries, layers, request, self.changes, dtype_for)
+        for key, value in result.items():
+            if isinstance(value, LazyTensor) and key in special:
+                result[key] = special[key](value)
+            elif isinstance(value, LazyTensor) and self.options.dtype and value.dtype.is_floating_point:
+                result[key] = value.values(dtype_for(key))
+        if self.options.weights is not None and not any(isinstance(value, LazyWeight) for value in result.values()):
+            raise CheckpointError(f"No layer of {path} was found to quantize. Name the layers with `include`.")
+        return result
+
+    def _checked_quanto(self, entries: Entries, with_model: bool) -> Entries:
+        """Make the checks of a load, and find the length of the rows whose codes are in groups."""
+        checkpoint, shapes = self.checkpoint, dict[str, tuple[int, ...]]()
+        if fault := next(module_faults(checkpoint), None):
+            raise CheckpointError(fault)
+        if find_map(checkpoint) is None:  # It refuses what the tensors leave in doubt.
+            derive_map(checkpoint, {key: key for key in checkpoint}, {})
+        if with_model:
+            tensors = tensors_in(loaded := self.loaded_without_values(checkpoint, LoadOptions()))
+            translate = Names(loaded).of_keys(entries)
+            shapes = {key: tuple(tensors[translate(key)].shape) for key in entries if translate(key) in tensors}
+        result = dict(entries)
+        for key, value in entries.items():
+            if not isinstance(value, LazyWeight) or not value.scheme.codes.has_groups:
+                continue
+            if key in shapes:
+                size = group_size_for(math.prod(shapes[key][1:]))
+                result[key] = replace(value, scheme=value.scheme._replace(group_size=size), shape=shapes[key])
+            elif not with_model and not self.format.stored_weights[key].is_shape_known:
+                raise CheckpointError(
+                    f"The codes of {key} are in groups, which do not show its shape. Put the model's {CONFIG} beside "
+                    f"{checkpoint.location.path}, or pass `config`."
+                )
+        return result
+
+    def loaded_without_values(self, checkpoint: Checkpoint, options: LoadOptions) -> nn.Module:
+        """Load onto `meta`, which makes every check of a real load."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", QRepackWarning)
+            load_checkpoint(model := self.empty_model(), checkpoint, options, Placement(model, "meta"), 0, True)
+        return model
+
+    def check_fit(self, entries: Entries) -> None:
+        """Raise unless the entries make the whole model."""
+        if not self._is_quantos:  # Its own tensors were checked already.
+            view = View(self.checkpoint, entries, Changes(), given_map={})
+            self.loaded_without_values(view, LoadOptions(quantization_map={}))
+
+    def _stored_otherwise(
+        self, entries: Entries, layers: dict[str, str]
+    ) -> dict[str, Callable[[LazyTensor], LazyTensor]]:
+        """Find the weights that qrepack stores unlike the float model, each with the way back to that form."""
+        modules, translate, found = modules_in(self.model), Names(self.model).of_keys(entries), {}
+        for key, value in entries.items():
+            module = modules.get(translate(key).rpartition(".")[0])
+            if isinstance(value, LazyWeight) and key not in layers and not isinstance(module, nn.Embedding):
+                is_transposed = is_instance_of(module, "transformers", "Conv1D")
+                found[key] = _transposed if is_transposed else self._refusal(key)
+        return found
+
+    def _refusal(self, key: str) -> Callable[[LazyTensor], LazyTensor]:
+        def refuse(_: LazyTensor) -> LazyTensor:
+            raise CheckpointError(
+                f"{key} is a layer that the float model does not have, such as one expert of a mixture, so it exists "
+                "only in quanto's format. Convert from the float checkpoint instead."
+            )
+
+        return refuse
+
+    def _guessed_layers(self, entries: Entries) -> dict[str, str]:
+        """Without a model, take each matrix or kernel for a layer's. `_chosen` is careful which floats it picks."""
+        return {
+            key: key.rpartition(".")[0]
+            for key, value in entries.items()
+            if key.endswith(".weight") and len(value.shape) in (2, 4) and value.dtype.is_floating_point
+            if self._is_quantos or not isinstance(value, LazyWeight) or len(value.shape) == 2
+        }
+
+    def _chosen(self, entries: Entries, layers: dict[str, str], with_model: bool) -> set[str] | None:
+        """Name the layers for `weights`, or return None if those are the ones that the source has quantized."""
+        options, is_float = self.options, isinstance(self.format, FloatFormat)
+        if options.weights is None or not (is_float or options.include is not None or options.exclude is not None):
+            return None
+        if with_model and not self._is_quantos:
+            return set(options.layers_of(self.model))
+        shapes = {name: Layer(entries[key].shape, False) for key, name in layers.items()}
+        chosen = set(options.layers_of(stand_in(shapes, {})))
+        if options.include is not None:
+            return chosen
+        if not is_float:
+            return chosen & {name for key, name in layers.items() if is_quantized_entry(entries[key])}
+        prefix = PREFIX if any(name.startswith(PREFIX) for name in chosen) else ""
+        chosen = {name for name in chosen if name.startswith(prefix) and len(shapes[name].shape) == 2}
+        likely = {name for name in chosen if _IN_A_BLOCK.search(f"{name}.") and not _NO_LAYER.search(name)}
+        if others := sorted(chosen - likely):
+            self.changes.remarks.append(f"These may be no Linear layers, and stay floats: {abridged(others)}.")
+        return likely
+
+    def stand_in_for(self, entries: Entries) -> nn.Module:
+        """Build a model that has exactly these tensors."""
+        layers = {
+            key.removesuffix(".weight"): Layer(value.shape, f"{key[:-6]}bias" in entries, dtype=value.dtype)
+            for key, value in entries.items()
+            if isinstance(value, LazyWeight)
+        }
+        return stand_in(layers, {key: value.header for key, value in entries.items() if isinstance(value, LazyTensor)})
+
+
+def _transposed(values: LazyTensor) -> LazyTensor:
+    return values.then(torch.t, values.shape[::-1])
