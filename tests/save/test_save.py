@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import qrepack
-from qrepack._files import writing
 from qrepack._files.weight_files import open_weight_file
 from qrepack._save import model_saving as saving
+from qrepack._save import writing
 from qrepack._weight.weight import Weight
 from tests.support.checkpoints import assert_holds, write_folder, write_json, write_shards
 from tests.support.models import checkpoint_of, loaded, mlp, on_meta, output_of
