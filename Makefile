@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 CUDA_VENV ?= .venv-cuda
+PINNED_VENV ?= .venv-pinned
+# These are the oldest versions that qrepack supports, which applications pin.
+PINNED := transformers==4.54.0 diffusers==0.36.0 peft==0.17.0
 export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES := $(shell find csrc -type f)
@@ -15,7 +18,7 @@ PTXAS_TARGETS ?= 75 86 90
 # A check that lacks its tool is skipped aloud, and fails in CI.
 missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 
-.PHONY: demo test lint test-python test-architectures test-devices test-native test-neon test-compilers test-ptxas test-quanto
+.PHONY: demo test lint test-python test-pinned test-architectures test-devices test-native test-neon test-compilers test-ptxas test-quanto
 .PHONY: benchmarks gpu-check gpu-rehearsal gpu-wheels format
 
 demo: $(VENV)/installed
@@ -31,6 +34,10 @@ lint: $(VENV)/installed
 
 test-python: $(VENV)/quanto-compiled
 	$(BIN)/python -m pytest -q --ignore tests/test_processes.py
+
+test-pinned: $(PINNED_VENV)/installed
+	PATH=$(abspath $(PINNED_VENV))/bin:$$PATH python -m pytest -q tests/libraries tests/load tests/patches tests/save \
+		tests/formats tests/stored tests/files/test_hub.py tests/test_architectures.py tests/test_docs.py
 
 # The sweep of tests/libraries/test_sweep.py, over every architecture that can be built small.
 test-architectures: $(VENV)/installed
@@ -124,6 +131,15 @@ $(VENV)/installed: pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/*) $(
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# It takes qrepack from the tree, with the native module that was built for $(VENV).
+$(PINNED_VENV)/installed: pyproject.toml | $(VENV)/installed
+	$(PYTHON) -m venv $(PINNED_VENV)
+	$(PINNED_VENV)/bin/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python scripts/requirements.py dev > $(PINNED_VENV)/requirements.txt
+	$(PINNED_VENV)/bin/python -m pip install --quiet $(PINNED) --requirement $(PINNED_VENV)/requirements.txt
+	echo $(CURDIR) > $$(echo $(PINNED_VENV)/lib/python3*/site-packages)/qrepack.pth
 	touch $@
 
 # The rehearsal's torch, with a quanto of its own, because quanto keeps what it compiled for one torch. Every other

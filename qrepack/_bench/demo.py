@@ -46,7 +46,7 @@ def prepare(name: str, qtype: Weights, folder: Path, quanto_runs: Callable[[], b
             outputs = [each(input_ids=prompt, decoder_input_ids=prompt).logits for each in (ours, model)]
         if not torch.equal(*outputs):
             raise QRepackError("The model's outputs differ between quanto and qrepack. Please report this.")
-        verdict = "Quantized by qrepack and reloaded by quanto, its outputs are bit-identical with quanto's matmuls"
+        verdict = "Reloaded by quanto and run on quanto's matmuls, its outputs are bit-identical"
     print(f"{verdict}: {_PROMPT!r} -> {answer!r}")
     source = from_float_checkpoint(Source(floats).locate(), qtype)
     return replace(from_checkpoint(Source(folder).locate()), name=f"{name}, {qtype}", floats=source)

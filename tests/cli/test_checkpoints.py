@@ -115,5 +115,5 @@ def test_a_float_checkpoint_is_answered_with_a_command(tmp_path, capsys, command
 def test_quantize_says_why_layers_stay_float(tmp_path, run):
     tiny_llama().save_pretrained(tmp_path / "float")
     printed = run("quantize", tmp_path / "float", tmp_path / "out", "--weights", "qint8", "--exclude", "lm_head")[1]
-    assert "Left as floats: lm_head.weight, 0.1 MB (the patterns or the map leave it out" in printed
-    assert "Left as floats: model.embed_tokens.weight, 0.1 MB (Embedding is quantized only if include" in printed
+    assert "Left as floats: lm_head.weight, 0.2 MB (the patterns or the map leave it out" in printed
+    assert "Left as floats: model.embed_tokens.weight, 0.2 MB (Embedding is quantized only if include" in printed

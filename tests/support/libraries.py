@@ -15,7 +15,7 @@ def tiny_llama():
         num_attention_heads=4,
         tie_word_embeddings=True,
     )
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16)
 
 
 def tiny_flux():
