@@ -23,7 +23,7 @@ from .quanto_keys import (
     quantized_modules_in,
     scale_key,
 )
-from .quanto_maps import bare_entries, find_map
+from .quanto_maps import bare_entries, derive_map, find_map
 
 
 class QuantoFormat(Format):
@@ -62,7 +62,9 @@ class QuantoFormat(Format):
 
     def why_not_weights_alone(self) -> str | None:
         frozen = {bare_name(key) for key in frozen_weights_in(self.checkpoint)}
-        for name, entry in bare_entries(find_map(self.checkpoint)).items():
+        if (found := find_map(self.checkpoint)) is None:  # This raises if the tensors leave any doubt.
+            derive_map(self.checkpoint, {key: key for key in self.checkpoint}, {})
+        for name, entry in bare_entries(found).items():
             if entry.activations:
                 return f"{name} quantizes its activations"
             if entry.weights and f"{name}.weight" not in frozen and f"{name}.weight" in self.checkpoint:

@@ -13,6 +13,7 @@ from .._formats.detection import format_of
 from .._formats.floats import UnscaledFloat8Format
 from .._formats.interface import ForeignFormat, Format
 from .._formats.lazy import Entries, Lazy, LazyTensor, LazyWeight
+from .._libraries.transformers_layers import stacks_of
 from .._model.conversion import Conversion
 from .._model.inventory import modules_in
 from .._model.names import Names
@@ -50,15 +51,20 @@ def is_quantized_entry(value: Lazy) -> bool:
     return isinstance(value, LazyWeight) or value.encoding is not None
 
 
-def layers_by_key(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
-    """Find the name of the Linear or Conv2d whose weight each key is, for the keys that are one's."""
-    modules, translate, found = modules_in(model), Names(model).of_keys(keys), {}
-    for key in keys:
+def layers_by_key(model: nn.Module, entries: Entries) -> dict[str, str]:
+    """Name the Linear or Conv2d whose weight each key is, or the stack of experts that it becomes a part of."""
+    modules, names, found = modules_in(model), Names(model), {}
+    translate = names.of_keys(entries)
+    for key in entries:
         name, _, last = translate(key).rpartition(".")
         module = modules.get(name)
         is_layer = isinstance(module, nn.Linear | nn.Conv2d) and (is_qmodule(module) or has_quantizable_weight(module))
         if is_layer and last == "weight":
             found[key] = name
+    if any(map(stacks_of, modules.values())):
+        for derivation in names.rearrangement(entries, True, lambda key: entries[key].values().outline()).derivations:
+            keys = (key for expert in derivation.rows_by_expert or () for key in expert)
+            found |= dict.fromkeys(keys, names.inside_wrappers(derivation.target))
     return found
 
 

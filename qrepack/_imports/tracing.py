@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._formats.lazy import Entries, Lazy, LazyTensor
+from .._files.file_contents import Header
+from .._formats.lazy import Entries, Lazy, LazyTensor, together
 from .._runtime.devices import CPU
 from .._runtime.torch_private import Operator, tree_leaves, tree_map_only
 from .rows import as_tensor, joined, pieces, reshaped
@@ -80,17 +82,14 @@ def _by_values(func: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     inputs = [as_tensor(leaf.lazy) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Traced)]
     encoding = next(filter(None, (lazy.encoding for lazy in inputs)), None)
 
-    def traced(outline: Tensor, index: int) -> _Traced:
-        def read() -> Tensor:
-            result: Tensor = tree_leaves(run(lambda lazy: lazy.read()))[index]
-            return result.clone(memory_format=torch.contiguous_format)
-
-        return _Traced(LazyTensor(tuple(outline.shape), outline.dtype, read, None, encoding))
+    def make() -> list[Tensor]:
+        results = tree_leaves(run(lambda lazy: lazy.read()))
+        return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
     outlines = run(LazyTensor.outline)
-    if isinstance(outlines, Tensor):
-        return traced(outlines, 0)
-    return [traced(outline, index) for index, outline in enumerate(outlines)]
+    made = together(make, [Header(tuple(outline.shape), outline.dtype) for outline in tree_leaves(outlines)])
+    traced = [_Traced(replace(lazy, encoding=encoding)) for lazy in made]
+    return traced[0] if isinstance(outlines, Tensor) else traced
 
 
 def as_state_dict(entries: Entries) -> dict[str, Tensor]:

@@ -20,8 +20,9 @@ from .._imports.view import View
 from .._load.load import ORIGINS, as_readable
 from .._load.options import LoadOptions
 from .._load.requantize import LoadReport
+from .._model.inventory import modules_in
 from .._model.qmodules import is_qmodule
-from .._model.selection import Patterns
+from .._model.selection import Patterns, coverage_of
 from .._runtime.scoped import without_collections
 from .._runtime.torch_private import inference
 from .._sizes import parse_size
@@ -97,7 +98,8 @@ def convert(
         export = {"comfy": export_comfy, "compressed-tensors": export_compressed_tensors, "float": export_floats}
         layers = export.get(to, _export_quanto)(job, path, saving)
     layouts, changes, seconds = dict.fromkeys(layers, "plain"), job.changes, time.perf_counter() - started
-    return LoadReport([], [], [], layouts, checkpoint.nbytes, seconds, {}, changes.notes(), changes.largest_error)
+    report = LoadReport([], [], [], layouts, checkpoint.nbytes, seconds, {}, changes.notes(), changes.largest_error)
+    return replace(report, quantized_share=job.quantized_share)
 
 
 def _check_destination(checkpoint: Checkpoint, path: Path, to: Target, overwrite: bool) -> None:
@@ -119,7 +121,7 @@ def _export_quanto(job: Converting, folder: Path, saving: SaveOptions) -> list[s
     checkpoint, options = job.checkpoint, job.options
     is_quantized_again = isinstance(job.format, QuantoFormat) and options.weights is not None
     if job.model_class is None or is_quantized_again:
-        entries = job.entries(job.model_class is not None, holds=lambda _: True, for_quanto=True)
+        entries = job.entries(job.model_class is not None, QuantoFormat)
         checkpoint = View(checkpoint, entries, job.changes)
         options = replace(options, weights=None, include=None, exclude=None, quantization_map=None)
         model = job.stand_in_for(entries) if job.model_class is None else job.empty_model()
@@ -130,4 +132,5 @@ def _export_quanto(job: Converting, folder: Path, saving: SaveOptions) -> list[s
         job.changes = checkpoint.changes if isinstance(checkpoint, View) else job.changes
     ORIGINS[model] = job.origin
     job.changes.errors |= stream_model(model, checkpoint, folder, options, saving, "Converting")
+    job.quantized_share = coverage_of(modules_in(model))[0]
     return [name for name, module in model.named_modules() if is_qmodule(module)]

@@ -3,7 +3,6 @@
 import math
 import re
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,19 +14,22 @@ from .._errors import CheckpointError, QRepackWarning, abridged
 from .._files.file_names import OWN_MAP
 from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.comfy import PREFIX
+from .._formats.comfy import PREFIX, ComfyFormat
+from .._formats.compressed_tensors import CompressedTensorsFormat
 from .._formats.detection import format_of
-from .._formats.floats import FloatFormat
-from .._formats.interface import ForeignFormat
-from .._formats.lazy import Entries, LazyTensor, LazyWeight
+from .._formats.floats import FloatFormat, UnscaledFloat8Format
+from .._formats.gguf import GgufFormat
+from .._formats.interface import ForeignFormat, Format
+from .._formats.lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .._formats.quanto import QuantoFormat
 from .._formats.quanto_faults import module_faults
-from .._formats.quanto_maps import derive_map, find_map
+from .._formats.quanto_maps import find_map
 from .._imports.changes import Changes
+from .._imports.folding import folded
 from .._imports.importing import Request, dtype_of, fitted, is_quantized_entry, layers_by_key, note_activations
 from .._imports.single_files import under_model_names
 from .._imports.view import View
-from .._libraries.classes import is_instance_of, tensors_in
+from .._libraries.classes import tensors_in
 from .._libraries.configs import CONFIG, Json, class_named_by
 from .._load.empty_models import build_empty, checkpoint_dtype
 from .._load.load import load_checkpoint
@@ -47,6 +49,7 @@ class Converting:
     def __init__(self, checkpoint: Checkpoint, origin: Source, options: LoadOptions, needs_class: bool) -> None:
         self.checkpoint, self.origin, self.options, self._needs_class = checkpoint, origin, options, needs_class
         self.format, self.changes = format_of(checkpoint), Changes()
+        self.quantized_share = 0.0
         self.config: Json = checkpoint.read_config() if checkpoint.has_config else {}
         self._is_quantos = isinstance(self.format, QuantoFormat)
         if checkpoint.given_map is not None and not self._is_quantos:
@@ -78,15 +81,45 @@ class Converting:
         """The float model, without values."""
         return self.empty_model()
 
-    def entries(
-        self,
-        with_model: bool,
-        holds: Callable[[LazyWeight | LazyTensor], bool],
-        for_quanto: bool = False,
-        has_zero_points: bool = False,
-        keeps_scales: bool = False,
-    ) -> Entries:
-        """Describe the tensors to write. `holds` tells the weights that may be quantized there, by their shapes."""
+    def entries(self, with_model: bool, target: type[Format]) -> Entries:
+        """Describe the tensors to write in a format. Without the model, they keep their names."""
+        entries = self._stored_entries(with_model)
+        layers = layers_by_key(self.model, entries) if with_model else self._guessed_layers(entries)
+        if target is QuantoFormat and self._is_quantos:
+            layers = {
+                key: key.rpartition(".")[0] for key, value in entries.items() if isinstance(value, LazyWeight)
+            } | layers
+        elif target is not QuantoFormat:
+            layers = {
+                key: name for key, name in layers.items() if target is not FloatFormat and is_matrix(entries[key])
+            }
+        kept = Conversion.of(modules_in(self.model), self.dtype, frozenset()).kept_dtypes if with_model else {}
+        translate = Names(self.model).of_keys(entries) if kept else str
+
+        def dtype_for(key: str) -> torch.dtype:
+            value, has_wide_scales = entries[key], target is ComfyFormat and key in layers
+            if isinstance(value, LazyWeight) and self.options.dtype is None and (self._is_quantos or has_wide_scales):
+                return value.dtype
+            return kept.get(translate(key), self.dtype)
+
+        chosen, has_zero_points = self._chosen(entries, layers, with_model), target is CompressedTensorsFormat
+        request = Request(self.options.weights, None if chosen is None else chosen.copy, self.dtype, has_zero_points)
+        result = fitted(self.checkpoint, entries, layers, request, self.changes, dtype_for)
+        for key, value in result.items() if self.options.dtype else ():
+            if isinstance(value, LazyTensor) and value.dtype.is_floating_point:
+                result[key] = value.values(dtype_for(key))
+        if with_model and self._is_quantos:
+            result = folded(self.model, result, self.changes.widened, target)
+        sizes = [(math.prod(v.shape), isinstance(v, LazyWeight)) for v in result.values()]
+        self.quantized_share = sum(size * is_weight for size, is_weight in sizes) / max(sum(s for s, _ in sizes), 1)
+        if target is not FloatFormat and not self.quantized_share:
+            raise CheckpointError(
+                f"{self.checkpoint.location.path} has no Linear layer that is quantized, or found to quantize. Name "
+                "the layers with `include`, or convert it to 'float'."
+            )
+        return result
+
+    def _stored_entries(self, with_model: bool) -> Entries:
         entries, path = self.format.entries(self.dtype), self.checkpoint.location.path
         if self.has_own_layers and not with_model:
             raise CheckpointError(
@@ -95,53 +128,19 @@ class Converting:
             )
         if with_model:
             entries = under_model_names(self.model, self.checkpoint, entries.copy, strict=True) or entries
-        if self._is_quantos:
-            entries = self._checked_quanto(entries, with_model)
         if isinstance(self.format, ForeignFormat) or self.options.weights is not None:
             note_activations(self.format, self.changes)
         elif reason := self.format.why_not_weights_alone():
             raise CheckpointError(
                 f"{path} cannot be converted exactly, because {reason}. Pass `weights` to quantize its weights alone."
             )
-        layers = layers_by_key(self.model, entries) if with_model else self._guessed_layers(entries)
-        special = self._stored_otherwise(entries, layers) if with_model and self._is_quantos else {}
-        if for_quanto and self._is_quantos:
-            layers |= {
-                k: k.rpartition(".")[0] for k, v in entries.items() if isinstance(v, LazyWeight) and k not in layers
-            }
-        layers = {key: name for key, name in layers.items() if holds(entries[key])}
-        kept = Conversion.of(modules_in(self.model), self.dtype, frozenset()).kept_dtypes if with_model else {}
-        translate = Names(self.model).of_keys(entries) if kept else str
-
-        def dtype_for(key: str) -> torch.dtype:
-            value = entries[key]
-            if (
-                isinstance(value, LazyWeight)
-                and self.options.dtype is None
-                and (self._is_quantos or (keeps_scales and key in layers))
-            ):
-                return value.dtype
-            return kept.get(translate(key), self.dtype)
-
-        chosen = self._chosen(entries, layers, with_model)
-        request = Request(self.options.weights, None if chosen is None else chosen.copy, self.dtype, has_zero_points)
-        result = fitted(self.checkpoint, entries, layers, request, self.changes, dtype_for)
-        for key, value in result.items():
-            if isinstance(value, LazyTensor) and key in special:
-                result[key] = special[key](value)
-            elif isinstance(value, LazyTensor) and self.options.dtype and value.dtype.is_floating_point:
-                result[key] = value.values(dtype_for(key))
-        if self.options.weights is not None and not any(isinstance(value, LazyWeight) for value in result.values()):
-            raise CheckpointError(f"No layer of {path} was found to quantize. Name the layers with `include`.")
-        return result
+        return self._checked_quanto(entries, with_model) if self._is_quantos else entries
 
     def _checked_quanto(self, entries: Entries, with_model: bool) -> Entries:
         """Make the checks of a load, and find the length of the rows whose codes are in groups."""
         checkpoint, shapes = self.checkpoint, dict[str, tuple[int, ...]]()
         if fault := next(module_faults(checkpoint), None):
             raise CheckpointError(fault)
-        if find_map(checkpoint) is None:  # It refuses what the tensors leave in doubt.
-            derive_map(checkpoint, {key: key for key in checkpoint}, {})
         if with_model:
             tensors = tensors_in(loaded := self.loaded_without_values(checkpoint, LoadOptions()))
             translate = Names(loaded).of_keys(entries)
@@ -153,7 +152,7 @@ class Converting:
             if key in shapes:
                 size = group_size_for(math.prod(shapes[key][1:]))
                 result[key] = replace(value, scheme=value.scheme._replace(group_size=size), shape=shapes[key])
-            elif not with_model and not self.format.stored_weights[key].is_shape_known:
+            elif (stored := self.format.stored_weights.get(key)) and not stored.is_shape_known:
                 raise CheckpointError(
                     f"The codes of {key} are in groups, which do not show its shape. Put the model's {CONFIG} beside "
                     f"{checkpoint.location.path}, or pass `config`."
@@ -169,38 +168,18 @@ class Converting:
 
     def check_fit(self, entries: Entries) -> None:
         """Raise unless the entries make the whole model."""
-        if not self._is_quantos:  # Its own tensors were checked already.
-            view = View(self.checkpoint, entries, Changes(), given_map={})
-            self.loaded_without_values(view, LoadOptions(quantization_map={}))
-
-    def _stored_otherwise(
-        self, entries: Entries, layers: dict[str, str]
-    ) -> dict[str, Callable[[LazyTensor], LazyTensor]]:
-        """Find the weights that qrepack stores unlike the float model, each with the way back to that form."""
-        modules, translate, found = modules_in(self.model), Names(self.model).of_keys(entries), {}
-        for key, value in entries.items():
-            module = modules.get(translate(key).rpartition(".")[0])
-            if isinstance(value, LazyWeight) and key not in layers and not isinstance(module, nn.Embedding):
-                is_transposed = is_instance_of(module, "transformers", "Conv1D")
-                found[key] = _transposed if is_transposed else self._refusal(key)
-        return found
-
-    def _refusal(self, key: str) -> Callable[[LazyTensor], LazyTensor]:
-        def refuse(_: LazyTensor) -> LazyTensor:
-            raise CheckpointError(
-                f"{key} is a layer that the float model does not have, such as one expert of a mixture, so it exists "
-                "only in quanto's format. Convert from the float checkpoint instead."
-            )
-
-        return refuse
+        view = View(self.checkpoint, entries, Changes(), given_map={})
+        self.loaded_without_values(view, LoadOptions(quantization_map={}))
 
     def _guessed_layers(self, entries: Entries) -> dict[str, str]:
         """Without a model, take each matrix or kernel for a layer's. `_chosen` is careful which floats it picks."""
+        # These two formats store embeddings just as they store layers.
+        is_blind = isinstance(self.format, UnscaledFloat8Format | GgufFormat) and self.options.include is None
         return {
             key: key.rpartition(".")[0]
             for key, value in entries.items()
             if key.endswith(".weight") and len(value.shape) in (2, 4) and value.dtype.is_floating_point
-            if self._is_quantos or not isinstance(value, LazyWeight) or len(value.shape) == 2
+            if not is_blind or _is_likely_linear(key, value)
         }
 
     def _chosen(self, entries: Entries, layers: dict[str, str], with_model: bool) -> set[str] | None:
@@ -210,18 +189,18 @@ class Converting:
             return None
         if with_model and not self._is_quantos:
             return set(options.layers_of(self.model))
-        shapes = {name: Layer(entries[key].shape, False) for key, name in layers.items()}
-        chosen = set(options.layers_of(stand_in(shapes, {})))
+        chosen = set(options.layers_of(stand_in(dict.fromkeys(layers.values(), Layer((1, 1), False)), {})))
         if options.include is not None:
             return chosen
         if not is_float:
             return chosen & {name for key, name in layers.items() if is_quantized_entry(entries[key])}
         prefix = PREFIX if any(name.startswith(PREFIX) for name in chosen) else ""
-        chosen = {name for name in chosen if name.startswith(prefix) and len(shapes[name].shape) == 2}
-        likely = {name for name in chosen if _IN_A_BLOCK.search(f"{name}.") and not _NO_LAYER.search(name)}
+        likely = {
+            name for key, name in layers.items() if key.startswith(prefix) and _is_likely_linear(key, entries[key])
+        }
         if others := sorted(chosen - likely):
             self.changes.remarks.append(f"These may be no Linear layers, and stay floats: {abridged(others)}.")
-        return likely
+        return chosen & likely
 
     def stand_in_for(self, entries: Entries) -> nn.Module:
         """Build a model that has exactly these tensors."""
@@ -233,5 +212,10 @@ class Converting:
         return stand_in(layers, {key: value.header for key, value in entries.items() if isinstance(value, LazyTensor)})
 
 
-def _transposed(values: LazyTensor) -> LazyTensor:
-    return values.then(torch.t, values.shape[::-1])
+def is_matrix(value: Lazy) -> bool:
+    """quanto's scales for a single row have no counterpart in other formats, so such a weight does not count."""
+    return len(value.shape) == 2 and value.shape[0] > 1
+
+
+def _is_likely_linear(key: str, value: Lazy) -> bool:
+    return is_matrix(value) and bool(_IN_A_BLOCK.search(key)) and not _NO_LAYER.search(key)

@@ -26,7 +26,7 @@ from .._load.load import ORIGINS
 from .._model.names import Names
 from .._weight.scheme import Quantization, Scheme
 from .companions import copy_companions
-from .converting import Converting
+from .converting import Converting, is_matrix
 from .model_saving import SaveOptions
 from .save import saving_into
 from .streaming import progress_bar
@@ -42,8 +42,8 @@ def export_comfy(job: Converting, file: Path, saving: SaveOptions) -> list[str]:
             f"ComfyUI would not read {job.checkpoint.location.path}, because {reason}. Convert the model's original "
             "single file instead."
         )
-    entries = job.entries(job.has_own_layers and job.model_class is not None, _is_matrix, keeps_scales=True)
-    schemes = _schemes_in(job, entries, ComfyFormat.why_not_written, "qint8")
+    entries = job.entries(job.has_own_layers and job.model_class is not None, ComfyFormat)
+    schemes = _schemes_in(entries, ComfyFormat.why_not_written, "qint8")
 
     def superseded(folder: Folder) -> list[str]:
         if file.name in folder.files and not saving.overwrite and not _is_own_comfy_file(folder, file.name):
@@ -77,13 +77,13 @@ def export_compressed_tensors(job: Converting, folder: Path, saving: SaveOptions
             f"compressed-tensors is read by transformers and vLLM, and {job.checkpoint.location.path} has no {CONFIG} "
             "that names a model of transformers. Put that beside it, or choose another format."
         )
-    job.check_fit(entries := job.entries(True, _is_matrix, has_zero_points=True))
-    schemes = _schemes_in(job, entries, CompressedTensorsFormat.why_not_written, "qint4")
+    job.check_fit(entries := job.entries(True, CompressedTensorsFormat))
+    schemes = _schemes_in(entries, CompressedTensorsFormat.why_not_written, "qint4")
     # transformers matches the config against the names of its modules, and vLLM against those in the file.
     translate = Names(job.model).of_keys(entries)
     both = schemes | {translate(f"{name}.weight").rpartition(".")[0]: scheme for name, scheme in schemes.items()}
     linears = {name for name, module in job.model.named_modules() if isinstance(module, nn.Linear)}
-    matrices = {key[:-7] for key, value in entries.items() if key.endswith(".weight") and _is_matrix(value)}
+    matrices = {key[:-7] for key, value in entries.items() if key.endswith(".weight") and is_matrix(value)}
     head = job.model.get_output_embeddings()  # type: ignore[operator]
     heads = [name for name, module in job.model.named_modules() if module is head]
     settings = settings_for(both, (linears | matrices) - both.keys(), heads)
@@ -92,7 +92,7 @@ def export_compressed_tensors(job: Converting, folder: Path, saving: SaveOptions
 
 
 def export_floats(job: Converting, folder: Path, saving: SaveOptions) -> list[str]:
-    entries = job.entries(job.model_class is not None, lambda _: False)
+    entries = job.entries(job.model_class is not None, FloatFormat)
     job.changes.widened.clear()  # That is what was asked for.
     if job.model_class is not None:
         job.check_fit(entries)
@@ -100,17 +100,9 @@ def export_floats(job: Converting, folder: Path, saving: SaveOptions) -> list[st
     return []
 
 
-def _is_matrix(value: Lazy) -> bool:
-    return len(value.shape) == 2 and value.shape[0] > 1
-
-
-def _schemes_in(
-    job: Converting, entries: Entries, why_not: Callable[[Scheme], str | None], example: str
-) -> dict[str, Scheme]:
+def _schemes_in(entries: Entries, why_not: Callable[[Scheme], str | None], example: str) -> dict[str, Scheme]:
     """Return the scheme of each quantized layer, and refuse one that the format cannot hold."""
     schemes = {key[:-7]: value.scheme for key, value in entries.items() if isinstance(value, LazyWeight)}
-    if not schemes:
-        raise CheckpointError(f"{job.checkpoint.location.path} has no quantized Linear layer. Convert it to 'float'.")
     for name, scheme in schemes.items():
         if reason := why_not(scheme):
             raise CheckpointError(

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qrepack
 from qrepack._cli.main import main
+from tests.support import architectures
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import assert_values, qtypes_in, values_in, write_compressed
 from tests.support.libraries import from_hub, logits_of, saved_to, seeded_llama, tiny_llama
@@ -154,3 +155,17 @@ def test_smollm_generates_the_same_text_in_transformers(tmp_path):
     ]
     assert texts[0] == texts[1]
     assert "Paris" in texts[0]
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qint4"])
+def test_a_mixture_goes_out_and_comes_back_expert_by_expert(tmp_path, qtype):
+    source, out = saved_to(tmp_path / "float", architectures.build("mixtral")), tmp_path / "out"
+    report = qrepack.convert(source, out, to="compressed-tensors", weights=qtype, exclude="lm_head")
+    assert any(".experts.0.w1" in name for name in report.layouts)
+    model = ours(out)
+    assert any(".experts." in name for name in qtypes_in(model))
+    assert any(".experts." in name for name in qtypes_in(ours(out, weights="qfloat8")))
+    qrepack.widen(model, "float")
+    if qtype == "qint4":  # transformers raises on experts that have zero-points.
+        qrepack.convert(out, out := tmp_path / "floats again", to="float")
+    assert_values(model, values_in(theirs(out)))

@@ -1,4 +1,6 @@
+import json
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +11,10 @@ from transformers import AutoModelForCausalLM
 import qrepack
 from qrepack._cli.main import main
 from qrepack._formats.comfy import ComfyFormat
+from tests.support import architectures
 from tests.support.checkpoints import write_weights
 from tests.support.foreign_files import assert_values, net, qtypes_in, values_in, write_comfy
-from tests.support.libraries import saved_to, tiny_llama
+from tests.support.libraries import logits_of, saved_to, tiny_llama
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +56,6 @@ def test_floats_to_quanto_and_to_another_dtype():
 
 
 def test_unpatched_quanto_reads_a_converted_comfy_file(tmp_path, capsys):
-    import json
-
     _, values = write_comfy("comfy.safetensors", net(torch.float32).state_dict())
     assert main(["convert", "comfy.safetensors", "out"]) == 0
     assert "2 quantized layers" in capsys.readouterr().out
@@ -119,3 +120,30 @@ def test_an_interrupted_conversion_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(ComfyFormat, "write", interrupted)
     assert main(["convert", "float.safetensors", "out.safetensors", "--to", "comfy", "--weights", "qint8"]) == 130
     assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qint4"])
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "gpt_oss", "llama4_text"])
+def test_layers_that_are_stored_in_another_form(tmp_path, name, qtype):
+    qrepack.save(model := qrepack.quantize(architectures.build(name), qtype, exclude="lm_head"), "./source")
+    load = partial(qrepack.from_pretrained, type(model))
+    qrepack.convert("./source", "./wider", weights="qfloat8")
+    qrepack.convert("./source", "./mixed", weights=qtype, exclude=["*.c_proj"] * (name == "gpt2") or "*.down_proj.*")
+    with pytest.raises(qrepack.CheckpointError, match=r"no Linear layer|stored fused"):
+        qrepack.convert("./source", "./out", to="compressed-tensors", weights="qint8")
+    qrepack.convert("./source", "./float", to="float")
+    qrepack.widen(model, "float")
+    assert_values(floats := type(model).from_pretrained("./float"), values_in(model))
+    torch.testing.assert_close(logits_of(load("./mixed")), logits_of(floats), atol=1e-4, rtol=1e-4)
+    assert_values(load("./wider"), values_in(qrepack.quantize(floats, "qfloat8", exclude="lm_head")))
+    (tmp_path / "source/config.json").unlink()
+    with pytest.raises(qrepack.CheckpointError, match="only its model explains"):
+        qrepack.convert("./source", "./out", to="float")
+
+
+def test_the_table_of_a_float8_file_is_not_taken_for_a_layer():
+    state = {key: torch.randn(8, 8).to(torch.float8_e4m3fn) for key in ("shared.weight", "block.0.q.weight")}
+    write_weights("fp8.safetensors", state)
+    report = qrepack.convert("fp8.safetensors", "out.safetensors", to="comfy", weights="qint8")
+    assert (list(report.layouts), report.quantized_share) == (["block.0.q"], 0.5)
+    assert torch.equal(load_file("out.safetensors")["shared.weight"], state["shared.weight"].bfloat16())
