@@ -2,6 +2,11 @@
 
 #include <cstdint>
 
+// A fused multiply-add rounds once where quanto rounds twice. Before Visual Studio 2022, /fp:precise allows it.
+#if defined(_MSC_VER) && !defined(__clang__) && !defined(__CUDACC__)
+#pragma fp_contract(off)
+#endif
+
 // Note [Inlining across instruction sets]
 // The kernels are compiled once per instruction set, each time into a namespace of their own. A function outside
 // that namespace would be emitted by every compilation under one name, and the linker could keep the AVX2 copy for

@@ -1,5 +1,6 @@
 #include "cpu/dispatch.h"
 
+#include <cstring>
 #include <stdexcept>
 
 #include "cpu/isas.h"
@@ -18,25 +19,45 @@ struct X86Features {
   bool has_avx2, has_avx512;
 };
 
-// The AVX2 kernels also use FMA and F16C, and the AVX-512 ones its F, DQ, BW and VL parts.
-X86Features x86_features() {
-  constexpr unsigned kFmaAndF16c = 1u << 12 | 1u << 29;
-#if defined(_MSC_VER)
-  constexpr unsigned kOsSavesState = 1u << 27, kAvx2 = 1u << 5, kAvx512 = 3u << 16 | 3u << 30;
-  constexpr unsigned kAvx2State = 0x06, kAvx512State = 0xE6;
-  int basic[4], extended[4];
-  __cpuid(basic, 1);
-  __cpuidex(extended, 7, 0);
-  if ((basic[2] & kFmaAndF16c) != kFmaAndF16c || !(basic[2] & kOsSavesState)) return {false, false};
-  return {(_xgetbv(0) & kAvx2State) == kAvx2State && (extended[1] & kAvx2) != 0,
-          (_xgetbv(0) & kAvx512State) == kAvx512State && (extended[1] & kAvx512) == kAvx512};
-#else
+struct CpuidLeaf {
   unsigned eax, ebx, ecx, edx;
-  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & kFmaAndF16c) != kFmaAndF16c) return {false, false};
-  return {__builtin_cpu_supports("avx2") != 0,
-          __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-              __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")};
+};
+
+CpuidLeaf cpuid(int number) {
+  CpuidLeaf leaf;
+#if defined(_MSC_VER)
+  int registers[4];
+  __cpuidex(registers, number, 0);
+  std::memcpy(&leaf, registers, sizeof leaf);
+#else
+  __cpuid_count(number, 0, leaf.eax, leaf.ebx, leaf.ecx, leaf.edx);
 #endif
+  return leaf;
+}
+
+// Tells which registers the system saves when it switches threads. The instruction faults without OSXSAVE.
+unsigned saved_registers() {
+#if defined(_MSC_VER)
+  return unsigned(_xgetbv(0));
+#else
+  unsigned low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+#endif
+}
+
+// A virtual machine can hide any one feature, so each that a compiler may use is asked for. MSVC's /arch:AVX2 includes
+// BMI1 and BMI2, and its /arch:AVX512 includes CD.
+X86Features x86_features() {
+  constexpr unsigned kFma = 1u << 12, kOsxsave = 1u << 27, kAvx = 1u << 28, kF16c = 1u << 29;
+  constexpr unsigned kBmi1 = 1u << 3, kAvx2 = 1u << 5, kBmi2 = 1u << 8;
+  constexpr unsigned kF = 1u << 16, kDq = 1u << 17, kCd = 1u << 28, kBw = 1u << 30, kVl = 1u << 31;
+  constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xE6;
+  const auto has_all = [](unsigned found, unsigned wanted) { return (found & wanted) == wanted; };
+  if (cpuid(0).eax < 7 || !has_all(cpuid(1).ecx, kFma | kOsxsave | kAvx | kF16c)) return {false, false};
+  const unsigned extended = cpuid(7).ebx, saved = saved_registers();
+  return {has_all(saved, kAvxRegisters) && has_all(extended, kBmi1 | kAvx2 | kBmi2),
+          has_all(saved, kAvx512Registers) && has_all(extended, kF | kDq | kCd | kBw | kVl)};
 }
 #endif
 

@@ -11,6 +11,9 @@ QREPACK_INLINE float byte_minus(Word bytes, int index, float offset) {
   return bit_cast<float>(pick_bytes(bytes, 0x4B000000, 0x7440 + index)) - (0x1p23f + offset);
 }
 
+// The Windows SDK defines NAN as a call of a host function, which a kernel cannot make.
+QREPACK_INLINE float not_a_number() { return bit_cast<float>(0x7FC00000); }
+
 // Sets the top bit of each byte that is a NaN which `numbers_of` would read as a number.
 template <class Code>
 QREPACK_INLINE Word hidden_nans(Word codes) {

@@ -13,7 +13,7 @@ template <class T>
 struct DequantizeKernel {
   using Job = DequantizeJob;
   using Shared = SharedTile;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kBlocksPerMultiprocessor = std::is_same_v<T, Float32> ? kTightBlocks : 4;
 
   static Index blocks(const Job& job) { return Tile::count(job.shape, aligned_second_half(job.shape)); }
 
@@ -109,7 +109,7 @@ struct DequantizeKernel {
       }
       if (const Word nans = hidden_nans<Code>(word)) {
         QREPACK_UNROLL
-        for (int i = 0; i < 4; ++i) values[4 * w + i] = Byte(nans >> 8 * i) ? NAN : values[4 * w + i];
+        for (int i = 0; i < 4; ++i) values[4 * w + i] = Byte(nans >> 8 * i) ? not_a_number() : values[4 * w + i];
       }
     }
     QREPACK_UNROLL

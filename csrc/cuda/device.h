@@ -35,6 +35,13 @@ constexpr int kThreads = 256;
 constexpr int kVectorBytes = 16;
 constexpr Word kLowNibbles = 0x0F0F0F0F;
 
+// The kernels that just fit four blocks elsewhere need more registers when they are compiled for sm_120.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+constexpr int kTightBlocks = 3;
+#else
+constexpr int kTightBlocks = 4;
+#endif
+
 struct alignas(kVectorBytes) Vector {
   Word words[4];
 };

@@ -32,13 +32,11 @@ struct MatmulPlan : MatmulJob {
 // What a thread reads in one step.
 enum class Reading { kBytes, kPackedCodes, kOneCode };
 
-template <class T, Reading Kind, int Rows,
-          int Blocks = (Rows == 1   ? 3
-                        : Rows == 4 ? 2
-                                    : 1)>
+template <class T, Reading Kind, int Rows>
 struct MatmulKernel {
   using Job = MatmulPlan;
-  static constexpr int kBlocksPerMultiprocessor = Blocks;
+  static constexpr bool kIsPackedFloat32 = Kind == Reading::kPackedCodes && std::is_same_v<T, Float32>;
+  static constexpr int kBlocksPerMultiprocessor = Rows == 8 ? 1 : Rows == 4 || kIsPackedFloat32 ? 2 : 3;
   static constexpr int kSums = kFeaturesPerTeam * Rows;
 
   struct Shared {
@@ -154,13 +152,17 @@ struct MatmulKernel {
         if constexpr (kIsPacked)
           groups[f] = group_at(job, first_groups[f] + unsigned(column) / unsigned(job.group_size));
       }
-      QREPACK_UNROLL
+      // With four rows, unrolling makes the compiler load more inputs than fit beside packed codes or as float32.
+#if defined(__CUDA_ARCH__)
+      constexpr int kUnrolled = Rows == 4 && (kIsPacked || kBytes == 4) ? 1 : kVectorBytes / kInputsPerVector;
+#pragma unroll kUnrolled
+#endif
       for (int start = 0; start < kVectorBytes; start += kInputsPerVector) {
         float weights[kFeaturesPerTeam][kInputsPerVector];
         QREPACK_UNROLL
         for (int i = 0; i < kFeaturesPerTeam * kInputsPerVector; i += 4) {
           const int f = i / kInputsPerVector, offset = i % kInputsPerVector;
-          const Word word = codes[f].words[(start + offset) / 4];
+          const Word word = codes[f].words[offset / 4];
           if constexpr (kIsPacked) {
             packed_values(word >> first_bits[f] & mask, groups[f], weights[f] + offset);
           } else {
@@ -177,18 +179,31 @@ struct MatmulKernel {
             sums[f][row] = fmaf(weights[f][offset], value_in<T>(inputs, offset), sums[f][row]);
           }
         }
+        QREPACK_UNROLL
+        for (int f = 0; f < kFeaturesPerTeam; ++f) codes[f] = without_first_words<kInputsPerVector / 4>(codes[f]);
       }
     }
     QREPACK_UNROLL
-    for (int i = 0; i < kSums; ++i) sums[i / Rows][i % Rows] *= nans[i / Rows] ? NAN : factor_of<Code>();
+    for (int i = 0; i < kSums; ++i) sums[i / Rows][i % Rows] *= nans[i / Rows] ? not_a_number() : factor_of<Code>();
+  }
+
+  // Moves the later words to the front, because a register cannot be picked by an index that varies.
+  template <int Count>
+  QREPACK_INLINE static Vector without_first_words(Vector vector) {
+    QREPACK_UNROLL
+    for (int i = Count; i < 4; ++i) vector.words[i - Count] = vector.words[i];
+    return vector;
   }
 
   // A code under 128 in the third byte of the float 128 adds itself to it, and the shift takes the 128 away again.
+  // That would cost a float32 shift its lowest bits, and all the values of a group would share the error.
   QREPACK_INLINE static void packed_values(Word codes, Group group, float* values) {
     const float offset = fmaf(group.scale, -128, -group.shift);
     QREPACK_UNROLL
     for (int i = 0; i < 4; ++i) {
-      values[i] = fmaf(group.scale, bit_cast<float>(pick_bytes(codes, 0x43000000, 0x7044 + (i << 8))), offset);
+      const float lifted = bit_cast<float>(pick_bytes(codes, 0x43000000, 0x7044 + (i << 8)));
+      values[i] = std::is_same_v<T, Float32> ? fmaf(group.scale, lifted - 128, -group.shift)
+                                             : fmaf(group.scale, lifted, offset);
     }
   }
 
@@ -204,7 +219,7 @@ struct MatmulKernel {
         const Word code = job.codes[at.byte] >> at.bit & ((1u << job.packing.bits) - 1);
         float numbers[4];
         numbers_of<Code>(code, numbers);
-        float weight = hidden_nans<Code>(code) ? NAN : numbers[0] * factor_of<Code>();
+        float weight = hidden_nans<Code>(code) ? not_a_number() : numbers[0] * factor_of<Code>();
         if constexpr (std::is_same_v<Code, Unsigned>) {
           const Group group = group_at(job, feature * job.groups + unsigned(column) / unsigned(job.group_size));
           weight = fmaf(group.scale, weight, -group.shift);

@@ -15,7 +15,7 @@ template <class T>
 struct QuantizeKernel {
   using Job = QuantizeJob;
   using Bits = typename T::Bits;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kBlocksPerMultiprocessor = kTightBlocks;
   static constexpr int kMaxParts = 4;
 
   struct Shared {

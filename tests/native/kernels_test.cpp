@@ -12,11 +12,11 @@
 #include "host_grid.h"
 #include "reference_quantize.h"
 
-namespace {
-
 #if defined(_WIN32)
 #include <io.h>
 #endif
+
+namespace {
 
 using namespace qrepack;
 using reference::Bytes;
@@ -313,6 +313,33 @@ void test_all_matmuls(const Packing& packing) {
   }
 }
 
+// Inputs of one sign, as after a ReLU, add up any error that the values of a group share, while the values cancel.
+void test_float32_matmul_of_one_sign(int bits) {
+  const Shape shape = {128, 512}, grouped = {512, 128};
+  const Bytes codes = random_bytes(shape.n * shape.k, bits);
+  Bytes packed = reference::pack(plain(bits), grouped, codes), scale = small_floats<Float32>(grouped.n, 1);
+  Bytes shift(scale.size()), input(shape.k * sizeof(float));
+  for (Index k = 0; k < shape.k; ++k) store_element(input.data(), k, 1.0f);
+  std::vector<double> sums(shape.n);
+  for (Index i = 0; i < shape.n * shape.k; ++i) {
+    const float factor = value_at<Float32>(scale, i / grouped.k), middle = factor * float((1 << bits) - 1) / 2;
+    store_element(shift.data(), i / grouped.k, middle);
+    sums[i / shape.k] += double{factor} * codes[i] - middle;
+  }
+  const Scales scales = {{buffer(scale), plain(4)}, Stored{buffer(shift), plain(4)}, FloatType::kFloat32, false};
+  for (const Backend& backend : backends) {
+    Bytes target(shape.n * sizeof(float), backend.poison);
+    matmul(buffer(input), 1, {buffer(packed), plain(bits)}, scales, {}, buffer(target), shape, shape.k / grouped.k,
+           backend.launch);
+    double error = 0, norm = 0;
+    for (Index n = 0; n < shape.n; ++n) {
+      error = std::hypot(error, value_at<Float32>(target, n) - sums[n]), norm = std::hypot(norm, sums[n]);
+    }
+    expect(error < 3e-6 * norm,
+           "float32 matmul of one sign by " + name_of(plain(bits)) + name_of(shape) + backend.name);
+  }
+}
+
 enum class Shifts { kNone, kOwn, kPlain, kZeroPoints };
 
 template <class T>
@@ -420,7 +447,29 @@ void test_read(const Packing& packing, Shape shape, Index groups, bool is_stored
   }
 }
 
+// Enough bytes for several threads, in tensors of every size, each stored right after the one before it.
+void test_read_of_many_tensors() {
+  const Bytes content = random_bytes(5 << 20);
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::tmpfile(), std::fclose);
+  std::fwrite(content.data(), 1, content.size(), file.get());
+  std::fflush(file.get());
+  Bytes found(content.size());
+  std::vector<cpu::TensorRead> tensors;
+  for (Index first = 0, size = 0, end = Index(found.size()); first < end; first += size, size = 2 * size + 1) {
+    tensors.insert(tensors.begin(), {{handle_of(file.get()), first}, {&found[first], lesser(size, end - first)}});
+  }
+  const Launch& launch = backends.front().launch;
+  expect(cpu::read_batch(tensors, {}, launch).error == 0 && found == content, "reading many tensors");
+  tensors.front().from.offset += 1;
+  const cpu::ReadOutcome cut = cpu::read_batch(tensors, {}, launch);
+  expect(cut.error == cpu::kEndOfFile && cut.failed_file == handle_of(file.get()), "reading a file that is cut short");
+  tensors.front().from = {-2, 0};
+  const cpu::ReadOutcome refused = cpu::read_batch(tensors, {}, launch);
+  expect(refused.error > 0 && refused.failed_file == -2, "reading what is no open file");
+}
+
 void test_all_reads() {
+  test_read_of_many_tensors();
   for (const auto& family : kFamilies) {
     for (const Shape shape : {Shape{4, 96}, {300, 192}, {24, 24576}})
       test_read(family[0], shape, family[0].bits < 8 ? shape.k / 96 : 1, false);
@@ -445,6 +494,16 @@ void test_cuda_indexes_with_64_bits(const Packing& from, const Packing& to) {
   const RepackJob job = {source.get(), from, target.get(), to, shape};
   HostGrid<false>::run_block<cuda::RepackKernel>(job, unsigned(cuda::RepackKernel::blocks(job) - 1));
   expect((target.get()[target_bit / 8] >> target_bit % 8 & 15) == 11, "64-bit " + name_of(from) + " to " + name_of(to));
+}
+
+// GCC's runtime reads CPUID and XCR0 with code of its own.
+void test_instruction_sets() {
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 12
+  const std::string expected = __builtin_cpu_supports("x86-64-v4")   ? "avx512"
+                               : __builtin_cpu_supports("x86-64-v3") ? "avx2"
+                                                                     : "portable";
+  expect(cpu::supported_isas().front() == expected, "choosing " + expected);
+#endif
 }
 
 template <class Call>
@@ -509,6 +568,7 @@ int main() {
       test_matmul<Float16>(FloatType::kFloat16, packing, {n, 96}, 3, 4);
     }
   }
+  for (const int bits : {2, 4}) test_float32_matmul_of_one_sign(bits);
   test_all_scales();
   test_all_reads();
   for (const Packing& packing : {tinygemm_cpu(32, true), tinygemm_cuda(2), kAwq, kMarlin}) {
@@ -516,6 +576,7 @@ int main() {
     test_cuda_indexes_with_64_bits(packing, plain(4));
   }
   test_refusals();
+  test_instruction_sets();
   std::printf("native: %d passed, %d failed\n", passed, failed);
   return failed != 0;
 }
