@@ -18,11 +18,10 @@ _IDLE_SECONDS = 4
 
 
 def at_hand(step: Step, task: Task) -> Prepared:
-    """New pages of both sizes were in use a moment ago, so they cost what they do on a machine of its own."""
+    """The new pages were in use a moment ago, so they cost what they do on a machine of its own."""
     prepared = step(task)
-    for advice in (mmap.MADV_NOHUGEPAGE, mmap.MADV_HUGEPAGE) if sys.platform == "linux" else ():
+    if sys.platform == "linux":
         with mmap.mmap(-1, task.subject.nbytes * 5 // 4, flags=mmap.MAP_PRIVATE) as pages, suppress(OSError):
-            pages.madvise(advice)
             pages.madvise(_POPULATE_WRITE)
     return prepared
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -51,18 +50,28 @@ def build_empty(
     if is_auto and "auto_map" in config:
         if remote is None:
             raise CheckpointError("The checkpoint brings its own code. If you trust it, pass trust_remote_code=True.")
-        start = partial(model_class.from_config, remote.source, subfolder=remote.subfolder, **remote.hub)
-        build = partial(start, trust_remote_code=True)
+        model_class = _remote_class(config["auto_map"][model_class.__name__], remote)
     else:
         model_class = class_named_by(config) if is_auto else model_class
         if (saved := config.get("_class_name")) not in (None, *(base.__name__ for base in model_class.__mro__)):
             warn(f"The checkpoint was saved from a {saved}, and is loaded into a {model_class.__name__}.")
-        build = partial(model_class.from_config, config)
     with weightless(dtype):
-        model: nn.Module = build(**overrides)
+        model: nn.Module = model_class.from_config(config, **overrides)
     if unknown := [name for name in overrides if name not in inspect.signature(type(model).__init__).parameters]:
         raise UnknownOptions(unknown, type(model).__name__)
     return model
+
+
+def _remote_class(reference: str, remote: RemoteCode) -> "type[ModelMixin]":
+    """Import the class that a checkpoint brings along. The loader has asked for the caller's trust already."""
+    from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
+
+    file, name = reference.split(".")
+    options = {"subfolder": remote.subfolder, "module_file": f"{file}.py", "class_name": name, **remote.hub}
+    if "trust_remote_code" in inspect.signature(get_class_from_dynamic_module).parameters:
+        options["trust_remote_code"] = True
+    found: type[ModelMixin] = get_class_from_dynamic_module(remote.source, **options)
+    return found
 
 
 def stand_in_for_saving(model: "ModelMixin", has_marker: bool) -> "ModelMixin":

@@ -21,7 +21,7 @@ def wrapped_part(module: nn.Module) -> str | None:
 
 def adapted_part(module: nn.Module) -> str | None:
     """Name the original layer, if this one adds adapters to it."""
-    if not hasattr(type(module), "adapter_layer_names"):
+    if not (hasattr(type(module), "adapter_layer_names") or is_instance_of(module, "peft", "AuxiliaryTrainingWrapper")):
         return None
     return next((part for part in ADAPTED_PARTS if part in module._modules), None)
 

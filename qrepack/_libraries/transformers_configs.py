@@ -119,7 +119,8 @@ def _config_to_save(model: "PreTrainedModel", is_untied: bool, has_marker: bool)
     # Otherwise quanto's loader would replace the head by the embedding. T5 also reads the flag to scale its outputs.
     if is_untied and not getattr(config, "is_encoder_decoder", False):
         config.tie_word_embeddings = False
-    vars(config).pop("quantization_config", None)
+    for name in ("quantization_config", "_pre_quantization_dtype"):  # Version 4's `QuantoConfig` adds the second.
+        vars(config).pop(name, None)
     if has_marker:
         config.quantization_config = {"quant_method": "quanto", "weights": MARKER}  # See Note [The marker].
     return config

@@ -15,7 +15,7 @@ import wrapt
 
 from .._errors import QRepackError
 
-SUPPORTED_VERSION = "0.2.7"
+_SUPPORTED_VERSIONS = ("0.2.6", "0.2.7")
 _INHERITED = object()
 
 
@@ -58,14 +58,14 @@ class OverrideSet:
 
     def _check_internals(self) -> None:
         version = getattr(optimum.quanto, "__version__", "unknown")
-        differences = [] if version == SUPPORTED_VERSION else [f"it is version {version}"]
+        differences = [] if version in _SUPPORTED_VERSIONS else [f"it is version {version}"]
         for override in self.overrides:
             if (override.owner, override.name) not in _installed and _parameters(override) != override.parameters:
                 differences.append(f"{override.owner.__name__}.{override.name} does not take ({override.parameters})")
         if differences:
             raise QRepackError(
                 f"{self.purpose} changed nothing, because this optimum-quanto is not the one that qrepack knows: "
-                f"{'; '.join(differences)}. Run `pip install optimum-quanto=={SUPPORTED_VERSION}`."
+                f"{'; '.join(differences)}. Run `pip install optimum-quanto=={_SUPPORTED_VERSIONS[-1]}`."
             )
 
 

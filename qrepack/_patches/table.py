@@ -39,6 +39,8 @@ ALWAYS = [
     # A quantized head would get float weights, and quantize them again in every call, or be replaced by a float one.
     Change(f"{_MODEL}.tie_weights", "self", transformers.keep_frozen),
     Change(f"{_MODEL}.resize_token_embeddings", "self", transformers.keep_frozen),
+    # transformers 4 would draw random values for a quantized weight.
+    Change(f"{_MODEL}.initialize_weights", "self", transformers.spare_quantized_weights),
     # A quantized weight would count as the floats that it stands for.
     Change(f"{_MODEL}.get_memory_footprint", "self", transformers.packed_footprint),
     Change(f"{_DIFFUSION_MODEL}.get_memory_footprint", "self", transformers.packed_footprint),

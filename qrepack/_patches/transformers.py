@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from optimum.quanto import QTensor
 from optimum.quanto.nn import QModuleMixin
 from torch import nn
 
+from .._libraries.transformers import is_version_5
 from .._model.inventory import modules_in
 from .._model.module_methods import freeze, give_methods
 from .._model.qmodules import is_qmodule, quantization_of, replace_modules, to_qmodule
 from .._tensor.cell import cell_of, is_offloaded, weight_of
+from .overrides import is_patched
 
 
 def keep_frozen(original: Callable[..., object], model: nn.Module, *args: object, **options: object) -> object:
@@ -39,3 +43,20 @@ def packed_footprint(original: Callable[..., int], model: nn.Module, *args: obje
     weights = [parameter for parameter in model.parameters() if cell_of(parameter)]
     saved = sum(weight.numel() * weight.element_size() - weight_of(weight).nbytes for weight in weights)
     return original(model, *args, **options) - saved
+
+
+def spare_quantized_weights(
+    original: Callable[..., object], model: nn.Module, *args: object, **options: object
+) -> object:
+    """Show version 4 a weight on `meta` in place of each quantized one. Version 5 skips those by their mark."""
+    kinds = QTensor if is_patched() else ()
+    found = {} if is_version_5() else {module: module._parameters.get("weight") for module in model.modules()}
+    weights = {module: weight for module, weight in found.items() if cell_of(weight) or isinstance(weight, kinds)}
+    try:
+        for module, weight in weights.items():
+            assert weight is not None
+            module._parameters["weight"] = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        return original(model, *args, **options)
+    finally:
+        for module, weight in weights.items():
+            module._parameters["weight"] = weight

@@ -8,7 +8,7 @@ import qrepack
 from qrepack._cli.main import main
 from qrepack._files.stored_tensors import StoredTensors
 from tests.support.checkpoints import write_folder, write_json, write_shards, write_weights
-from tests.support.libraries import tiny_llama
+from tests.support.libraries import seeded_llama, tiny_llama
 from tests.support.models import checkpoint_of, loaded, mlp
 
 
@@ -113,7 +113,7 @@ def test_a_float_checkpoint_is_answered_with_a_command(tmp_path, capsys, command
 
 
 def test_quantize_says_why_layers_stay_float(tmp_path, run):
-    tiny_llama().save_pretrained(tmp_path / "float")
+    seeded_llama(vocab_size=800).save_pretrained(tmp_path / "float")
     printed = run("quantize", tmp_path / "float", tmp_path / "out", "--weights", "qint8", "--exclude", "lm_head")[1]
     assert "Left as floats: lm_head.weight, 0.2 MB (the patterns or the map leave it out" in printed
     assert "Left as floats: model.embed_tokens.weight, 0.2 MB (Embedding is quantized only if include" in printed

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -78,10 +79,20 @@ def hub(tmp_path, monkeypatch):
         # Version 0 copies the template into this module when it is imported.
         template = "HUGGINGFACE_CO_URL_TEMPLATE"
         monkeypatch.setattr(huggingface_hub.file_download, template, settings[template], raising=False)
+        strays, connect = [], socket.socket.connect
+
+        def connect_only_here(connection, place):
+            if place != server.server_address:
+                strays.append(place)
+                raise ConnectionRefusedError(place)
+            connect(connection, place)
+
+        monkeypatch.setattr(socket.socket, "connect", connect_only_here)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.closing.set()
         server.shutdown()
+        assert strays == []
 
 
 def fetched(**options):

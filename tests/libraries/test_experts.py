@@ -7,7 +7,6 @@ import pickle
 import peft
 import pytest
 import torch
-import transformers
 from optimum import quanto
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -16,9 +15,9 @@ import qrepack
 from qrepack._files.weight_files import WeightFile
 from qrepack._model.unfolding import Expert, ExpertList
 from tests.support import architectures
+from tests.support.libraries import IS_VERSION_5
 from tests.support.processes import assert_succeeds
 
-IS_VERSION_5 = not transformers.__version__.startswith("4.")
 IDS = torch.arange(3, 15)[None]
 FUSED = ["mixtral", "qwen3_moe", "olmoe", "gpt_oss", "deepseek_v3", "llama4_text"] if IS_VERSION_5 else ["llama4_text"]
 EXPERTS = "*.experts"

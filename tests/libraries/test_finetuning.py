@@ -10,6 +10,7 @@ from optimum import quanto
 from safetensors.torch import save_file
 
 import qrepack
+from tests.support.libraries import IS_VERSION_5
 from tests.support.models import checkpoint_of
 from tests.support.processes import assert_succeeds
 from tests.support.training import BUILDERS, adapters_of, base_from, output, train, trainee, with_adapters
@@ -74,7 +75,8 @@ def test_a_compiled_model_trains(bases, kind):
     torch.compiler.reset()
     model, optimizer = trainee(bases / kind, kind)
     # Older versions of Dynamo cannot trace PEFT's own wrapper.
-    untrained, compiled = output(model, kind), torch.compile(model, fullgraph=torch.__version__ >= "2.13")
+    is_one_graph = torch.__version__ >= "2.13" and (IS_VERSION_5 or kind != "llama")  # Nor transformers 4's decorators.
+    untrained, compiled = output(model, kind), torch.compile(model, fullgraph=is_one_graph)
     train(compiled, optimizer, kind, [0, 0])
     assert output(model, kind).float().norm() < untrained.float().norm()
     save_file(adapters := adapters_of(compiled), bases / "adapter.safetensors")
@@ -89,7 +91,9 @@ def test_a_compiled_model_trains(bases, kind):
 @pytest.mark.parametrize("kind", BUILDERS)
 def test_gradient_checkpointing_changes_nothing(bases, kind):
     (model, optimizer), (plain, plain_optimizer) = trainee(bases / kind, kind), trainee(bases / kind, kind)
-    model.enable_gradient_checkpointing() if kind == "flux" else model.gradient_checkpointing_enable()
+    model.enable_gradient_checkpointing() if kind == "flux" else model.gradient_checkpointing_enable(
+        {"use_reentrant": False}
+    )
     train(model.train(), optimizer, kind, [0, 1])
     train(plain, plain_optimizer, kind, [0, 1])
     assert_same_state(model.state_dict(), plain.state_dict())

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from optimum import quanto
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import qrepack
@@ -161,3 +161,14 @@ def test_an_old_library_gets_one_clear_error(library, version, build, monkeypatc
         with pytest.raises(qrepack.QRepackError, match=f"needs {library.__name__} .* and this is {version}"):
             call()
     assert quantized_in(qrepack.quantize(Mixed(), "qint8"))
+
+
+def test_berts_old_names_for_a_norm_load_and_reload(tmp_path):
+    (dense := architectures.build("bert")).save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    state = {k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v for k, v in state.items()}
+    save_file(state, tmp_path / "old.safetensors")
+    model = qrepack.from_pretrained(type(dense), tmp_path / "old.safetensors", weights="qint8")
+    assert error(logits(model), logits(dense)) < 0.02
+    qrepack.save(model, tmp_path / "saved")
+    assert torch.equal(logits(qrepack.from_pretrained(type(dense), tmp_path / "saved")), logits(model))

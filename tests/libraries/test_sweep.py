@@ -20,12 +20,21 @@ ODDITIES = {
     "ties": "t5 mt5 bart bert roberta albert electra deberta-v2 opt whisper",
     "subclasses of Linear and Conv2d": "bit falcon llama4_text phimoe",
     "fused experts": "mixtral qwen3_moe olmoe gpt_oss deepseek_v3 granitemoe",
-    "renamed or split tensors": "nomic_bert vit llava gemma3 dinov2",
+    "renamed or split tensors": "nomic_bert vit llava gemma3 qwen2_5_vl dinov2",
     "Conv1D, Conv1d and weight norm": "gpt2 wav2vec2 mamba",
     "layers that are called by their weights": "siglip clip bloom",
     "batch norm": "resnet convnext",
 }
 CHOSEN = [*" ".join(ODDITIES.values()).split(), *architectures.DIFFUSERS]
+# These differ from the library's model for reasons that are not qrepack's, in the dtypes that are listed.
+_ROUTING = "a rounding in bf16 sends a token to another expert, or changes a length"
+KNOWN = {
+    "chinese_clip": ("the library zeroes the saved padding row", torch.float32, torch.bfloat16),
+    "granite_speech5": ("the library casts an integer buffer to floats", torch.float32, torch.bfloat16),
+    **dict.fromkeys(
+        ("minimax_m3_vl_text", "muse_spark_text", "openai_privacy_filter", "vits"), (_ROUTING, torch.bfloat16)
+    ),
+}
 IS_FULL = os.environ.get("QREPACK_SWEEP") == "all"
 
 
@@ -50,7 +59,7 @@ def saved(request, tmp_path_factory):
         if request.param in CHOSEN:
             raise
         pytest.skip(f"it cannot be built small: {problem!r:.80}")
-    return type(model), folder, request.param in CHOSEN
+    return type(model), folder, request.param
 
 
 def output_or_none(model, dtype, is_needed):
@@ -66,8 +75,12 @@ def output_or_none(model, dtype, is_needed):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @torch.no_grad()
-def test_a_model_is_the_librarys_own(saved, dtype, tmp_path):
-    cls, folder, is_chosen = saved
+def test_a_model_is_the_librarys_own(saved, dtype, tmp_path, request):
+    cls, folder, name = saved
+    is_chosen = name in CHOSEN
+    reason, *dtypes = KNOWN.get(name, [""])
+    if dtype in dtypes:
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=(AssertionError, RuntimeError)))
     dense = cls.from_pretrained(folder, torch_dtype=dtype)
     try:
         model = qrepack.from_pretrained(cls, folder, weights="qint8", dtype=dtype)

@@ -203,7 +203,8 @@ def test_wrapped_components_are_saved_bare(tmp_path, flux):
 
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_the_hub_gives_the_maps_and_not_what_is_passed_in(tmp_path, flux, hub, monkeypatch, is_patched):  # noqa: F811
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # An earlier one would not know this hub's address.
+    # An earlier client of version 5 would not know this hub's address.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     shutil.copytree(flux[1], hub.folder)
     load = partial(qrepack.from_pretrained, FluxPipeline)
     if is_patched:

@@ -82,7 +82,7 @@ def test_the_checkpoints_dtype_wins_over_the_configs(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text()) | {"dtype": "float32"}
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-16")
     again = qrepack.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)
-    assert again.config.dtype == torch.bfloat16
+    assert again.config.torch_dtype == torch.bfloat16
     assert torch.equal(output_of(again, TOKENS).logits, output_of(model, TOKENS).logits)
 
 

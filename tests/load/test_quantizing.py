@@ -86,7 +86,7 @@ def test_a_map_says_what_to_quantize(floats, tmp_path, name, mmap):
 def test_library_models_equal_the_librarys_load_and_quantos_freeze(tmp_path, capsys, build, dtype, qtype):
     (original := build()).save_pretrained(tmp_path / "float", max_shard_size="200KB")
     cls = type(original)
-    expected = quantized_by_quanto(cls.from_pretrained(tmp_path / "float", torch_dtype=dtype), qtype)
+    expected = quantized_by_quanto(cls.from_pretrained(tmp_path / "float", torch_dtype=dtype or "auto"), qtype)
     # quanto knows no fused experts, and quantizes a router that is a Linear.
     has_stacks, has_routers = (
         any(part in key for key in expected.state_dict()) for part in ("gate_up_proj", ".gate.weight._")
@@ -109,7 +109,7 @@ def test_library_models_equal_the_librarys_load_and_quantos_freeze(tmp_path, cap
     ],
 )
 def test_real_models(name, cls, qtype):
-    expected = quantized_by_quanto(from_hub(cls, name), qtype)
+    expected = quantized_by_quanto(from_hub(cls, name, torch_dtype="auto"), qtype)
     assert_like(qrepack.from_pretrained(cls, name, weights=qtype), expected)
 
 
@@ -223,7 +223,7 @@ def test_a_base_model_and_one_with_a_head_load_each_others_checkpoint(tmp_path, 
     saved = tiny_llama()
     (saved.model if has_head else saved).save_pretrained(tmp_path)
     cls = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
-    expected = quantized_by_quanto(cls.from_pretrained(tmp_path), "qint8")
+    expected = quantized_by_quanto(cls.from_pretrained(tmp_path, torch_dtype="auto"), "qint8")
     assert_like(qrepack.from_pretrained(cls, tmp_path, weights="qint8"), expected)
 
 

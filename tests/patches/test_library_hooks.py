@@ -11,6 +11,7 @@ import pytest
 import qrepack
 from qrepack._patches import table
 from qrepack._patches.overrides import Change, ChangeSet
+from tests.support.libraries import IS_VERSION_5
 from tests.support.processes import assert_succeeds
 
 
@@ -66,6 +67,8 @@ def test_a_method_that_is_gone_is_left_out(monkeypatch):
 @pytest.mark.parametrize("change", [*table.ALWAYS, *table.UNDER_PATCH], ids=lambda change: change.target)
 def test_every_change_finds_its_target(change):
     module, _, path = change.target.partition(":")
+    if "QuantoQuantize." in path and not IS_VERSION_5:
+        pytest.skip("version 4 splits no tensors, and lacks this class")
     target = attrgetter(path)(import_module(module))
     assert set(change.needs.split()) - {"self"} <= inspect.signature(target).parameters.keys()
 

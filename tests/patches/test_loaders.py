@@ -124,10 +124,12 @@ def test_a_model_from_transformers_quanto_config(tmp_path, weights):
 def test_diffusers_still_loads_what_its_quanto_config_made(tmp_path, writer):
     tiny_flux().save_pretrained(tmp_path / "float")
     config = diffusers.QuantoConfig("int8", modules_to_not_convert=["x_embedder"])
-    model = Flux.from_pretrained(tmp_path / "float", quantization_config=config, dtype=torch.bfloat16)
+    model = Flux.from_pretrained(tmp_path / "float", quantization_config=config, torch_dtype=torch.bfloat16)
     save(model, tmp_path / "quantized", writer)
     # It is not run, since quanto's matmul crashes on mapped codes that are not aligned, where the CPU has AVX-512.
-    assert_same_state(Flux.from_pretrained(tmp_path / "quantized", dtype=model.dtype).state_dict(), model.state_dict())
+    assert_same_state(
+        Flux.from_pretrained(tmp_path / "quantized", torch_dtype=model.dtype).state_dict(), model.state_dict()
+    )
     checkpoint_of(model, "qint4", include="x_embedder")  # Its config no longer describes it.
     save(model, tmp_path / "quantized", writer)
     with pytest.raises(ValueError, match=r"qrepack\.patch"):
@@ -168,7 +170,9 @@ def test_floats_that_a_trainer_saves_stay_a_float_checkpoint(tmp_path, way):
     if way == "replaced":
         model.state_dict = lambda: dict(floats)
     save(model, tmp_path, "patched", **({"state_dict": dict(floats)} if way == "passed" else {}))
-    assert_same_state(dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters()), floats)
+    assert_same_state(
+        dict(AutoModelForCausalLM.from_pretrained(tmp_path, torch_dtype="auto").named_parameters()), floats
+    )
 
 
 def test_quantized_variants_share_a_folder(tmp_path):
@@ -187,7 +191,7 @@ def test_other_checkpoints_go_the_librarys_way(tmp_path):
     (model := tiny_llama()).model.register_buffer("output_scale", torch.ones(()))  # Other formats have this key too.
     model.save_pretrained(tmp_path / "float")
     qrepack.patch()
-    again, info = AutoModelForCausalLM.from_pretrained(tmp_path / "float", output_loading_info=True)
+    again, info = AutoModelForCausalLM.from_pretrained(tmp_path / "float", output_loading_info=True, torch_dtype="auto")
     assert (torch.equal(logits(again), logits(model)), list(info["unexpected_keys"])) == (True, ["model.output_scale"])
     (tmp_path / "float/model.safetensors").unlink()
     with pytest.raises(OSError, match="no file named"):
@@ -238,7 +242,7 @@ def test_transformers_options(from_pretrained, llama, cls):
 @pytest.mark.parametrize("options", [{"dtype": "float32"}, {"torch_dtype": torch.float32}])
 def test_a_dtype_under_either_name(from_pretrained, llama, options):
     model = from_pretrained(AutoModelForCausalLM, llama[1], **options)
-    assert {parameter.dtype for parameter in model.parameters()} == {model.config.dtype} == {torch.float32}
+    assert {parameter.dtype for parameter in model.parameters()} == {model.config.torch_dtype} == {torch.float32}
     key = "model.layers.0.mlp.up_proj.weight._data"
     assert torch.equal(model.state_dict()[key], load_file(llama[1] / "model.safetensors")[key])
     with pytest.raises(TypeError, match="one option"):
@@ -314,10 +318,15 @@ def test_a_quantized_save_leaves_the_float_variant_beside_it_whole(tmp_path, is_
     model = qrepack.from_pretrained(AutoModelForCausalLM, tmp_path, weights="qint8", variant=variants[1])
     with pytest.raises(qrepack.CheckpointError, match=r"share a config.*overwrite=True"):
         model.save_pretrained(tmp_path, variant=variants[0])
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variants[1])), logits(floats))
+    assert torch.equal(
+        logits(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variants[1], torch_dtype="auto")), logits(floats)
+    )
     model.save_pretrained(tmp_path, variant=variants[0], overwrite=True)
     with qrepack.patch():
-        assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variants[1])), logits(floats))
+        assert torch.equal(
+            logits(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variants[1], torch_dtype="auto")),
+            logits(floats),
+        )
     assert torch.equal(
         logits(qrepack.from_pretrained(AutoModelForCausalLM, tmp_path, variant=variants[0])), logits(model)
     )
@@ -351,9 +360,10 @@ def test_save_pretrained_leaves_no_stale_checkpoint(tmp_path, from_pretrained, s
 def test_the_marker_does_not_follow_a_config_to_float_weights(tmp_path, llama):
     config = transformers.AutoConfig.from_pretrained(llama[1])
     save(floats := AutoModelForCausalLM.from_config(config).eval(), tmp_path, "patched")
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(floats))
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, torch_dtype="auto")), logits(floats))
     qrepack.patch()
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path, config=config)), logits(floats))
+    again = AutoModelForCausalLM.from_pretrained(tmp_path, config=config, torch_dtype="auto")
+    assert torch.equal(logits(again), logits(floats))
 
 
 def test_the_marker_does_not_follow_a_diffusers_config_to_float_weights(tmp_path):

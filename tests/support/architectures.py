@@ -1,6 +1,7 @@
 """Builds any architecture of transformers small, and a few of diffusers, with inputs for each."""
 
 import inspect
+from copy import deepcopy
 
 import diffusers
 import torch
@@ -27,12 +28,21 @@ _SPECIAL = {
     "bit": {"embedding_size": 32, "hidden_sizes": [128], "depths": [1], "num_groups": 4},
     "convnext": {"hidden_sizes": [16, 32], "depths": [1, 1], "num_stages": 2, "patch_size": 4},
     "resnet": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]},
-    "deepseek_v3": {"head_dim": 8},
+    "deepseek_v3": {"head_dim": 8, "qk_head_dim": 16},
     "esm": {"vocab_size": 300, "pad_token_id": 1, "mask_token_id": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "wav2vec2": {"conv_dim": [16] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2},
     "whisper": {"max_source_positions": 16, "suppress_tokens": None, "begin_suppress_tokens": None},
 }
+_TEXT = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "vocab_size": 300}
+_TEXT |= {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+}
+_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+# The sizes of these configs depend on each other, so their constructors get them all.
+_WHOLE = {"qwen2_5_vl": {"text_config": _TEXT, "vision_config": _VISION, "vision_start_token_id": 299}}
 _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 _MOST_PARAMETERS = 20e6
 
@@ -120,6 +130,7 @@ def build(name):
         config = config_class.from_dict(
             {k: v for k, v in content.items() if k not in ("stage_names", "out_features", "out_indices")}
         )
+        config = config_class(**deepcopy(_WHOLE[name])) if name in _WHOLE else config
         config = config if isinstance(config, cls.config_class) else config.get_text_config()
         with torch.device("meta"):
             assert sum(parameter.numel() for parameter in cls(config).parameters()) < _MOST_PARAMETERS

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import transformers
 from diffusers import FluxTransformer2DModel, PixArtTransformer2DModel
 from transformers import AutoModelForCausalLM, LlamaConfig
+
+IS_VERSION_5 = not transformers.__version__.startswith("4.")
 
 
 def tiny_llama():
@@ -55,9 +58,9 @@ def run_flux(model, device="cpu", seed=0):
 flux_output = torch.no_grad()(run_flux)
 
 
-def from_hub(cls, name):
+def from_hub(cls, name, **options):
     try:
-        return cls.from_pretrained(name)
+        return cls.from_pretrained(name, **options)
     except OSError as error:
         return pytest.skip(f"{name} cannot be fetched: {error!s:.100}")
 
