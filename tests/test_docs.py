@@ -8,10 +8,12 @@ import transformers
 
 import qrepack
 
+from .support.checkpoints import write_weights
 from .support.libraries import from_hub, tiny_flux, tiny_llama
 from .support.models import checkpoint_of
 from .support.pipelines import tiny_flux_pipeline
 from .support.processes import ROOT
+from .support.single_files import wan
 
 PAGES = {path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLES = {path: re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE) for path, text in PAGES.items()}
@@ -25,6 +27,9 @@ def checkpoints(tmp_path_factory):
         qrepack.save(model, folder / name)
     tiny_llama().save_pretrained(folder / "llm-float")
     tiny_flux_pipeline().save_pretrained(folder / "flux-pipeline")
+    model, original = wan()
+    model.save_config(folder / "wan-config")
+    write_weights(folder / "wan.safetensors", original)
     return folder
 
 

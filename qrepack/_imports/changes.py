@@ -80,6 +80,8 @@ class Changes:
         """Describe a value that is decoded, and quantized as quanto's layers would, when its first part is read."""
         codes = CODE_TYPES[qtype]
         size = group_size_for(math.prod(value.shape[1:])) if codes.has_groups else None
+        if zero_points and size == 96:  # These codes are meant for vLLM, whose kernels have no such groups.
+            size = math.gcd(math.prod(value.shape[1:]), 64)
         scheme, values = Scheme(qtype, size, None, zero_points and codes.has_offsets), value.values(dtype)
 
         def make() -> list[Tensor]:

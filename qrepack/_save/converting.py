@@ -168,6 +168,8 @@ class Converting:
 
     def check_fit(self, entries: Entries) -> None:
         """Raise unless the entries make the whole model."""
+        # quanto's layers choose their own groups, so such a weight is checked by its shape.
+        entries = {key: value.values() if _has_other_groups(value) else value for key, value in entries.items()}
         view = View(self.checkpoint, entries, Changes(), given_map={})
         self.loaded_without_values(view, LoadOptions(quantization_map={}))
 
@@ -215,6 +217,11 @@ class Converting:
 def is_matrix(value: Lazy) -> bool:
     """quanto's scales for a single row have no counterpart in other formats, so such a weight does not count."""
     return len(value.shape) == 2 and value.shape[0] > 1
+
+
+def _has_other_groups(value: Lazy) -> bool:
+    size = value.scheme.group_size if isinstance(value, LazyWeight) else None
+    return size is not None and size != group_size_for(math.prod(value.shape[1:]))
 
 
 def _is_likely_linear(key: str, value: Lazy) -> bool:

@@ -119,7 +119,7 @@ def test_transformers_loads_an_exact_export(tmp_path, qtype, exclude):
 
 
 @pytest.mark.parametrize(
-    "build", [tiny_llama, lambda: seeded_llama(hidden_size=192, intermediate_size=100, vocab_size=67)]
+    "build", [tiny_llama, lambda: seeded_llama(hidden_size=320, intermediate_size=100, vocab_size=67)]
 )
 def test_qint4_is_exported_only_with_zero_points(tmp_path, build):
     qrepack.save(model := qrepack.quantize(build(), "qint4"), tmp_path / "quanto")
@@ -134,6 +134,14 @@ def test_qint4_is_exported_only_with_zero_points(tmp_path, build):
     assert_values(ours(tmp_path / "back"), found)
     assert qrepack.convert(tmp_path / "back", tmp_path / "again", to="compressed-tensors").notes == []
     assert_values(ours(tmp_path / "again"), found)
+
+
+def test_groups_that_vllm_lacks_are_avoided(tmp_path):
+    source = saved_to(tmp_path / "float", model := seeded_llama(hidden_size=192, intermediate_size=288))
+    qrepack.convert(source, tmp_path / "out", to="compressed-tensors", weights="qint4")
+    groups = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["config_groups"]
+    assert {group["weights"]["group_size"] for group in groups.values()} == {32, 64}
+    assert_values(model, values_in(theirs(tmp_path / "out")), 0.12)
 
 
 def test_a_float_model_is_quantized_on_its_way_out(tmp_path):
