@@ -26,6 +26,7 @@ from typing_extensions import Self
 from .._runtime.native import buffer, cpu_launch, lib
 from .._runtime.scratch import Pool, in_whole_pages
 from .file_access import FileReader, changed, open_for_native, system_error, unreadable
+from .file_contents import Contents, Extent, Header
 from .weight_files import WeightFile
 
 _SMALL_BYTES = 256 << 10  # Up to here, handing a read to another thread takes longer than the read.
@@ -174,3 +175,21 @@ class Batch:
         for file, _ in self._files.values():
             file.close()
         self._files, self._tensors, self._weights, self._checks, self._nbytes = {}, [], [], [], 0
+
+
+def read_at(file: WeightFile, offset: int, header: Header) -> Tensor:
+    """Read any run of a file's bytes as a tensor."""
+    window = file.holding(Contents({"": header}, {"": Extent(offset, header.nbytes)}))
+    tensor = window.allocate("")
+    if header.nbytes < _PIECE_BYTES // 4:
+        with FileReader() as reader:
+            window.read_piece("", tensor, 0, header.nbytes, reader)
+    else:
+        batch = Batch(lambda _: None)
+        try:
+            batch.add_tensor(batch.place_of(window, ""), tensor)
+            batch.flush()
+        finally:
+            batch.discard()
+    file.check_unchanged()
+    return tensor

@@ -116,9 +116,9 @@ class StoredTensors(Mapping[str, Any]):
         requests, total = {}, 0
         for key, use in uses.items():
             is_read = use in ("batch", "convert") or (use == "keep" and not self._mmap)
-            if is_read and (home := self._homes.get(key)) and (extent := home[0].extents.get(home[1])):
-                total += extent.nbytes
-                if use != "batch":
+            if is_read and (home := self._homes.get(key)):
+                total += home[0].headers[home[1]].nbytes
+                if use != "batch" and home[1] in home[0].extents:
                     requests[key] = Request(*home, use)
         # Even a disabled bar makes a lock between processes.
         is_shown = total and sys.stderr is not None and sys.stderr.isatty()

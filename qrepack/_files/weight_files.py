@@ -13,7 +13,7 @@ from .._runtime.devices import CPU
 from .._runtime.memory import LARGE_BYTES
 from .._runtime.native import lib, threads
 from .file_access import FileReader, MappedFile, Stamp, changed, memory_of, stamp_of
-from .file_contents import Contents, Extent, Header, refuse_oversized
+from .file_contents import Contents, refuse_oversized
 from .file_names import PICKLE_SUFFIXES, SAFETENSORS_SUFFIXES
 from .gguf_files import GGUF_MAGIC, describe_gguf
 from .json_files import read_bytes, refuse_lfs_pointer
@@ -41,16 +41,6 @@ class WeightFile:
     def holding(self, contents: Contents) -> "WeightFile":
         """Return the same file, with its bytes described as other tensors."""
         return WeightFile(self.path, self._stamp, contents)
-
-    def read_at(self, offset: int, header: Header) -> Tensor:
-        """Read any run of the file's bytes as a tensor."""
-        window = self.holding(Contents({"": header}, {"": Extent(offset, header.nbytes)}))
-        tensor = window.allocate("")
-        with FileReader() as reader:
-            if header.nbytes < LARGE_BYTES or not window.read_if_cached("", tensor, reader):
-                window.read_piece("", tensor, 0, header.nbytes, reader)
-        self.check_unchanged()
-        return tensor
 
     def allocate(self, key: str) -> Tensor:
         """Allocate a tensor with the size of its extent. Its pages are backed by whoever reads into them."""

@@ -6,7 +6,7 @@ A value is `(code - zero_point) * scale`.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -23,12 +23,13 @@ from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, not_read
 from .lazy import Lazy, LazyTensor, LazyWeight, decoded
+from .nibbles import read_as_plain, with_neighbours
 
 _NAME = "compressed-tensors"
 _PACKED, _SCALE, _SHAPE, _ZERO_POINT, _ORDER = "_packed", "_scale", "_shape", "_zero_point", "_g_idx"
 _ACTIVATION_KEYS = tuple(f".{side}_{name}" for side in ("input", "output", *"qkv") for name in ("scale", "zero_point"))
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
-_BYTE, _SLAB_BYTES = 8, 1 << 18
+_BYTE = 8
 
 
 class _Layer(NamedTuple):
@@ -128,13 +129,10 @@ class CompressedTensorsFormat(ForeignFormat):
             codes = codes.then(partial(_signed_bytes, k), layer.shape, torch.int8) if layer.is_packed else codes
             return LazyWeight.of_bytes(scheme.qtype, codes, scale)
         sides = math.prod(scale.shape), 1
-        data = codes.then(partial(_plain_nibbles, k, layer.tile[1]), ((sides[0] + 1) // 2, layer.tile[1]), torch.uint8)
+        data = _plain_nibbles(codes, layer)
         zero_points = LazyTensor.full(sides, 8, torch.uint8)
         if layer.has_zero_points:
-            unpack = partial(_columns, bits=4, count=n)
-            zero_points = self.tensor(key + _ZERO_POINT).then(
-                lambda z: unpack(z.T).T.reshape(sides), sides, torch.uint8
-            )
+            zero_points = self.tensor(key + _ZERO_POINT).then(lambda z: _rows(z, 4, n).view(sides), sides, torch.uint8)
         return LazyWeight(scheme, layer.shape, (data, scale.reshaped(sides), zero_points))
 
     def _decoder(self, key: str, stored: LazyTensor) -> Callable[[slice], Tensor]:
@@ -144,7 +142,7 @@ class CompressedTensorsFormat(ForeignFormat):
         if has_zero_points:
             found = self.tensor(key + _ZERO_POINT).read()
             if found.dtype == torch.int32 and is_packed:
-                zero_points = _columns(found.T, bits, n).T.float()
+                zero_points = _rows(found, bits, n).float()
             else:
                 zero_points += found.float().view(scale.shape)
         columns = self.tensor(key + _ORDER).read().long() if is_reordered else torch.arange(k, device=CPU) // width
@@ -174,10 +172,13 @@ class CompressedTensorsFormat(ForeignFormat):
         # vLLM runs integer weights without quantized activations only in the packed form.
         tensors = {key + _SHAPE: torch.tensor([n, k], device=CPU), **scale}
         if weight.shift is None:
-            return {key + _PACKED: _words(weight.data.view(torch.uint8) ^ 128, bits), **tensors}
-        codes = unpacked(weight.data, bits, len(weight.scale)).view(n, k)
+            return {key + _PACKED: _words(weight.data.view(torch.uint8).bitwise_xor_(128), bits), **tensors}
+        if _has_whole_words(weight.shape) and not weight.data.is_meta:
+            words = with_neighbours(weight.data).view(torch.int32).view(n, -1)
+        else:
+            words = _words(unpacked(weight.data, bits, len(weight.scale)).view(n, k), bits)
         zero_points = _words(weight.shift.view(n, -1).T, bits).T.contiguous()
-        return {key + _PACKED: _words(codes, bits), key + _ZERO_POINT: zero_points, **tensors}
+        return {key + _PACKED: words, key + _ZERO_POINT: zero_points, **tensors}
 
     @staticmethod
     def why_not_written(scheme: Scheme) -> str | None:
@@ -273,6 +274,12 @@ def _columns(words: Tensor, bits: int, count: int) -> Tensor:
     return codes.flatten(1)[:, :count]
 
 
+def _rows(words: Tensor, bits: int, count: int) -> Tensor:
+    """Unpack the first `count` unsigned codes of each column."""
+    offsets = torch.arange(0, 32, bits, dtype=torch.int32, device=CPU)[:, None]
+    return (words[:, None] >> offsets).to(torch.uint8).bitwise_and_(2**bits - 1).flatten(0, 1)[:count]
+
+
 def _words(codes: Tensor, bits: int) -> Tensor:
     """Undo `_columns`, for 4 or 8 bits."""
     if spare := -codes.shape[1] % (32 // bits):
@@ -285,15 +292,14 @@ def _signed_bytes(count: int, words: Tensor) -> Tensor:
     return words.view(torch.int8).bitwise_xor_(-128)[:, :count]
 
 
-def _plain_nibbles(count: int, width: int, words: Tensor) -> Tensor:
-    """Pair each 4-bit code with the one half the weight further on, as the plain layout does, in groups of `width`."""
-    if count % 8 or len(words) % 2:
-        return packed(_columns(words, 4, count).reshape(-1, width), 4)
-    first, second = words.view(torch.uint8).view(2, -1)
-    data = torch.empty(len(first), dtype=torch.int16, device=CPU)
-    # Two bytes hold the codes (a0, a1) and (b0, b1). Swapping the middle two gives (a0, b0) and (a1, b1).
-    for pairs, low, high in zip(*(tensor.split(_SLAB_BYTES) for tensor in (data, first, second)), strict=True):
-        pairs.copy_(high).mul_(256).add_(low)
-        moved = (pairs >> 4).bitwise_xor_(pairs).bitwise_and_(0xF0)
-        pairs.bitwise_xor_(moved.mul_(17))
-    return data.view(torch.uint8).view(-1, width)
+def _has_whole_words(shape: Sequence[int]) -> bool:
+    """Tell whether 4-bit codes fill their rows of words, and come in two halves of whole rows."""
+    return shape[0] % 2 == shape[1] % 8 == 0
+
+
+def _plain_nibbles(words: LazyTensor, layer: _Layer) -> LazyTensor:
+    (n, k), width = layer.shape, layer.tile[1]
+    shape = (n * k // width + 1) // 2, width
+    if _has_whole_words(layer.shape):
+        return LazyTensor(shape, torch.uint8, lambda: read_as_plain(words).view(shape))
+    return words.then(lambda found: packed(_columns(found, 4, k).reshape(-1, width), 4), shape, torch.uint8)

@@ -45,6 +45,14 @@ def is_quantized(checkpoint: Checkpoint) -> bool:
     return not isinstance(format_of(checkpoint), FloatFormat)
 
 
+def needs_qrepack(checkpoint: Checkpoint) -> bool:
+    """Tell whether the model's library would misread a checkpoint. A `quantization_config` hands others to it."""
+    if QuantoFormat.claims(checkpoint):
+        return True
+    has_config = ComfyFormat.claims(checkpoint) and checkpoint.has_config
+    return has_config and not checkpoint.whole_config().get("quantization_config")
+
+
 def first_checkpoint(source: Source, entries: Iterable[str], mmap: bool = False) -> Checkpoint | None:
     """Open the first of these weights files or indexes that the source has."""
     entry = next(filter(source.names().__contains__, entries), None)

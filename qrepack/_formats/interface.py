@@ -87,7 +87,7 @@ class Format(ABC):
 
     @classmethod
     def write(cls, key: str, weight: Weight) -> dict[str, Tensor]:
-        """Return the tensors that stand for a plain weight in a file."""
+        """Return the tensors that stand for a plain weight in a file. A `ForeignFormat` may use up its memory."""
         raise CheckpointError(f"qrepack reads {cls.name} checkpoints, and does not write them.")
 
     @classmethod

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._files.file_contents import Header
+from .._files.reading import read_at
 from .._files.stored_tensors import StoredTensors
 from .._files.weight_files import WeightFile
 from .._runtime.devices import CPU, META
@@ -35,7 +36,7 @@ class LazyTensor:
 
     @staticmethod
     def at(file: WeightFile, offset: int, header: Header) -> "LazyTensor":
-        return LazyTensor(*header, partial(file.read_at, offset, header), (file, offset))
+        return LazyTensor(*header, partial(read_at, file, offset, header), (file, offset))
 
     @staticmethod
     def of(checkpoint: StoredTensors, key: str) -> "LazyTensor":
@@ -59,6 +60,13 @@ class LazyTensor:
 
     def outline(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=META)
+
+    def byte_reader(self) -> Callable[[int, int], Tensor]:
+        """Return a function that reads the bytes between two positions, for a caller that asks for each byte once."""
+        if (place := self.place) is not None:
+            return lambda start, end: read_at(place[0], place[1] + start, Header((end - start,), torch.uint8))
+        whole = self.read().flatten().view(torch.uint8)
+        return lambda start, end: whole[start:end]
 
     def then(
         self, step: Callable[[Tensor], Tensor], shape: Sequence[int] | None = None, dtype: torch.dtype | None = None

@@ -1,10 +1,13 @@
 """Entries as a checkpoint in quanto's format, or as a float one. See Note [Lazy values]."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from .._files.file_contents import Contents, Extent
+from .._files.reading import Batch, Use
 from .._files.weight_files import WeightFile
 from .._formats.checkpoint import Checkpoint, GivenMap
 from .._formats.lazy import Entries, LazyTensor, LazyWeight
@@ -30,7 +33,7 @@ class View(Checkpoint):
         vars(self).update(vars(base))
         self.changes, self._keeps_meta_values = changes, keeps_meta_values
         tensors, layers = _in_quantos_keys(entries)
-        self._made = {key: tensor for key, tensor in tensors.items() if tensor.place is None}
+        self._tensors, self._direct = tensors, set[str]()
         contents: dict[WeightFile, Contents] = {}
         for key, tensor in tensors.items():
             file, offset = tensor.place or (next(iter(base.files.values())), None)
@@ -45,13 +48,23 @@ class View(Checkpoint):
         self.ties = {key: kept for key, kept in base.ties.items() if key in entries and kept in entries}
         self.embedded_maps, self.given_map = {}, layers or given_map
 
+    @contextmanager
+    def reading(self, uses: Mapping[str, Use]) -> Iterator[Batch]:
+        """Read codes natively too. The loader's own batch skips a weight whose scales have to be made."""
+        self._direct = {key for key, use in uses.items() if use == "keep" and self.home_for_batch(key)}
+        with super().reading({key: "batch" if key in self._direct else use for key, use in uses.items()}) as batch:
+            yield batch
+
     def read(self, key: str) -> Any:
-        if key not in self._made:
+        lazy = self._tensors[key]
+        if lazy.place is not None and key not in self._direct:
             return super().read(key)
         if self._uses.get(key) == "leave" and not self._keeps_meta_values:
-            return self._made[key].outline()
-        tensor = self._made[key].read()
+            return lazy.outline()
+        tensor = lazy.read()
         self._claimable[id(tensor)] = tensor
+        if self._bar is not None:
+            self._bar.update(lazy.nbytes)
         return tensor
 
 

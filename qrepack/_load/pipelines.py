@@ -17,8 +17,7 @@ from .._files.pipeline_recovery import finish_pipeline_save, whole_pipeline
 from .._files.replacing import finishing
 from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.detection import first_checkpoint, first_is_quantos
-from .._formats.quanto import QuantoFormat
+from .._formats.detection import first_checkpoint, first_is_quantos, needs_qrepack
 from .._libraries.diffusers_pipelines import Pipeline
 from .._model.move import to_device
 from .._model.selection import idle_patterns, listed_patterns, refuse_idle_patterns
@@ -117,14 +116,14 @@ def load_pipeline(
         classes = {
             name: library.component_class(name, *saved.classes[name])
             for name, checkpoint in checkpoints.items()
-            if own_settings[name]["weights"] is not None or QuantoFormat.claims(checkpoint)
+            if own_settings[name]["weights"] is not None or needs_qrepack(checkpoint)
         }
         _share_out_patterns(settings, own_settings, lambda name: build_empty(classes[name], checkpoints[name]))
         components, dtypes = {}, {"default": _settings_of("default", settings)["dtype"]}
         for name, checkpoint in checkpoints.items():
             if (own := own_settings[name])["weights"] is None:
                 own |= {"include": None, "exclude": None}
-            if own["weights"] is not None or QuantoFormat.claims(checkpoint):
+            if own["weights"] is not None or needs_qrepack(checkpoint):
                 options = LoadOptions.among({**arguments, **own, "torch_dtype": None})
                 folder = Source(checkpoint.location.folder.path)
                 components[name], _ = build_and_load(classes[name], folder, checkpoint, options, {})

@@ -1,7 +1,7 @@
 """What `inspect` and `verify` find in a whole pipeline, component by component."""
 
 from .._errors import CheckpointError
-from .._formats.quanto import QuantoFormat
+from .._formats.detection import needs_qrepack
 from .._libraries.configs import CONFIG, Json
 from .._load.pipelines import SavedPipeline, saved_dtype
 from .survey import inspect
@@ -14,7 +14,7 @@ def inspect_pipeline(pipeline: SavedPipeline) -> Json:
         components[name] = {"class": class_name}
         if (checkpoint := pipeline.checkpoint(name)) is None:
             continue
-        if QuantoFormat.claims(checkpoint):
+        if needs_qrepack(checkpoint):
             components[name] |= inspect(checkpoint)
         else:
             components[name] |= {
@@ -50,4 +50,4 @@ def _verify_component(pipeline: SavedPipeline, name: str) -> Json:
         return {"faults": ["It has a config but no weights. Download them, or name their variant."] if is_model else []}
     if CONFIG not in files:
         return {"faults": [f"It has no {CONFIG}. Copy the original model's there."]}
-    return verify(checkpoint) if QuantoFormat.claims(checkpoint) else {"faults": float_faults(checkpoint)}
+    return verify(checkpoint) if needs_qrepack(checkpoint) else {"faults": float_faults(checkpoint)}

@@ -10,6 +10,7 @@ from qrepack._files.file_access import is_mapped
 from tests.support.checkpoints import write_weights
 from tests.support.foreign_files import assert_values, comfy_state, declaration, net, qtypes_in, values_in, write_comfy
 from tests.support.libraries import relative_error
+from tests.support.pipelines import tiny_flux_pipeline
 
 QTYPES = {"int8": "qint8", "int8 by row": "qint8", "e4m3": "qfloat8_e4m3fn", "e5m2": "qfloat8_e5m2"}
 
@@ -189,3 +190,12 @@ def test_comfy_kitchen_decodes_what_is_written(tmp_path, file, source):
     again, report = loaded(file)
     assert_values(again, values_in(model))
     assert report.notes == []
+
+
+def test_a_pipelines_component_keeps_its_scales(tmp_path):
+    (pipeline := tiny_flux_pipeline()).save_pretrained(tmp_path)
+    file, layer = tmp_path / "transformer/diffusion_pytorch_model.safetensors", "transformer_blocks.0.attn.to_q"
+    _, values = write_comfy(file, pipeline.transformer.state_dict(), [layer], "e4m3")
+    found = qrepack.from_pretrained(type(pipeline), tmp_path).transformer
+    assert list(qtypes_in(found)) == [layer]
+    assert_values(found, values, 2**-7)

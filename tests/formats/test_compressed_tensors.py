@@ -8,6 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qrepack
 from qrepack._cli.main import main
+from qrepack._formats import nibbles
+from qrepack._formats.lazy import LazyTensor
 from tests.support import architectures
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import assert_values, qtypes_in, values_in, write_compressed
@@ -61,6 +63,9 @@ def test_an_exact_import_has_the_librarys_values(tmp_path, name, monkeypatch, ca
     for mmap in (False, True):
         assert_values(model := ours(tmp_path, mmap=mmap), values)
         assert list(qtypes_in(model).values()) == [qtype] * 7
+    expected = logits_of(model)
+    with qrepack.offload(model, "cpu"):
+        assert torch.equal(logits_of(model), expected)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert ("Activation quantization is not applied" in caplog.text) == bool(activations)
     assert main(["verify", str(tmp_path)]) == main(["inspect", str(tmp_path)]) == 0
@@ -134,6 +139,14 @@ def test_qint4_is_exported_only_with_zero_points(tmp_path, build):
     assert_values(ours(tmp_path / "back"), found)
     assert qrepack.convert(tmp_path / "back", tmp_path / "again", to="compressed-tensors").notes == []
     assert_values(ours(tmp_path / "again"), found)
+
+
+def test_nibbles_cross_several_slabs():
+    codes = torch.randint(16, (2 * 1100, 1024), dtype=torch.uint8)
+    stored = codes[:, ::2] | codes[:, 1::2] << 4
+    plain = nibbles.read_as_plain(LazyTensor(tuple(stored.shape), torch.uint8, stored.clone))
+    assert torch.equal(plain, (codes[:1100] | codes[1100:] << 4).flatten())
+    assert torch.equal(nibbles.with_neighbours(plain), stored.flatten())
 
 
 def test_groups_that_vllm_lacks_are_avoided(tmp_path):
