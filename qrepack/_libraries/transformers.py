@@ -46,6 +46,7 @@ def float32_keys(model: "PreTrainedModel", dtype: torch.dtype) -> list[str]:
     """List the tensors that the library's own loader keeps in float32 when it is asked for `dtype`."""
     names = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())] if dtype.itemsize == 2 else []
     names += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    names += vars(model).get("dtype_plan", ())  # Version 5.0 keeps those of the second list in bfloat16 too.
     tensors = tensors_in(model)
     # A model that was built in `dtype` has chosen float32 for whatever it holds in that.
     is_built_in_dtype = any(tensor.dtype == dtype for tensor in tensors.values())

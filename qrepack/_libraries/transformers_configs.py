@@ -87,7 +87,8 @@ def _read_config(
     if config_class is None:
         config_class = CONFIG_MAPPING[content["model_type"]]
     elif (saved := content.get("model_type")) != config_class.model_type and saved in CONFIG_MAPPING:
-        if not issubclass(CONFIG_MAPPING[saved], config_class):  # Some types of model use another one's class.
+        # Some types of model use another one's class.
+        if not issubclass(CONFIG_MAPPING[saved], config_class) and not _shares_a_model(saved, config_class):
             raise ValueError(f"the config is that of a {saved} model")
         config_class = CONFIG_MAPPING[saved]
     content.pop("dtype", None)
@@ -95,6 +96,13 @@ def _read_config(
     content = getattr(config_class, "_decode_special_floats", dict)(content) | {"torch_dtype": dtype}
     config, unused = config_class.from_dict(content, return_unused_kwargs=True, **overrides)
     return config, unused
+
+
+def _shares_a_model(model_type: str, config_class: type) -> bool:
+    from transformers import CONFIG_MAPPING, MODEL_MAPPING
+
+    model = MODEL_MAPPING.get(CONFIG_MAPPING[model_type], None)
+    return getattr(model, "config_class", None) is config_class
 
 
 def _copy_config(given: Any, dtype: torch.dtype, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -157,7 +157,7 @@ def _only_stacks(steps: list[_Step]) -> bool:
 def _keeps_experts_apart(step: _Step) -> bool:
     name, options = step
     axes = [axis for option, axis in options.items() if option.startswith("dim")]
-    return name in ("Transpose", "Interleave", "Concatenate") and set(axes) <= {1, 2}
+    return name in ("Transpose", "Interleave", "Concatenate", "Force16BytesAlignment") and set(axes) <= {1, 2}
 
 
 def is_never_saved(model: "PreTrainedModel", key: str) -> bool:

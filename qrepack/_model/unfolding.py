@@ -94,6 +94,8 @@ def run_experts(module: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
 def _run_experts(module: Any, hidden: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
     """Sort the tokens by their experts, so that each expert runs once and everything else runs on all rows together."""
     (tokens, per_token), has_gate = choices.shape, hasattr(module, "gate_up_proj")
+    if shares.shape != choices.shape:  # Some routers of version 5.0 give a share for every expert.
+        shares = shares.gather(1, choices)
     ids, order = choices.flatten().sort(stable=True)
     counts = _counts(ids, module.down_proj.shape[0])
     ids, order = ids[: sum(counts.values())], order[: sum(counts.values())]

@@ -44,7 +44,7 @@ def float_weight_if_unquantized(original: property) -> property:
 def without_absent_weight(original: _Function) -> _Function:
     @wraps(original)
     def method(self: QModuleMixin, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        original(self, destination, prefix, keep_vars)
+        original(self, destination, prefix, keep_vars or self.weight is None)  # Version 0.2.6 would detach None.
         if self.weight is None:  # quanto saves None for a LayerNorm without weights, which safetensors refuses.
             del destination[prefix + "weight"]
 
