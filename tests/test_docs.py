@@ -9,6 +9,7 @@ import transformers
 import qrepack
 
 from .support.checkpoints import write_weights
+from .support import architectures
 from .support.libraries import from_hub, tiny_flux, tiny_llama
 from .support.models import checkpoint_of
 from .support.pipelines import tiny_flux_pipeline
@@ -26,6 +27,7 @@ def checkpoints(tmp_path_factory):
         checkpoint_of(model := build(), exclude="lm_head")
         qrepack.save(model, folder / name)
     tiny_llama().save_pretrained(folder / "llm-float")
+    architectures.build("mixtral").save_pretrained(folder / "mixture-float")
     tiny_flux_pipeline().save_pretrained(folder / "flux-pipeline")
     model, original = wan()
     model.save_config(folder / "wan-config")
