@@ -23,7 +23,7 @@ from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, not_read
 from .lazy import Lazy, LazyTensor, LazyWeight, decoded
-from .nibbles import read_as_plain, with_neighbours
+from .recoding import flip_signs, read_as_plain, with_neighbours
 
 _NAME = "compressed-tensors"
 _PACKED, _SCALE, _SHAPE, _ZERO_POINT, _ORDER = "_packed", "_scale", "_shape", "_zero_point", "_g_idx"
@@ -172,7 +172,7 @@ class CompressedTensorsFormat(ForeignFormat):
         # vLLM runs integer weights without quantized activations only in the packed form.
         tensors = {key + _SHAPE: torch.tensor([n, k], device=CPU), **scale}
         if weight.shift is None:
-            return {key + _PACKED: _words(weight.data.view(torch.uint8).bitwise_xor_(128), bits), **tensors}
+            return {key + _PACKED: _words(flip_signs(weight.data.contiguous()).view(torch.uint8), bits), **tensors}
         if _has_whole_words(weight.shape) and not weight.data.is_meta:
             words = with_neighbours(weight.data).view(torch.int32).view(n, -1)
         else:
@@ -289,7 +289,7 @@ def _words(codes: Tensor, bits: int) -> Tensor:
 
 
 def _signed_bytes(count: int, words: Tensor) -> Tensor:
-    return words.view(torch.int8).bitwise_xor_(-128)[:, :count]
+    return flip_signs(words).view(torch.int8)[:, :count]
 
 
 def _has_whole_words(shape: Sequence[int]) -> bool:

@@ -14,6 +14,8 @@ from .._formats.lazy import Entries, LazyTensor, LazyWeight
 from .._formats.quanto_keys import ACTIVATION_SCALES, part_keys
 from .changes import Changes
 
+_AHEAD_BYTES = 256 << 20
+
 
 class View(Checkpoint):
     """What still lies in a file is read or mapped like any checkpoint's tensor, and the rest is made when it is read.
@@ -33,7 +35,10 @@ class View(Checkpoint):
         vars(self).update(vars(base))
         self.changes, self._keeps_meta_values = changes, keeps_meta_values
         tensors, layers = _in_quantos_keys(entries)
-        self._tensors, self._direct = tensors, set[str]()
+        self._made = {key: tensor for key, tensor in tensors.items() if tensor.place is None}
+        self._waiting: dict[str, tuple[WeightFile, str]] = {}
+        self._ready: dict[str, torch.Tensor] = {}
+        self._batch: Batch | None = None
         contents: dict[WeightFile, Contents] = {}
         for key, tensor in tensors.items():
             file, offset = tensor.place or (next(iter(base.files.values())), None)
@@ -50,21 +55,40 @@ class View(Checkpoint):
 
     @contextmanager
     def reading(self, uses: Mapping[str, Use]) -> Iterator[Batch]:
-        """Read codes natively too. The loader's own batch skips a weight whose scales have to be made."""
-        self._direct = {key for key, use in uses.items() if use == "keep" and self.home_for_batch(key)}
-        with super().reading({key: "batch" if key in self._direct else use for key, use in uses.items()}) as batch:
-            yield batch
+        """Read codes in batches too. The loader's own batch skips a weight whose scales have to be made."""
+        self._waiting = {key: home for key, use in uses.items() if use == "keep" and (home := self.home_for_batch(key))}
+        try:
+            with super().reading({key: "batch" if key in self._waiting else use for key, use in uses.items()}) as batch:
+                self._batch = batch
+                yield batch
+        finally:
+            self._waiting, self._ready, self._batch = {}, {}, None
+
+    def _read_with_followers(self, key: str, batch: Batch) -> None:
+        """The model keeps them all, so reading ahead costs no memory."""
+        nbytes = 0
+        for name in dict.fromkeys([key, *self._waiting]):
+            file, stored_key = self._waiting.pop(name)
+            self._ready[name] = file.allocate(stored_key)
+            batch.add_tensor(batch.place_of(file, stored_key), self._ready[name])
+            if (nbytes := nbytes + self._ready[name].nbytes) >= _AHEAD_BYTES:
+                break
+        batch.flush()
 
     def read(self, key: str) -> Any:
-        lazy = self._tensors[key]
-        if lazy.place is not None and key not in self._direct:
+        if key in self._waiting and self._batch is not None:
+            self._read_with_followers(key, self._batch)
+        if key in self._ready:
+            tensor = self._ready.pop(key)
+        elif key not in self._made:
             return super().read(key)
-        if self._uses.get(key) == "leave" and not self._keeps_meta_values:
-            return lazy.outline()
-        tensor = lazy.read()
+        elif self._uses.get(key) == "leave" and not self._keeps_meta_values:
+            return self._made[key].outline()
+        else:
+            tensor = self._made[key].read()
+            if self._bar is not None:
+                self._bar.update(tensor.nbytes)
         self._claimable[id(tensor)] = tensor
-        if self._bar is not None:
-            self._bar.update(lazy.nbytes)
         return tensor
 
 

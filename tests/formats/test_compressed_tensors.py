@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qrepack
 from qrepack._cli.main import main
-from qrepack._formats import nibbles
+from qrepack._formats import recoding
 from qrepack._formats.lazy import LazyTensor
 from tests.support import architectures
 from tests.support.checkpoints import write_json, write_weights
@@ -144,9 +144,9 @@ def test_qint4_is_exported_only_with_zero_points(tmp_path, build):
 def test_nibbles_cross_several_slabs():
     codes = torch.randint(16, (2 * 1100, 1024), dtype=torch.uint8)
     stored = codes[:, ::2] | codes[:, 1::2] << 4
-    plain = nibbles.read_as_plain(LazyTensor(tuple(stored.shape), torch.uint8, stored.clone))
+    plain = recoding.read_as_plain(LazyTensor(tuple(stored.shape), torch.uint8, stored.clone))
     assert torch.equal(plain, (codes[:1100] | codes[1100:] << 4).flatten())
-    assert torch.equal(nibbles.with_neighbours(plain), stored.flatten())
+    assert torch.equal(recoding.with_neighbours(plain), stored.flatten())
 
 
 def test_groups_that_vllm_lacks_are_avoided(tmp_path):

@@ -1,7 +1,8 @@
-"""Moves 4-bit codes between two pairings: each with its neighbour, and each with the one half the weight further on.
+"""Turns the codes that other formats pack side by side into those of the plain layout, and back.
 
-The second is the plain layout's. Take a byte with the neighbours (a0, a1) from the first half, and one with (b0, b1)
-from the second. Exchanging a1 and b0 gives the plain bytes (a0, b0) and (a1, b1), and exchanging again undoes that.
+The plain layout pairs each 4-bit code with the one half the weight further on.
+Take a byte with the neighbours (a0, a1) from the first half, and one with (b0, b1) from the second.
+Exchanging a1 and b0 gives the plain bytes (a0, b0) and (a1, b1), and exchanging again undoes that.
 numpy does it on slabs that stay in the cache, since each of torch's operators would wait for all of its threads.
 """
 
@@ -32,10 +33,18 @@ def _exchange(first: NDArray[numpy.uint8], second: NDArray[numpy.uint8]) -> None
     a ^= difference
 
 
-def _for_slabs(length: int, step: Callable[[int, int], None]) -> None:
-    starts = range(0, length, _SLAB_BYTES)
+def _for_slabs(length: int, step: Callable[[int, int], object], at_once: int = 1) -> None:
+    starts = range(0, length, _SLAB_BYTES * at_once)
     with ThreadPoolExecutor(torch.get_num_threads(), "qrepack-nibbles") as pool:
         list(pool.map(step, starts, [*starts[1:], length]))
+
+
+def flip_signs(data: Tensor) -> Tensor:
+    """Add 128 to each byte of a contiguous tensor in place, which turns signed codes into unsigned ones and back."""
+    if not data.is_meta:
+        codes = numpy.frombuffer(memory_of(data, data.nbytes), numpy.uint8)
+        _for_slabs(len(codes), lambda start, end: numpy.bitwise_xor(codes[start:end], 128, out=codes[start:end]), 16)
+    return data
 
 
 def read_as_plain(stored: LazyTensor) -> Tensor:
