@@ -8,8 +8,8 @@ import transformers
 
 import qrepack
 
-from .support.checkpoints import write_weights
 from .support import architectures
+from .support.checkpoints import write_weights
 from .support.libraries import from_hub, tiny_flux, tiny_llama
 from .support.models import checkpoint_of
 from .support.pipelines import tiny_flux_pipeline
