@@ -4,16 +4,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
-
-from .._errors import CheckpointError
+from .._errors import QRepackError
 from .._files.sources import Location, Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import is_quantized
 from .._libraries.configs import class_named_by
+from .._libraries.transformers_layers import is_conv1d
 from .._load.empty_models import build_empty
 from .._load.load import load
 from .._model.names import Names
+from .._model.selection import chosen_layers
 from .._save.save import save
 from .._save.stand_in import layers_among
 from .._weight.scheme import QTYPE_NAMES
@@ -30,9 +30,11 @@ def from_float_checkpoint(location: Location, qtype: str) -> Subject | None:
         if layer.dtype.itemsize > 1
     }
     # The config's model tells embeddings from Linear layers. Without a config, both are quantized.
-    with suppress(CheckpointError, TypeError):
+    with suppress(QRepackError, TypeError):
         model = build_empty(class_named_by(checkpoint.read_config()), checkpoint)
-        skipped = {f"{n}.weight" for n, m in model.named_modules() if not isinstance(m, nn.Linear | nn.Conv2d)}
+        # quanto cannot quantize a `Conv1D`, so there would be nothing to compare with.
+        chosen = {name for name, layer in chosen_layers(model, None, None).items() if not is_conv1d(layer)}
+        skipped = {f"{name}.weight" for name, _ in model.named_modules() if name not in chosen}
         translate = Names(model).of_keys([f"{name}.weight" for name in layers])
         layers = {name: layer for name, layer in layers.items() if translate(f"{name}.weight") not in skipped}
     entry, files = location.folder.path / location.entry, [file.path for file in checkpoint.files.values()]

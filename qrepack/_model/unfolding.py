@@ -7,7 +7,7 @@ the transposed weight, and a stack of experts becomes a list with a Linear for e
 other layer. The module that holds the stacks keeps its class, its activation and its biases.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -155,6 +155,17 @@ def experts_for(module: nn.Module, name: str) -> list[nn.Module]:
     return [Expert(_weightless(stack, shape)) for _ in range(count)]
 
 
+def unfolded_shapes(model: nn.Module) -> dict[str, torch.Size]:
+    """Give the key and the shape that each `Conv1D` and each expert of a float model has once it is a Linear."""
+    shapes: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        if transformers_layers.is_conv1d(module):
+            shapes[f"{path}.weight"] = linear_for(module).weight.shape
+        for name in transformers_layers.stacks_of(module):
+            shapes |= {f"{path}.{name}.{n}.weight": e.weight.shape for n, e in enumerate(experts_for(module, name))}
+    return shapes
+
+
 def as_linear_weight(module: nn.Module, matrix: Tensor) -> Tensor:
     """Turn one matrix of one of the module's stacks into the weight of a Linear."""
     return (matrix.T if transformers_layers.has_transposed_stacks(module) else matrix).contiguous()
@@ -168,9 +179,42 @@ def unfold_stack(module: nn.Module, name: str, experts: Iterable[nn.Module]) -> 
     vars(module)[HAS_VALUES] = True  # The library would draw values for a stack that is no tensor any more.
 
 
+def lists_in(module: nn.Module) -> dict[str, ExpertList]:
+    return {name: child for name, child in module._modules.items() if isinstance(child, ExpertList)}
+
+
+def disguise_lists(module: nn.Module) -> None:
+    """Have a walk over the model find a stack on `meta` in place of each of the module's lists."""
+    for name, experts in lists_in(module).items():
+        experts.is_hidden = True
+        module._parameters[name] = nn.Parameter(torch.empty(experts.shape, device="meta"), requires_grad=False)
+
+
+def reveal_lists(module: nn.Module) -> None:
+    for name, experts in lists_in(module).items():
+        experts.is_hidden = False
+        module._parameters.pop(name, None)
+
+
+def folded_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Give a dequantized state dict the keys and shapes of the float model. One that has them already is kept."""
+    folded, modules = dict(state), dict(model.named_modules())
+    transposed = {f"{path}.weight": m for path, m in modules.items() if isinstance(m, TransposedLinear)}
+    keys = [key for key in transposed if key in state]
+    # A square weight does not show which way round it is, so it follows the others.
+    if all(state[key].shape == transposed[key].weight.shape for key in keys):
+        folded |= {key: state[key].T.contiguous() for key in keys}
+    for path, module in modules.items():
+        for name, experts in lists_in(module).items():
+            keys = [f"{path}.{name}.{number}.weight" for number in range(len(experts))]
+            if all(key in state for key in keys):
+                folded[f"{path}.{name}"] = torch.stack([as_linear_weight(module, folded.pop(key)) for key in keys])
+    return folded
+
+
 def fold_stacks(module: nn.Module) -> None:
     """Make a float stack again of each list whose experts are all float."""
-    lists = {name: child for name, child in module._modules.items() if isinstance(child, ExpertList)}
+    lists = lists_in(module)
     for name, experts in lists.items():
         if all(type(expert) is Expert for expert in experts):
             weights: list[Any] = [expert.weight for expert in experts]

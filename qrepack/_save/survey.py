@@ -19,6 +19,7 @@ from .._libraries.configs import CONFIG, Json, class_named_by
 from .._load.empty_models import build_empty
 from .._matmul.layout_choice import packing_or_reason
 from .._model.names import Names
+from .._model.unfolding import unfolded_shapes
 from .._runtime.devices import CPU
 from .._weight.capabilities import describe, expected_of_nvidia
 from .._weight.first_use import DeviceTraits
@@ -67,16 +68,14 @@ class Survey:
         }
         confirmed = {key for key, weight in weights.items() if self.is_foreign or not _has_groups(weight)}
         if len(confirmed) < len(weights) and not isinstance(self.model, str):
-            translate, tensors = Names(self.model).of_keys(weights), tensors_in(self.model)
+            translate = Names(self.model).of_keys(weights)
+            shapes = {key: tensor.shape for key, tensor in tensors_in(self.model).items()} | unfolded_shapes(self.model)
             for key, weight in weights.items():
-                if (found := tensors.get(translate(key))) is not None and found.numel() == math.prod(weight.shape):
+                if (shape := shapes.get(translate(key))) is not None and shape.numel() == math.prod(weight.shape):
                     assert isinstance(weight.scheme, Scheme)
-                    scheme = (
-                        weight.scheme._replace(group_size=None)
-                        if found[0].numel() == weight.scheme.group_size
-                        else weight.scheme
-                    )
-                    weights[key] = weight._replace(scheme=scheme, shape=tuple(found.shape), is_shape_known=True)
+                    is_one_group = shape[1:].numel() == weight.scheme.group_size
+                    scheme = weight.scheme._replace(group_size=None) if is_one_group else weight.scheme
+                    weights[key] = weight._replace(scheme=scheme, shape=tuple(shape), is_shape_known=True)
                     confirmed.add(key)
         return weights, confirmed
 

@@ -18,6 +18,7 @@ from qrepack._bench.report import Report
 from qrepack._bench.subject import from_checkpoint
 from qrepack._cli.main import main
 from qrepack._files.sources import Source
+from tests.support import architectures
 from tests.support.checkpoints import assert_holds, write_folder
 from tests.support.libraries import tiny_llama
 from tests.support.models import checkpoint_of, mlp
@@ -166,6 +167,18 @@ def test_a_config_tells_embeddings_from_layers(tmp_path):
     subject = from_float_checkpoint(Source(tmp_path).locate(), "qint8")
     assert subject.layers.keys() | {"lm_head"} == linears
     assert "model.embed_tokens.weight" in subject.tensors
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama4_text"])
+def test_conv1d_and_experts_are_timed_in_their_true_shapes(name, tmp_path):
+    (dense := architectures.build(name)).save_pretrained(tmp_path / "float")
+    qrepack.save(model := qrepack.quantize(dense, "qint4"), tmp_path / "quantized")
+    layers = from_checkpoint(Source(tmp_path / "quantized").locate()).layers
+    assert {name: layer.shape for name, layer in layers.items()} == {
+        name: module.weight.shape for name, module in model.named_modules() if hasattr(module, "qweight")
+    }
+    for folder in ["quantized"] if name == "gpt2" else ["quantized", "float"]:
+        assert not main(["bench", str(tmp_path / folder), "--only", "load", "--repeats", "1"])
 
 
 def test_a_preset_is_generated_as_floats_on_request(small, capsys):
