@@ -86,7 +86,7 @@ def _read_config(
         )
     if config_class is None:
         config_class = CONFIG_MAPPING[content["model_type"]]
-    elif (saved := content.get("model_type")) != config_class.model_type and saved in CONFIG_MAPPING:
+    elif (saved := content.get("model_type", "")) != config_class.model_type and saved in CONFIG_MAPPING:
         # Some types of model use another one's class.
         if not issubclass(CONFIG_MAPPING[saved], config_class) and not _shares_a_model(saved, config_class):
             raise ValueError(f"the config is that of a {saved} model")

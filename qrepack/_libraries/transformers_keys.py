@@ -162,6 +162,8 @@ def _keeps_experts_apart(step: _Step) -> bool:
 
 def is_never_saved(model: "PreTrainedModel", key: str) -> bool:
     patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    if is_model(model) and key.endswith("masked_spec_embed"):  # Only training uses it, and speech models often lack it.
+        return True
     return key in (getattr(model, "_keys_to_ignore_on_save", None) or ()) or any(re.search(p, key) for p in patterns)
 
 

@@ -16,9 +16,10 @@ from .._libraries.transformers_layers import is_conv1d, routers_in, stacks_of
 from .._libraries.wrappers import bare_name, unwrapped
 from .._tensor.cell import cell_of
 from .._weight.scheme import QTYPE_NAMES
-from .inventory import modules_in
+from .inventory import modules_in, slots_in, tied_groups
 from .qmodules import has_quantizable_weight, is_qmodule
 from .subclasses import ON_REQUEST
+from .unfolding import TransposedLinear
 
 Patterns = str | Sequence[str] | None
 _LISTED_FLOATS = 5
@@ -131,10 +132,28 @@ def refuse_idle_patterns(idle: Mapping[tuple[str, str], list[str]]) -> None:
         )
 
 
+def _is_or_was_conv1d(module: nn.Module) -> bool:
+    return is_conv1d(module) or isinstance(module, TransposedLinear)
+
+
+def _tied_to_embeddings(modules: Mapping[str, nn.Module], layers: list[_Layer]) -> list[list[_Layer]]:
+    """Group each embedding with the layers that share its weight, or that the model declares tied to it."""
+    by_module = {layer.module: layer for layer in layers if "weight" in layer.module._parameters}
+    if not any(isinstance(module, nn.Embedding) for module in by_module):
+        return []
+    weights = [s for s in slots_in({n: m for n, m in modules.items() if m in by_module}) if s.name == "weight"]
+    groups = tied_groups(weights, list(_libraries.transformers.declared_ties(modules)))
+    return [
+        [by_module[slot.module] for slot in group]
+        for group in groups
+        if any(isinstance(slot.module, nn.Embedding) for slot in group)
+    ]
+
+
 def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[str, nn.Module]:
     """Return the layers to quantize, each by its first name. A stack's name gives the module that holds it."""
     refuse_old_library(type(unwrapped(model)))
-    layers = list(_layers_in(modules_in(model)))
+    layers = list(_layers_in(modules := modules_in(model)))
     usual = [layer for layer in layers if layer.is_default]
     if not (layers if include is not None else usual):
         raise QRepackError(
@@ -152,10 +171,18 @@ def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dic
 
     naming = [] if include is None else list(filter(names_rare_layers, listed_patterns(include)))
     is_included, is_named = (_matcher(model, patterns, exclude, or_bare=True) for patterns in (include, naming))
-    if chosen := {
-        names[0]: module for module, names, is_usual in layers if (is_included if is_usual else is_named)(names)
-    }:
-        return chosen
+    chosen = {names[0] for _, names, is_usual in layers if (is_included if is_usual else is_named)(names)}
+    is_allowed = _matcher(model, None, exclude, or_bare=True)
+    # GPT-2's last hidden state has a few huge values, which multiply the rounding errors of its head.
+    is_like_gpt2 = any(_is_or_was_conv1d(layer.module) for layer in layers if layer.names[0] in chosen)
+    for tied in _tied_to_embeddings(modules, layers):
+        if any(layer.names[0] in chosen for layer in tied if not layer.is_default):
+            # A layer that was left out would keep the floats in memory beside the codes.
+            chosen.update(layer.names[0] for layer in tied if is_allowed(layer.names))
+        elif is_like_gpt2:
+            chosen.difference_update(layer.names[0] for layer in tied if not is_named(layer.names))
+    if chosen:
+        return {names[0]: module for module, names, _ in layers if names[0] in chosen}
     raise PatternError(
         f"include={include!r} and exclude={exclude!r} leave no layer to quantize. They are shell patterns, such as "
         f"'*.attn.*', that must match a layer's whole name, such as {(usual or layers)[0].names[0]!r}."

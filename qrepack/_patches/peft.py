@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from .._errors import abridged, warn
+from .._errors import QRepackError, abridged, warn
 from .._libraries.peft import adapter_modules
 from .._model.qmodules import is_qmodule, replace_modules, to_float_module
-from .._model.unfolding import ExpertList, fold_stacks
+from .._model.unfolding import disguise_lists, fold_stacks, lists_in, reveal_lists
 from .._model.widen import widen, widen_layers
-from .._tensor.cell import cell_of
+from .._tensor.cell import cell_of, is_offloaded
 
 
 def warn_of_quantized_adapters(model: nn.Module) -> None:
@@ -26,6 +26,8 @@ def warn_of_quantized_adapters(model: nn.Module) -> None:
 def train_copies_as_floats(original: Callable[..., None], wrapper: Any, *args: object, **options: object) -> None:
     original(wrapper, *args, **options)
     copies = wrapper.modules_to_save
+    for module in list(copies.modules()):
+        reveal_lists(module)
     if any(cell_of(parameter) for parameter in copies.parameters()):
         widen_layers(copies, {name: m for name, m in copies.named_modules() if is_qmodule(m) and m.frozen}, "float")
 
@@ -41,15 +43,16 @@ def adapt_like_the_float_model(
     original: Callable[..., object], tuner: object, model: nn.Module, *args: object, **options: object
 ) -> object:
     """Keep single experts out of PEFT's sight, so that a config gives the same adapter as on the float model."""
-    lists = [module for module in model.modules() if isinstance(module, ExpertList)]
+    holders = [module for module in model.modules() if lists_in(module)]
     try:
-        for experts in lists:
-            experts.is_hidden = True
+        for module in holders:
+            disguise_lists(module)
         return original(tuner, model, *args, **options)
     finally:
-        for experts in lists:
-            experts.is_hidden = False
-            experts.requires_grad_(False)  # PEFT has frozen all that it saw.
+        for module in holders:
+            reveal_lists(module)
+            for experts in lists_in(module).values():
+                experts.requires_grad_(False)  # PEFT has frozen all that it saw.
 
 
 def adapt_stacks_as_floats(
@@ -58,12 +61,15 @@ def adapt_stacks_as_floats(
     """Dequantize each stack of experts that gets an adapter, because PEFT adds its change to the whole tensor."""
     widened = []
     for path, module in list(model.named_modules()):
-        for name, experts in list(module._modules.items()):
+        for name, experts in lists_in(module).items():
             key = f".{path}.{name}".replace(".base_layer", "")
-            if isinstance(experts, ExpertList) and any(key.endswith(f".{t}") for t in peft_config.target_parameters):
-                experts.is_hidden = False
+            if any(key.endswith(f".{target}") for target in peft_config.target_parameters):
+                reveal_lists(module)
+                if any(weight.is_meta or is_offloaded(weight) for weight in experts.parameters()):
+                    raise QRepackError(f"{key[1:]} is offloaded. Add an adapter for it before offloading the model.")
                 widen(experts, "float")
                 fold_stacks(module)
+                disguise_lists(module)
                 widened.append(key[1:])
     if widened:
         warn(

@@ -21,6 +21,7 @@ from .._libraries.classes import has_quanto_config
 from .._libraries.configs import is_marked
 from .._load.load import ORIGINS
 from .._model.qmodules import is_qmodule
+from .._model.unfolding import folded_state
 from .._runtime.torch_private import Arguments, Keywords
 from .._save import save
 from .._save.companions import copy_companions
@@ -69,6 +70,8 @@ def save_model(original: _Method, model: Any, /, *args: Any, **kwargs: Any) -> o
     if is_quantized and not (saves_adapters or saves_floats):
         save.save_model(model, folder, options, state=state)
     else:
+        if is_quantized and not saves_adapters and transformers.is_model(model):
+            given["state_dict"] = folded_state(model, model.state_dict() if state is None else state)
         _have_library_write(original, model, folder, given, options, saves_adapters)
     _upload(folder, given, before)
     return None

@@ -41,6 +41,10 @@ ALWAYS = [
     Change(f"{_MODEL}.resize_token_embeddings", "self", transformers.keep_frozen),
     # transformers 4 would draw random values for a quantized weight.
     Change(f"{_MODEL}.initialize_weights", "self", transformers.spare_quantized_weights),
+    # The adapter of an offloaded layer would never get its values.
+    Change(
+        "transformers.integrations.peft:PeftAdapterMixin.load_adapter", "self", transformers.refuse_adapter_if_offloaded
+    ),
     # A quantized weight would count as the floats that it stands for.
     Change(f"{_MODEL}.get_memory_footprint", "self", transformers.packed_footprint),
     Change(f"{_DIFFUSION_MODEL}.get_memory_footprint", "self", transformers.packed_footprint),

@@ -8,6 +8,8 @@ from optimum.quanto import QTensor
 from optimum.quanto.nn import QModuleMixin
 from torch import nn
 
+from .._errors import CheckpointError
+from .._libraries.accelerate import offloaded_tensors
 from .._libraries.transformers import is_version_5
 from .._model.inventory import modules_in
 from .._model.module_methods import freeze, give_methods
@@ -37,6 +39,17 @@ def keep_frozen(original: Callable[..., object], model: nn.Module, *args: object
         give_methods([qmodule.to(new.device)])
         replace_modules(modules.values(), {id(module): qmodule})
     return result
+
+
+def refuse_adapter_if_offloaded(
+    original: Callable[..., object], model: nn.Module, *args: object, **options: object
+) -> object:
+    if any(map(offloaded_tensors, model.modules())) and any(map(cell_of, model.parameters())):
+        raise CheckpointError(
+            "An adapter cannot be loaded into a model that a device_map offloads. Load both without a device_map and "
+            "call qrepack.offload, or merge the adapter into the model first."
+        )
+    return original(model, *args, **options)
 
 
 def packed_footprint(original: Callable[..., int], model: nn.Module, *args: object, **options: object) -> int:

@@ -48,6 +48,9 @@ class _Deferred(Placement):
                 donor = plan.borrowed.get(slot, slot)
                 read = partial(_read, donor, {key: reader.reader(key) for key in plan.stored[donor]})
                 self.fetchers[slot.key] = Fetcher(partial(self._fetch, slot, read, conversion), keeps_dtype=True)
+            for slot in plan.missing:  # The model's library has given values to those that it does not need stored.
+                if not slot.tensor.is_meta:
+                    self.fetchers[slot.key] = Fetcher(slot.tensor.detach, keeps_dtype=True)
 
     def _fetch(self, slot: Slot, read: Callable[[], Weight | Tensor], conversion: Conversion) -> Tensor:
         stored = read()

@@ -297,3 +297,56 @@ def test_a_missing_expert_is_refused(mixtral, tmp_path):
     save_file(state, tmp_path / "model.safetensors")
     with pytest.raises(qrepack.CheckpointError, match=r"expected shape \[4,"):
         qrepack.load(mixtral[0].from_pretrained(mixtral[1]), tmp_path, weights="qint8")
+
+
+@needs_version_5
+@pytest.mark.filterwarnings("ignore:PEFT adapts only float stacks")
+def test_an_adapter_for_shared_and_routed_experts_reaches_both(tmp_path):
+    (dense := architectures.build("deepseek_v3")).save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(dense, config)).save_pretrained(tmp_path / "adapter")
+    model = qrepack.from_pretrained(type(dense), tmp_path / "base", weights="qint8")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["down_proj"]))
+    found, expected = ([key for key, p in each.named_parameters() if p.requires_grad] for each in (model, adapted))
+    assert found == expected
+    assert any(".experts." in key for key in found)
+    assert not any(parameter.is_meta for parameter in model.parameters())
+
+
+@needs_version_5
+@pytest.mark.parametrize("part", ["experts", "mlp"])
+def test_a_trainable_copy_has_float_stacks(mixtral, part):
+    models = qrepack.from_pretrained(*mixtral, weights="qint8"), mixtral[0].from_pretrained(mixtral[1])
+    expected = logits(models[0])
+    adapted = [
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[part]))
+        for model in models
+    ]
+    assert_close(logits(adapted[0]), expected)
+    for model in adapted:
+        model(IDS, labels=IDS).loss.backward()
+    found, wanted = ({key for key, p in model.named_parameters() if p.grad is not None} for model in adapted)
+    assert found == wanted
+
+
+@needs_version_5
+def test_an_adapter_for_offloaded_stacks_is_refused_by_name(mixtral):
+    expected = logits(model := qrepack.from_pretrained(*mixtral, weights="qint8"))
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with (
+        qrepack.offload(model, "cpu", max_memory="100MB"),
+        pytest.raises(qrepack.QRepackError, match="down_proj is offl"),
+    ):
+        peft.get_peft_model(model, config)
+    assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("name", [*FUSED, "gpt2"])
+def test_a_dequantized_state_is_saved_as_the_float_model_has_it(name, tmp_path):
+    (dense := architectures.build(name)).save_pretrained(tmp_path / "float")
+    model = qrepack.from_pretrained(type(dense), tmp_path / "float", weights="qint8")
+    state = {key: p.dequantize() if isinstance(p, quanto.QTensor) else p for key, p in model.named_parameters()}
+    buffers = {key: value for key, value in dense.named_buffers() if key in dense.state_dict()}
+    for given, expected in ((state | buffers, model), (dense.state_dict(), dense)):
+        model.save_pretrained(tmp_path / "saved", state_dict=given)
+        assert_close(logits(type(dense).from_pretrained(tmp_path / "saved")), logits(expected))

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import qrepack
+from qrepack._cli.main import main
 from tests.support import architectures
 from tests.support.libraries import tiny_flux, tiny_llama
 
@@ -42,7 +43,7 @@ def quantized_in(model):
 def test_conv1d_is_quantized_saved_and_widened(gpt2, qtype, allowed, tmp_path):
     cls, folder = gpt2
     model, dense = qrepack.from_pretrained(cls, folder, weights=qtype), cls.from_pretrained(folder)
-    assert len(quantized_in(model)) == 4 * model.config.n_layer + 1
+    assert len(quantized_in(model)) == 4 * model.config.n_layer
     assert error(expected := logits(model), logits(dense)) < allowed
     assert torch.equal(logits(qrepack.quantize(dense, qtype)), expected)
     assert torch.equal(logits(pickle.loads(pickle.dumps(model))), expected)
@@ -172,3 +173,51 @@ def test_berts_old_names_for_a_norm_load_and_reload(tmp_path):
     assert error(logits(model), logits(dense)) < 0.02
     qrepack.save(model, tmp_path / "saved")
     assert torch.equal(logits(qrepack.from_pretrained(type(dense), tmp_path / "saved")), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, []),
+        ({"include": "*"}, []),
+        ({"include": ["*", "lm_head"]}, ["lm_head"]),
+        ({"exclude": "*.c_*"}, ["lm_head"]),
+        ({"include": ["*", "*.wte"]}, ["transformer.wte", "lm_head"]),
+        ({"include": "*.wte", "exclude": "lm_head"}, ["transformer.wte"]),
+    ],
+    ids=str,
+)
+def test_gpt2s_tied_head_is_quantized_only_on_request(gpt2, options, expected):
+    in_memory = qrepack.quantize(gpt2[0].from_pretrained(gpt2[1]), "qint8", **options)
+    for model in qrepack.from_pretrained(*gpt2, weights="qint8", **options), in_memory:
+        assert [name for name in quantized_in(model) if ".h." not in name] == expected
+        assert (model.lm_head.weight is model.transformer.wte.weight) == (len(expected) != 1)
+
+
+def test_naming_one_of_several_tied_embeddings_makes_the_model_smaller(tmp_path):
+    (dense := architectures.build("t5")).save_pretrained(tmp_path / "float")
+    model = qrepack.from_pretrained(type(dense), tmp_path / "float", weights="qint8", include="shared")
+    assert dense.get_memory_footprint() - model.get_memory_footprint() > 0.7 * dense.shared.weight.nbytes
+    expected = architectures.output_of(model, torch.float32)
+    assert error(expected, architectures.output_of(dense, torch.float32)) < 0.02
+    qrepack.save(model, tmp_path / "saved")
+    again = qrepack.from_pretrained(type(dense), tmp_path / "saved")
+    assert torch.equal(architectures.output_of(again, torch.float32), expected)
+
+
+def test_a_speech_model_needs_no_mask_embedding(tmp_path):
+    (dense := architectures.build("wav2vec2")).save_pretrained(folder := tmp_path / "float")
+    state = {key: value for key, value in load_file(folder / "model.safetensors").items() if "masked_spec" not in key}
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+    assert not main(["quantize", str(folder), str(tmp_path / "saved"), "--weights", "qint8"])
+    for source in folder, tmp_path / "saved":
+        model = qrepack.from_pretrained(type(dense), source, weights="qint8")
+        assert error(*(architectures.output_of(each, torch.float32) for each in (model, dense))) < 0.05
+        assert model.masked_spec_embed.isfinite().all()
+
+
+def test_an_adapter_is_refused_for_a_base_on_the_disk(gpt2, tmp_path):
+    config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    peft.get_peft_model(gpt2[0].from_pretrained(gpt2[1]), config).save_pretrained(tmp_path)
+    with pytest.raises(qrepack.CheckpointError, match="a device_map offloads"):
+        qrepack.from_pretrained(gpt2[0], tmp_path, weights="qint8", device_map="disk", offload_folder=tmp_path / "disk")
