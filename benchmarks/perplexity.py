@@ -1,7 +1,8 @@
-"""The perplexity of the real GPT-2 in qint8, beside that in float32, on the prose of Python's own reference."""
+"""The perplexity of the real GPT-2 in each qtype, beside that in float32, on the prose of Python's own reference."""
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from pydoc_data.topics import topics
 
 import torch
@@ -27,8 +28,8 @@ def run(options: Options) -> Iterator[Row]:
     tokens = AutoTokenizer.from_pretrained(HUB_MODEL)(text, return_tensors="pt", verbose=False).input_ids[0]
     windows = tokens[: _WINDOWS * _LENGTH].view(_WINDOWS, _LENGTH)
     floats = _perplexity(AutoModelForCausalLM.from_pretrained(HUB_MODEL), windows)
-    for exclude in (None, "lm_head"):
-        model = qrepack.from_pretrained(AutoModelForCausalLM, HUB_MODEL, weights="qint8", exclude=exclude)
+    for qtype, include in product(("qint8", "qfloat8", "qint4"), (None, ["*", "lm_head"])):
+        model = qrepack.from_pretrained(AutoModelForCausalLM, HUB_MODEL, weights=qtype, include=include)
         found = _perplexity(model, windows)
-        what = f"GPT-2's perplexity in qint8, exclude={exclude!r}"
+        what = f"GPT-2's perplexity in {qtype}{', with its head' if include else ''}"
         yield Row(what, f"{found:.2f}", f"float32: {floats:.2f}", f"{found / floats:.3f}x")
