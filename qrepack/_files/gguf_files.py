@@ -23,6 +23,7 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "
 _DTYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 # ComfyUI-GGUF reshapes a tensor whose rows are no whole blocks, and records the true shape under this name.
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
+_CONFIG = "config"  # ComfyUI-GGUF reads this field as ComfyUI reads the entry of that name in a safetensors header.
 
 
 class Blocks(NamedTuple):
@@ -89,7 +90,8 @@ def describe_gguf(path: Path, size: int) -> Contents:
     if type(alignment := fields.get("general.alignment", 32)) is not int or alignment <= 0:
         raise parser.damaged(f"its alignment is {alignment!r:.40}")
     start, blocks = -(-end // alignment) * alignment, dict[str, Blocks]()
-    contents = Contents(siblings={BLOCKS: blocks})
+    notes = {_CONFIG: config} if isinstance(config := fields.get(_CONFIG), str) else {}
+    contents = Contents(notes=notes, siblings={BLOCKS: blocks})
     sizes = {kind.value: (kind.name, *size) for kind, size in gguf_package(path).GGML_QUANT_SIZES.items()}
     for key, stored_shape, number, offset in listed:
         if number not in sizes:

@@ -32,6 +32,8 @@ _CODES = {_INT8: torch.int8, "float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2"
 _ROTATED = "ComfyUI's rotated int8"
 # Scaling stretches the codes to the end of their range, which the true values of a weight never come near.
 _SCALED_CODE = 128
+# These entries of a header describe how the source stores its tensors, or hash them, so they are false of another file.
+_STORAGE_NOTE = re.compile(r"^(qrepack\.|tied_weights_map|_?quantization_)|hash")
 
 # diffusers has these names where the original models, whose names ComfyUI reads, have others.
 _DIFFUSERS_KEY = re.compile(
@@ -170,6 +172,16 @@ def why_comfy_would_not_read(keys: Collection[str], config: Json) -> str | None:
     if _DIFFUSERS_CLASS.search(name) and name not in _CLASSES_WITH_ORIGINAL_NAMES:
         return f"it has the names of diffusers' {name}"
     return None
+
+
+def model_notes(checkpoint: Checkpoint) -> dict[str, str]:
+    """Pick the entries of the headers that describe the model. ComfyUI takes a model's sizes from `config` there."""
+    return {
+        name: note
+        for file in checkpoint.files.values()
+        for name, note in file.notes.items()
+        if not _STORAGE_NOTE.search(name) and name not in checkpoint.aliases
+    }
 
 
 @cache

@@ -16,7 +16,7 @@ from .._files.json_files import write_json
 from .._files.replacing import replace_files
 from .._files.sources import Location
 from .._formats.checkpoint import Checkpoint
-from .._formats.comfy import ComfyFormat, why_comfy_would_not_read
+from .._formats.comfy import ComfyFormat, model_notes, why_comfy_would_not_read
 from .._formats.compressed_tensors import CompressedTensorsFormat, settings_for
 from .._formats.floats import FloatFormat
 from .._formats.interface import Format
@@ -55,7 +55,8 @@ def export_comfy(job: Converting, file: Path, saving: SaveOptions) -> list[str]:
 
     def write(staging: Path) -> None:
         with progress_bar("Converting", sum(value.nbytes for value in entries.values())) as bar:
-            save_file([_group(ComfyFormat, *entry, bar) for entry in entries.items()], staging / file.name, _NOTES)
+            groups = [_group(ComfyFormat, *entry, bar) for entry in entries.items()]
+            save_file(groups, staging / file.name, model_notes(job.checkpoint) | _NOTES)
         job.checkpoint.location.check_unchanged()
 
     with saving_into(file.parent) as folder:

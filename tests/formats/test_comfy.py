@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import qrepack
@@ -199,3 +200,14 @@ def test_a_pipelines_component_keeps_its_scales(tmp_path):
     found = qrepack.from_pretrained(type(pipeline), tmp_path).transformer
     assert list(qtypes_in(found)) == [layer]
     assert_values(found, values, 2**-7)
+
+
+def test_an_export_keeps_what_the_header_says_of_the_model(tmp_path, file):
+    kept = {"config": '{"transformer": {"eps": 1e-5}}', "modelspec.license": "MIT", "format": "pt"}
+    stored, _ = comfy_state(net().state_dict(), ["0"], "e4m3")
+    layers = json.dumps({"layers": {"0": {"format": "float8_e4m3fn"}}})
+    write_weights(file, stored, kept | {"modelspec.hash_sha256": "0x1", "_quantization_metadata": layers})
+    qrepack.convert(file, out := tmp_path / "out.safetensors", to="comfy", weights="qint8")
+    with safe_open(out, "pt") as opened:
+        assert {name: note for name, note in opened.metadata().items() if not name.startswith("qrepack.")} == kept
+    assert main(["verify", str(out)]) == 0

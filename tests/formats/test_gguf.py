@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from safetensors import safe_open
 
 import qrepack
 from qrepack._cli.main import main
@@ -50,3 +51,12 @@ def test_refusals(file, monkeypatch):
     for size in (file.stat().st_size - 100, 100, 2):
         os.truncate(file, size)
         refused("truncated")
+
+
+def test_the_config_field_reaches_comfys_header(file, tmp_path, monkeypatch):
+    gguf = pytest.importorskip("gguf")
+    monkeypatch.setattr(gguf.GGUFWriter, "add_architecture", lambda writer: writer.add_string("config", "{}"))
+    write_gguf(file, net().state_dict())
+    qrepack.convert(file, out := tmp_path / "out.safetensors", to="comfy", weights="qint8")
+    with safe_open(out, "pt") as opened:
+        assert opened.metadata()["config"] == "{}"
