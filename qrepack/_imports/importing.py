@@ -14,6 +14,7 @@ from .._formats.floats import UnscaledFloat8Format
 from .._formats.interface import ForeignFormat, Format
 from .._formats.lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .._libraries.transformers_layers import stacks_of
+from .._libraries.wrappers import unwrapped
 from .._model.conversion import Conversion
 from .._model.inventory import modules_in
 from .._model.names import Names
@@ -148,4 +149,10 @@ def imported(
     entries = fitted(
         checkpoint, entries, layers, request, changes, lambda k: kept.get(f"{layers.get(k)}.weight", dtype)
     )
+    if strict and not any(isinstance(value, LazyWeight) for value in entries.values()):
+        raise CheckpointError(
+            f"{checkpoint.location.path} is quantized, but in no Linear or Conv2d layer of this "
+            f"{type(unwrapped(model)).__name__}. Check the class and the config. If they are right, convert the file "
+            "with to='float', and load that with `weights`."
+        )
     return View(checkpoint, entries, changes, keeps_meta_values), dtype

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from .._errors import CheckpointError, QRepackError
-from .._files.file_names import SAFETENSORS_SUFFIXES
+from .._files.file_names import SAFETENSORS_SUFFIXES, is_weights
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.floats import FloatFormat
@@ -98,15 +98,16 @@ def convert(
         export = {"comfy": export_comfy, "compressed-tensors": export_compressed_tensors, "float": export_floats}
         layers = export.get(to, _export_quanto)(job, path, saving)
     layouts, changes, seconds = dict.fromkeys(layers, "plain"), job.changes, time.perf_counter() - started
-    report = LoadReport([], [], [], layouts, checkpoint.nbytes, seconds, {}, changes.notes(), changes.largest_error)
-    return replace(report, quantized_share=job.quantized_share)
+    report = LoadReport([], job.unexpected_keys, [], layouts, checkpoint.nbytes, seconds, {}, changes.notes())
+    return replace(report, largest_added_error=changes.largest_error, quantized_share=job.quantized_share)
 
 
 def _check_destination(checkpoint: Checkpoint, path: Path, to: Target, overwrite: bool) -> None:
     is_file_name = path.suffix[1:].lower() in SAFETENSORS_SUFFIXES and not path.is_dir()
     if to == "comfy" and not is_file_name:
         raise CheckpointError(f"to='comfy' writes one file, not the folder {path}. Name a .safetensors file.")
-    if to != "comfy" and is_file_name:
+    is_other_file_name = (is_weights(path.name) or path.suffix.lower() == ".gguf") and not path.is_dir()
+    if to != "comfy" and is_other_file_name:
         raise CheckpointError(f"to={to!r} writes a folder, not the file {path}. Name a folder.")
     own = [checkpoint.location.folder.path, *(file.path for file in checkpoint.files.values())]
     if not overwrite and path.exists() and any(map(path.samefile, own)):

@@ -4,14 +4,15 @@ import math
 import re
 import warnings
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _libraries
 from .._errors import CheckpointError, QRepackWarning, abridged
-from .._files.file_names import OWN_MAP
+from .._files.file_names import OWN_MAP, is_library_checkpoint
 from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.comfy import PREFIX, ComfyFormat
@@ -31,10 +32,12 @@ from .._imports.single_files import under_model_names
 from .._imports.view import View
 from .._libraries.classes import tensors_in
 from .._libraries.configs import CONFIG, Json, class_named_by
+from .._libraries.transformers_layers import is_conv1d
 from .._load.empty_models import build_empty, checkpoint_dtype
 from .._load.load import load_checkpoint
 from .._load.options import LoadOptions
 from .._load.plans import Placement
+from .._load.requantize import LoadReport
 from .._model.conversion import Conversion
 from .._model.inventory import modules_in
 from .._model.names import Names
@@ -43,13 +46,17 @@ from .stand_in import Layer, stand_in
 
 # Without a model, these weights are taken for layers: the matrices of numbered blocks, except tables and norms.
 _IN_A_BLOCK, _NO_LAYER = re.compile(r"(^|\.)\d+\."), re.compile(r"emb|norm|relative_attention_bias|codebook")
+# mmgp quantizes embeddings too, and stores them as it stores a Linear without a bias.
+_EMBEDDING = re.compile(r"(^|\.)(shared|w[tp]e|relative_attention_bias|\w*embed(?!der)\w*|\w*emb)\.weight$")
 
 
 class Converting:
+    """One conversion's source. `needs_class` says that a config without an installed class is an error."""
+
     def __init__(self, checkpoint: Checkpoint, origin: Source, options: LoadOptions, needs_class: bool) -> None:
         self.checkpoint, self.origin, self.options, self._needs_class = checkpoint, origin, options, needs_class
         self.format, self.changes = format_of(checkpoint), Changes()
-        self.quantized_share = 0.0
+        self.quantized_share, self.unexpected_keys = 0.0, list[str]()
         self.config: Json = checkpoint.read_config() if checkpoint.has_config else {}
         self._is_quantos = isinstance(self.format, QuantoFormat)
         if checkpoint.given_map is not None and not self._is_quantos:
@@ -57,7 +64,7 @@ class Converting:
                 f"{checkpoint.location.path} is not quanto's, and has no map. Pass `weights` instead."
             )
         self.dtype = options.dtype or (checkpoint_dtype(checkpoint) if self._is_quantos else dtype_of(self.format))
-        # Such a checkpoint may store a layer in another form than its float model does.
+        # A map of this name marks a checkpoint that may have transposed or split a layer. See Note [Unfolded layers].
         self.has_own_layers = (
             self._is_quantos and (found := find_map(checkpoint)) is not None and (found.origin.endswith(OWN_MAP))
         )
@@ -81,9 +88,35 @@ class Converting:
         """The float model, without values."""
         return self.empty_model()
 
+    @property
+    def model_explains_layers(self) -> bool:
+        """Whether the model can give the shapes and the kinds of quanto's layers, and keep the source's names."""
+        checkpoint = self.checkpoint
+        # A folder of single files may hold the config of any one of them.
+        owns_config = checkpoint.embedded_config is not None or is_library_checkpoint(checkpoint.location.entry)
+        if self.has_own_layers:
+            return self.model_class is not None
+        is_transformers = self._is_quantos and owns_config and "architectures" in self.config
+        return is_transformers and _libraries.transformers.is_model_class(self.model_class)
+
+    def has_original_names(self) -> bool:
+        """Tell whether the source has to be renamed to fit the model that its config names."""
+        describe = partial(self.format.entries, self.dtype)
+        return self.model_class is not None and bool(under_model_names(self.model, self.checkpoint, describe, False))
+
+    @cached_property
+    def ties(self) -> list[tuple[str, str]]:
+        """The pairs of keys that the model declares tied, the leader first."""
+        return list(_libraries.transformers.declared_ties({"": self.model}))
+
+    @property
+    def keeps_tie_flag(self) -> bool:
+        """Whether `tie_word_embeddings` must stay as it is. T5 also reads that flag to scale its outputs."""
+        return bool(self.config.get("is_encoder_decoder"))
+
     def entries(self, with_model: bool, target: type[Format]) -> Entries:
         """Describe the tensors to write in a format. Without the model, they keep their names."""
-        entries = self._stored_entries(with_model)
+        entries = self._stored_entries(with_model, target)
         layers = layers_by_key(self.model, entries) if with_model else self._guessed_layers(entries)
         if target is QuantoFormat and self._is_quantos:
             layers = {
@@ -93,6 +126,11 @@ class Converting:
             layers = {
                 key: name for key, name in layers.items() if target is not FloatFormat and is_matrix(entries[key])
             }
+        if target is CompressedTensorsFormat and self.keeps_tie_flag:  # transformers raises on a quantized tied head.
+            followers = {follower.removesuffix(".weight") for _, follower in self.ties}
+            layers = {key: name for key, name in layers.items() if name not in followers}
+        if target is ComfyFormat and not with_model and self.options.include is None:
+            layers = {key: name for key, name in layers.items() if not self._is_quantos_embedding(key, entries)}
         kept = Conversion.of(modules_in(self.model), self.dtype, frozenset()).kept_dtypes if with_model else {}
         translate = Names(self.model).of_keys(entries) if kept else str
 
@@ -113,13 +151,15 @@ class Converting:
         sizes = [(math.prod(v.shape), isinstance(v, LazyWeight)) for v in result.values()]
         self.quantized_share = sum(size * is_weight for size, is_weight in sizes) / max(sum(s for s, _ in sizes), 1)
         if target is not FloatFormat and not self.quantized_share:
+            remedy = "Name the layers with `include`, or convert it to 'float'"
+            if with_model and any(map(is_conv1d, self.model.modules())):
+                remedy = "Its layers are Conv1D, which only quanto's format holds. Convert it to 'quanto' or 'float'"
             raise CheckpointError(
-                f"{self.checkpoint.location.path} has no Linear layer that is quantized, or found to quantize. Name "
-                "the layers with `include`, or convert it to 'float'."
+                f"{self.checkpoint.location.path} has no Linear layer that is quantized, or found to quantize. {remedy}."
             )
         return result
 
-    def _stored_entries(self, with_model: bool) -> Entries:
+    def _stored_entries(self, with_model: bool, target: type[Format]) -> Entries:
         entries, path = self.format.entries(self.dtype), self.checkpoint.location.path
         if self.has_own_layers and not with_model:
             raise CheckpointError(
@@ -134,15 +174,15 @@ class Converting:
             raise CheckpointError(
                 f"{path} cannot be converted exactly, because {reason}. Pass `weights` to quantize its weights alone."
             )
-        return self._checked_quanto(entries, with_model) if self._is_quantos else entries
+        return self._checked_quanto(entries, with_model, target) if self._is_quantos else entries
 
-    def _checked_quanto(self, entries: Entries, with_model: bool) -> Entries:
+    def _checked_quanto(self, entries: Entries, with_model: bool, target: type[Format]) -> Entries:
         """Make the checks of a load, and find the length of the rows whose codes are in groups."""
         checkpoint, shapes = self.checkpoint, dict[str, tuple[int, ...]]()
         if fault := next(module_faults(checkpoint), None):
             raise CheckpointError(fault)
         if with_model:
-            tensors = tensors_in(loaded := self.loaded_without_values(checkpoint, LoadOptions()))
+            tensors = tensors_in(loaded := self._loaded_without_values(checkpoint, LoadOptions())[0])
             translate = Names(loaded).of_keys(entries)
             shapes = {key: tuple(tensors[translate(key)].shape) for key in entries if translate(key) in tensors}
         result = dict(entries)
@@ -153,28 +193,36 @@ class Converting:
                 size = group_size_for(math.prod(shapes[key][1:]))
                 result[key] = replace(value, scheme=value.scheme._replace(group_size=size), shape=shapes[key])
             elif (stored := self.format.stored_weights.get(key)) and not stored.is_shape_known:
-                raise CheckpointError(
-                    f"The codes of {key} are in groups, which do not show its shape. Put the model's {CONFIG} beside "
-                    f"{checkpoint.location.path}, or pass `config`."
-                )
+                remedy = f"Put the model's {CONFIG} beside {checkpoint.location.path}, or pass `config`"
+                if target is ComfyFormat:  # It takes no config.
+                    remedy = "Convert the model's float or 8-bit file instead"
+                raise CheckpointError(f"The codes of {key} are in groups, which do not show its shape. {remedy}.")
         return result
 
-    def loaded_without_values(self, checkpoint: Checkpoint, options: LoadOptions) -> nn.Module:
+    def _loaded_without_values(self, checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, LoadReport]:
         """Load onto `meta`, which makes every check of a real load."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", QRepackWarning)
-            load_checkpoint(model := self.empty_model(), checkpoint, options, Placement(model, "meta"), 0, True)
-        return model
+            model = self.empty_model()
+            return model, load_checkpoint(model, checkpoint, options, Placement(model, "meta"), 0, True)
 
     def check_fit(self, entries: Entries) -> None:
-        """Raise unless the entries make the whole model."""
+        """Raise unless the entries make the whole model, and note those that it has no place for."""
         # quanto's layers choose their own groups, so such a weight is checked by its shape.
         entries = {key: value.values() if _has_other_groups(value) else value for key, value in entries.items()}
         view = View(self.checkpoint, entries, Changes(), given_map={})
-        self.loaded_without_values(view, LoadOptions(quantization_map={}))
+        self.unexpected_keys = self._loaded_without_values(view, LoadOptions(quantization_map={}))[1].unexpected_keys
+        if self.unexpected_keys:
+            self.changes.remarks.append(
+                f"The config's model has no place for these keys, which were written all the same: "
+                f"{abridged(self.unexpected_keys)}."
+            )
+
+    def _is_quantos_embedding(self, key: str, entries: Entries) -> bool:
+        return self._is_quantos and bool(_EMBEDDING.search(key)) and f"{key.removesuffix('weight')}bias" not in entries
 
     def _guessed_layers(self, entries: Entries) -> dict[str, str]:
-        """Without a model, take each matrix or kernel for a layer's. `_chosen` is careful which floats it picks."""
+        """Without a model, take each matrix or kernel for a layer's. `_chosen` narrows down the float ones."""
         # These two formats store embeddings just as they store layers.
         is_blind = isinstance(self.format, UnscaledFloat8Format | GgufFormat) and self.options.include is None
         return {
@@ -215,7 +263,7 @@ class Converting:
 
 
 def is_matrix(value: Lazy) -> bool:
-    """quanto's scales for a single row have no counterpart in other formats, so such a weight does not count."""
+    """Tell whether other formats can hold a weight quantized. quanto scales a single row in a way that they lack."""
     return len(value.shape) == 2 and value.shape[0] > 1
 
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from .. import _libraries
 from .._errors import CheckpointError
-from .._files.file_names import DIFFUSERS_STEM, TRANSFORMERS_STEM, index_name
+from .._files.file_names import DIFFUSERS_STEM, TRANSFORMERS_STEM, index_name, is_library_checkpoint
 from .._files.folder import Folder
 from .._files.json_files import write_json
 from .._files.replacing import replace_files
@@ -37,19 +37,28 @@ _NOTES = {"format": "pt"}
 
 
 def export_comfy(job: Converting, file: Path, saving: SaveOptions) -> list[str]:
-    if reason := why_comfy_would_not_read(job.checkpoint, job.config):
+    reason = why_comfy_would_not_read(job.checkpoint, job.config)
+    if reason and job.has_original_names():  # The config beside it then says nothing about its names.
+        reason = why_comfy_would_not_read(job.checkpoint, {})
+    if reason:
         raise CheckpointError(
             f"ComfyUI would not read {job.checkpoint.location.path}, because {reason}. Convert the model's original "
             "single file instead."
         )
-    entries = job.entries(job.has_own_layers and job.model_class is not None, ComfyFormat)
-    schemes = _schemes_in(entries, ComfyFormat.why_not_written, "qint8")
+    entries = job.entries(job.model_explains_layers, ComfyFormat)
+    schemes = _schemes_in(job, entries, ComfyFormat.why_not_written)
 
     def superseded(folder: Folder) -> list[str]:
         if file.name in folder.files and not saving.overwrite and not _is_own_comfy_file(folder, file.name):
             raise CheckpointError(
                 f"{file} exists, and is no ComfyUI file that qrepack wrote. Name another file, or pass overwrite=True "
                 "(--overwrite on the command line)."
+            )
+        others = sorted(name for name in folder.files if is_library_checkpoint(name) and name != file.name)
+        if others and is_library_checkpoint(file.name) and not saving.overwrite:
+            raise CheckpointError(
+                f"transformers or diffusers could load {file} in place of {others[0]} beside it, and would misread "
+                "its codes. Name another file, or pass overwrite=True (--overwrite on the command line)."
             )
         return [file.name] if file.name in folder.files else []
 
@@ -79,7 +88,7 @@ def export_compressed_tensors(job: Converting, folder: Path, saving: SaveOptions
             "that names a model of transformers. Put that beside it, or choose another format."
         )
     job.check_fit(entries := job.entries(True, CompressedTensorsFormat))
-    schemes = _schemes_in(entries, CompressedTensorsFormat.why_not_written, "qint4")
+    schemes = _schemes_in(job, entries, CompressedTensorsFormat.why_not_written)
     # transformers matches the config against the names of its modules, and vLLM against those in the file.
     translate = Names(job.model).of_keys(entries)
     both = schemes | {translate(f"{name}.weight").rpartition(".")[0]: scheme for name, scheme in schemes.items()}
@@ -94,22 +103,27 @@ def export_compressed_tensors(job: Converting, folder: Path, saving: SaveOptions
 
 def export_floats(job: Converting, folder: Path, saving: SaveOptions) -> list[str]:
     entries = job.entries(job.model_class is not None, FloatFormat)
-    job.changes.widened.clear()  # That is what was asked for.
+    job.changes.widened.clear()  # The caller asked for floats, so the notes need not list them.
     if job.model_class is not None:
         job.check_fit(entries)
     _write_folder(job, entries, FloatFormat, {}, folder, saving)
     return []
 
 
-def _schemes_in(entries: Entries, why_not: Callable[[Scheme], str | None], example: str) -> dict[str, Scheme]:
+def _schemes_in(job: Converting, entries: Entries, why_not: Callable[[Scheme], str | None]) -> dict[str, Scheme]:
     """Return the scheme of each quantized layer, and refuse one that the format cannot hold."""
     schemes = {key[:-7]: value.scheme for key, value in entries.items() if isinstance(value, LazyWeight)}
     for name, scheme in schemes.items():
-        if reason := why_not(scheme):
-            raise CheckpointError(
-                f"{name} is {scheme.qtype}, which has no exact form in that format: {reason}. Pass `weights`, such as "
-                f"weights={example!r} (--weights on the command line), to quantize it again."
-            )
+        if (reason := why_not(scheme)) is None:
+            continue
+        example = "qint8" if why_not(scheme._replace(has_zero_points=True)) else scheme.qtype
+        remedy = f"weights={example!r} (--weights on the command line)"
+        if job.options.weights is not None:
+            raise CheckpointError(f"That format cannot hold {scheme.qtype}: {reason}. Pass {remedy} instead.")
+        raise CheckpointError(
+            f"{name} is {scheme.qtype}, which has no exact form in that format: {reason}. Pass `weights`, such as "
+            f"{remedy}, to quantize it again."
+        )
     return schemes
 
 
@@ -126,7 +140,7 @@ def _group(format: type[Format], key: str, value: Lazy, bar: tqdm) -> TensorsToW
 
 def _without_ties(job: Converting, entries: Entries, config: Json) -> Entries:
     """Leave out the copies that the config ties. If a head has values of its own, the config gives up its ties."""
-    ties = list(_libraries.transformers.declared_ties({"": job.model})) if job.model_class is not None else []
+    ties = job.ties if job.model_class is not None else []
     followers = {follower for _, follower in ties if follower in entries}
     # A quantized layer cannot be tied, and a head that was quantized has come apart from its embedding.
     is_untied = any(isinstance(entries[key], LazyWeight) for key in followers) or any(
@@ -136,7 +150,7 @@ def _without_ties(job: Converting, entries: Entries, config: Json) -> Entries:
     if not is_untied:
         leaders = {follower: leader for leader, follower in ties if leader in entries}
         return {k: v for k, v in entries.items() if k not in leaders or k not in job.checkpoint.aliases}
-    if not config.get("is_encoder_decoder"):  # T5 also reads the flag to scale its outputs.
+    if not job.keeps_tie_flag:
         for part in (config, config.get("text_config")):
             if isinstance(part, dict):
                 part["tie_word_embeddings"] = False
@@ -155,7 +169,7 @@ def _write_folder(
     entries = _without_ties(job, entries, config)
     stem = DIFFUSERS_STEM if "_class_name" in config else TRANSFORMERS_STEM
     layers = {k[:-7]: Quantization(v.scheme.qtype, None) for k, v in entries.items() if isinstance(v, LazyWeight)}
-    # As a frozen checkpoint, it may replace only a quantized one.
+    # `is_frozen` lets it replace a frozen checkpoint of quanto's and no other, unless the caller passed `overwrite`.
     new = NewCheckpoint(stem, layers, bool(config), is_frozen=True, spares_floats=True, overwrite=saving.overwrite)
     split = split_state_dict_into_shards_factory(
         entries,

@@ -1,0 +1,101 @@
+"""What `convert` writes for other tools, from sources with tied heads, embeddings and configs beside them."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import qrepack
+from tests.support import architectures, single_files
+from tests.support.checkpoints import write_json, write_weights
+from tests.support.foreign_files import assert_values, net, values_in, write_comfy
+from tests.support.libraries import relative_error, saved_to, seeded_llama, tiny_llama
+
+
+@pytest.fixture(autouse=True)
+def _inside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qfloat8"])
+def test_transformers_loads_an_encoder_decoder_whose_tied_head_was_quantized(qtype):
+    pytest.importorskip("compressed_tensors")
+    qrepack.save(model := qrepack.quantize(architectures.build("bart"), qtype), "./source")
+    report = qrepack.convert("./source", "./out", to="compressed-tensors")
+    assert "now floats: lm_head.weight" in report.notes[0]
+    theirs = type(model).from_pretrained("./out")
+    assert relative_error(*(architectures.output_of(each, torch.float32) for each in (theirs, model))) < 1e-4
+
+
+def test_a_qint4_text_encoder_gets_its_shapes_from_its_config():
+    qrepack.save(model := qrepack.quantize(tiny_llama(), "qint4"), "./source")
+    qrepack.convert("./source", "out.safetensors", to="comfy", weights="qint8")
+    assert_values(qrepack.from_pretrained(type(model), "out.safetensors", config="./source"), values_in(model), 0.02)
+
+
+def test_comfy_is_given_no_quantized_embedding():
+    names = ("shared", "embed_tokens", "x_embedder", "patch_embed", "q")
+    model = nn.ModuleDict({name: nn.Linear(8, 8, bias=name == "patch_embed") for name in names})
+    write_weights("source.safetensors", qrepack.quantize(model, "qint8").state_dict())
+    report = qrepack.convert("source.safetensors", "out.safetensors", to="comfy")
+    assert report.layouts.keys() == set(names[2:])
+    assert torch.equal(load_file("out.safetensors")["shared.weight"], model["shared"].weight.dequantize())
+
+
+def test_an_original_file_converts_to_comfy_beside_a_config_of_diffusers():
+    model, state = single_files.wan()
+    model.save_pretrained(".")
+    write_weights("wan.safetensors", state)
+    assert qrepack.convert("wan.safetensors", "out.safetensors", to="comfy", weights="qint8").layouts
+    with pytest.raises(qrepack.CheckpointError, match="ComfyUI would not read"):
+        qrepack.convert("diffusion_pytorch_model.safetensors", "out.safetensors", to="comfy", weights="qint8")
+
+
+def test_a_comfy_file_does_not_hide_a_sharded_model(tmp_path):
+    folder = saved_to(tmp_path / "float", tiny_llama(), max_shard_size="100KB")
+    before = sorted(os.listdir(folder))
+    with pytest.raises(qrepack.CheckpointError, match="in place of model-00001"):
+        qrepack.convert(folder, "float/model.safetensors", to="comfy", weights="qint8")
+    assert sorted(os.listdir(folder)) == before
+
+
+def test_keys_that_the_config_has_no_place_for_are_reported(tmp_path):
+    source = saved_to(tmp_path / "float", model := seeded_llama())
+    write_weights(tmp_path / "float/model.safetensors", model.state_dict() | {"extra.bias": torch.ones(2)})
+    report = qrepack.convert(source, "./out", to="float")
+    assert report.unexpected_keys == ["extra.bias"]
+    assert "extra.bias" in report.notes[0]
+
+
+def test_a_quantized_file_of_another_model_is_not_called_float(tmp_path):
+    write_comfy(tmp_path / "comfy.safetensors", net().state_dict())
+    write_json(tmp_path / "config.json", tiny_llama().config.to_dict() | {"architectures": ["LlamaForCausalLM"]})
+    with pytest.raises(qrepack.CheckpointError, match="no Linear or Conv2d layer of this LlamaForCausalLM"):
+        qrepack.convert("comfy.safetensors", "./out")
+
+
+@pytest.mark.parametrize(
+    ("destination", "options", "message"),
+    [
+        ("out.gguf", {}, "writes a folder"),
+        ("out.bin", {"to": "float"}, "writes a folder"),
+        ("out.safetensors", {"to": "comfy"}, "float or 8-bit file instead"),
+    ],
+)
+def test_a_refusal_names_a_remedy_that_works(destination, options, message):
+    qrepack.save(qrepack.quantize(net(), "qint4"), "./source")
+    with pytest.raises(qrepack.CheckpointError, match=message):
+        qrepack.convert("./source", destination, **options)
+    assert os.listdir() == ["source"]
+
+
+@pytest.mark.parametrize(
+    ("name", "qtype", "message"),
+    [("llama", "qint2", "cannot hold qint2.*weights='qint8'.*instead"), ("gpt2", "qint8", "Conv1D.*'quanto'")],
+)
+def test_what_compressed_tensors_cannot_hold(tmp_path, name, qtype, message):
+    source = saved_to(tmp_path / "float", architectures.build(name))
+    with pytest.raises(qrepack.CheckpointError, match=message):
+        qrepack.convert(source, "./out", to="compressed-tensors", weights=qtype)
