@@ -155,7 +155,8 @@ class Converting:
             if with_model and any(map(is_conv1d, self.model.modules())):
                 remedy = "Its layers are Conv1D, which only quanto's format holds. Convert it to 'quanto' or 'float'"
             raise CheckpointError(
-                f"{self.checkpoint.location.path} has no Linear layer that is quantized, or found to quantize. {remedy}."
+                f"{self.checkpoint.location.path} has no Linear layer that is quantized, or found to quantize. "
+                f"{remedy}."
             )
         return result
 
