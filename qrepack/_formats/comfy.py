@@ -20,7 +20,7 @@ from .._runtime.devices import CPU
 from .._weight.scheme import SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
-from .floats import unscaled_weights, with_scale_of_one
+from .floats import has_scaled_codes, is_likely_embedding, unscaled_weights, with_scale_of_one
 from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, foreign_mark_in, is_float8, not_read
 from .lazy import Lazy, LazyTensor, LazyWeight, decoded
 
@@ -30,8 +30,6 @@ _SCALES, _INPUT_SCALES = ("weight_scale", "scale_weight"), ("input_scale", "scal
 _INT8, _FULL_PRECISION = "int8_tensorwise", "full_precision_matrix_mult"
 _CODES = {_INT8: torch.int8, "float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
 _ROTATED = "ComfyUI's rotated int8"
-# Scaling stretches the codes to the end of their range, which the true values of a weight never come near.
-_SCALED_CODE = 128
 # These entries of a header describe how the source stores its tensors, or hash them, so they are false of another file.
 _STORAGE_NOTE = re.compile(r"^(qrepack\.|tied_weights_map|_?quantization_)|hash")
 
@@ -90,7 +88,11 @@ class ComfyFormat(ForeignFormat):
                 raise self.inconsistent(f"{layer} has two scales")
         found = {f"{layer}.weight": self._describe(layer, scales.get(layer)) for layer in scales | self._declarations}
         for key, stored in unscaled_weights(self.checkpoint).items():
-            if key not in found and self.tensor(key).read().to(torch.bfloat16).abs().amax() >= _SCALED_CODE:
+            if (
+                key not in found
+                and not is_likely_embedding(key, self.checkpoint)
+                and has_scaled_codes(self.tensor(key))
+            ):
                 raise self.inconsistent(f"{key} holds scaled codes, and has no scale")
             found.setdefault(key, stored)
         return found

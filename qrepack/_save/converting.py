@@ -18,7 +18,7 @@ from .._formats.checkpoint import Checkpoint
 from .._formats.comfy import PREFIX, ComfyFormat
 from .._formats.compressed_tensors import CompressedTensorsFormat
 from .._formats.detection import format_of
-from .._formats.floats import FloatFormat, UnscaledFloat8Format
+from .._formats.floats import FloatFormat, UnscaledFloat8Format, is_likely_embedding
 from .._formats.gguf import GgufFormat
 from .._formats.interface import ForeignFormat, Format
 from .._formats.lazy import Entries, Lazy, LazyTensor, LazyWeight
@@ -46,8 +46,6 @@ from .stand_in import Layer, stand_in
 
 # Without a model, these weights are taken for layers: the matrices of numbered blocks, except tables and norms.
 _IN_A_BLOCK, _NO_LAYER = re.compile(r"(^|\.)\d+\."), re.compile(r"emb|norm|relative_attention_bias|codebook")
-# mmgp quantizes embeddings too, and stores them as it stores a Linear without a bias.
-_EMBEDDING = re.compile(r"(^|\.)(shared|w[tp]e|relative_attention_bias|\w*embed(?!der)\w*|\w*emb)\.weight$")
 
 
 class Converting:
@@ -220,7 +218,8 @@ class Converting:
             )
 
     def _is_quantos_embedding(self, key: str, entries: Entries) -> bool:
-        return self._is_quantos and bool(_EMBEDDING.search(key)) and f"{key.removesuffix('weight')}bias" not in entries
+        """mmgp quantizes embeddings too, and stores them as it stores a Linear without a bias."""
+        return self._is_quantos and is_likely_embedding(key, entries)
 
     def _guessed_layers(self, entries: Entries) -> dict[str, str]:
         """Without a model, take each matrix or kernel for a layer's. `_chosen` narrows down the float ones."""

@@ -146,6 +146,24 @@ def test_an_inconsistent_file_is_refused(file, name, capsys):
         assert len(capsys.readouterr().err.splitlines()) == 1
 
 
+def test_a_file_that_has_lost_all_its_scales_is_refused(file):
+    stored = comfy_state(state := net().state_dict(), ["0", "2"], "e4m3")[0]
+    write_weights(file, {key: stored[key] for key in state})
+    with pytest.raises(qrepack.CheckpointError, match="scaled codes, and have no scales"):
+        loaded(file)
+    assert main(["verify", str(file)]) == 1
+
+
+@pytest.mark.parametrize("layers", [[], ["q"]], ids=["unscaled", "scaled"])
+def test_an_embedding_may_have_large_values_without_a_scale(file, tmp_path, layers):
+    """flan-T5's embedding reaches 175."""
+    table = torch.full((4, 8), 176.0)
+    state = {"shared.weight": table.to(torch.float8_e4m3fn), "q.weight": torch.randn(8, 8)}
+    write_comfy(file, state, layers, "e4m3")
+    qrepack.convert(file, tmp_path / "float", to="float")
+    assert torch.equal(load_file(tmp_path / "float/model.safetensors")["shared.weight"].float(), table)
+
+
 @pytest.mark.parametrize(
     ("key", "name"),
     [
