@@ -146,6 +146,8 @@ class Converting:
                 result[key] = value.values(dtype_for(key))
         if with_model and self._is_quantos:
             result = folded(self.model, result, self.changes.widened, target)
+        elif not with_model and not self._is_quantos:
+            self._check_guesses(result, target)
         sizes = [(math.prod(v.shape), isinstance(v, LazyWeight)) for v in result.values()]
         self.quantized_share = sum(size * is_weight for size, is_weight in sizes) / max(sum(s for s, _ in sizes), 1)
         if target is not FloatFormat and not self.quantized_share:
@@ -231,6 +233,24 @@ class Converting:
             if key.endswith(".weight") and len(value.shape) in (2, 4) and value.dtype.is_floating_point
             if not is_blind or _is_likely_linear(key, value)
         }
+
+    def _check_guesses(self, entries: Entries, target: type[Format]) -> None:
+        """Refuse what was taken for a Linear or for floats, if the tensors show that it is not."""
+        path = self.checkpoint.location.path
+        for key, value in entries.items():
+            if not key.endswith(".weight") or not is_matrix(value):
+                continue
+            if isinstance(value, LazyTensor) and value.dtype in (torch.int8, torch.uint8):
+                raise CheckpointError(
+                    f"{path} holds {key} as integers without a scale, so its values are unknown. Download or write it "
+                    "again, or start from the float checkpoint."
+                )
+            bias = entries.get(f"{key.removesuffix('weight')}bias")
+            if isinstance(value, LazyWeight) and bias is not None and value.shape[:1] != bias.shape == value.shape[1:]:
+                remedy = "Pass the model's `config`" if target is QuantoFormat else "Convert it to 'quanto' instead"
+                raise CheckpointError(
+                    f"{key} in {path} has a row for each input, as GPT-2's Conv1D has, and so is no Linear's. {remedy}."
+                )
 
     def _chosen(self, entries: Entries, layers: dict[str, str], with_model: bool) -> set[str] | None:
         """Name the layers for `weights`, or return None if those are the ones that the source has quantized."""

@@ -99,3 +99,21 @@ def test_what_compressed_tensors_cannot_hold(tmp_path, name, qtype, message):
     source = saved_to(tmp_path / "float", architectures.build(name))
     with pytest.raises(qrepack.CheckpointError, match=message):
         qrepack.convert(source, "./out", to="compressed-tensors", weights=qtype)
+
+
+@pytest.mark.parametrize(
+    ("destination", "to", "remedy"), [("out.safetensors", "comfy", "to 'quanto'"), ("./out", "quanto", "`config`")]
+)
+def test_a_conv1d_is_not_guessed_to_be_a_linear(tmp_path, destination, to, remedy):
+    folder = saved_to(tmp_path / "float", architectures.build("gpt2"))
+    os.rename(folder / "model.safetensors", "gpt2.safetensors")
+    with pytest.raises(qrepack.CheckpointError, match=f"Conv1D.*{remedy}"):
+        qrepack.convert("gpt2.safetensors", destination, to=to, weights="qint8")
+    assert qrepack.convert("gpt2.safetensors", "./out", weights="qint8", config=folder).layouts
+
+
+@pytest.mark.parametrize("options", [{"to": "float"}, {"weights": "qint8"}])
+def test_integers_without_scales_do_not_pass_for_floats(options):
+    write_weights("bare.safetensors", net().state_dict() | {"0.weight": torch.ones(512, 256, dtype=torch.int8)})
+    with pytest.raises(qrepack.CheckpointError, match=r"0\.weight as integers without a scale"):
+        qrepack.convert("bare.safetensors", "./out", **options)
