@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from .. import _libraries
 from .._errors import CheckpointError
-from .._files.file_names import DIFFUSERS_STEM, TRANSFORMERS_STEM, index_name, is_library_checkpoint
+from .._files.file_names import ADAPTER_CONFIG, DIFFUSERS_STEM, TRANSFORMERS_STEM, index_name, is_library_checkpoint
 from .._files.folder import Folder
 from .._files.json_files import write_json
 from .._files.replacing import replace_files
@@ -47,6 +47,8 @@ def export_comfy(job: Converting, file: Path, saving: SaveOptions) -> list[str]:
         )
     entries = job.entries(job.model_explains_layers, ComfyFormat)
     schemes = _schemes_in(job, entries, ComfyFormat.why_not_written)
+    if ADAPTER_CONFIG in job.origin.names():
+        job.changes.remarks.append("The adapter beside the source is not in the file. To keep it, merge it first.")
 
     def superseded(folder: Folder) -> list[str]:
         if file.name in folder.files and not saving.overwrite and not _is_own_comfy_file(folder, file.name):

@@ -117,3 +117,9 @@ def test_integers_without_scales_do_not_pass_for_floats(options):
     write_weights("bare.safetensors", net().state_dict() | {"0.weight": torch.ones(512, 256, dtype=torch.int8)})
     with pytest.raises(qrepack.CheckpointError, match=r"0\.weight as integers without a scale"):
         qrepack.convert("bare.safetensors", "./out", **options)
+
+
+def test_an_adapter_that_a_comfy_file_leaves_out_is_noted(tmp_path):
+    folder = saved_to(tmp_path / "float", tiny_llama())
+    write_json(folder / "adapter_config.json", {})
+    assert "adapter" in str(qrepack.convert(folder, "out.safetensors", to="comfy", weights="qint8").notes)
