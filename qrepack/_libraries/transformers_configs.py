@@ -92,10 +92,21 @@ def _read_config(
             raise ValueError(f"the config is that of a {saved} model")
         config_class = CONFIG_MAPPING[saved]
     content.pop("dtype", None)
+    if _is_unscaled_t5(content):
+        content["tie_word_embeddings"] = False
     # Version 5 spells infinity in a way of its own.
     content = getattr(config_class, "_decode_special_floats", dict)(content) | {"torch_dtype": dtype}
     config, unused = config_class.from_dict(content, return_unused_kwargs=True, **overrides)
     return config, unused
+
+
+def _is_unscaled_t5(content: Json) -> bool:
+    """Tell whether version 5 wrote this config for a T5 that does not scale its outputs, such as flan-T5 or mT5.
+
+    Version 4 scales them if `tie_word_embeddings` is on. Version 5 forces that flag on, but also reads the older form.
+    """
+    is_new_mt5 = content.get("model_type") == "mt5" and str(content.get("transformers_version")).startswith("5.")
+    return is_new_mt5 or content.get("scale_decoder_outputs") is False
 
 
 def _shares_a_model(model_type: str, config_class: type) -> bool:
@@ -125,7 +136,7 @@ def _config_to_save(model: "PreTrainedModel", is_untied: bool, has_marker: bool)
     config.architectures = [type(model).__name__]
     _set_dtype(config, model.dtype)
     # Otherwise quanto's loader would replace the head by the embedding. T5 also reads the flag to scale its outputs.
-    if is_untied and not getattr(config, "is_encoder_decoder", False):
+    if is_untied and (not getattr(config, "is_encoder_decoder", False) or _is_unscaled_t5(config.to_dict())):
         config.tie_word_embeddings = False
     for name in ("quantization_config", "_pre_quantization_dtype"):  # Version 4's `QuantoConfig` adds the second.
         vars(config).pop(name, None)
@@ -146,7 +157,7 @@ def write_config(model: "PreTrainedModel", folder: Path, is_untied: bool, has_ma
     config.to_json_file(folder / CONFIG)
     if model.can_generate():
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
-    return bool(getattr(config, "tie_word_embeddings", True))
+    return bool(getattr(config, "tie_word_embeddings", True)) or _is_unscaled_t5(config.to_dict())
 
 
 def stand_in_for_saving(model: "PreTrainedModel", has_marker: bool) -> "PreTrainedModel":
