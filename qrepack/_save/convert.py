@@ -31,6 +31,7 @@ from .converting import Converting
 from .exporting import export_comfy, export_compressed_tensors, export_floats
 from .model_saving import SaveOptions
 from .streaming import stream_model
+from .verify import checksum_faults
 
 Target = Literal["quanto", "compressed-tensors", "comfy", "float"]
 
@@ -95,6 +96,9 @@ def convert(
                 f"{checkpoint.location.path} holds no quantized weights. Pass `weights`, such as weights='qint8' "
                 "(--weights on the command line)."
             )
+        # The new files get checksums of their own, which would vouch for whatever was damaged in the source.
+        if fault := next(checksum_faults(checkpoint), None):
+            raise CheckpointError(fault)
         export = {"comfy": export_comfy, "compressed-tensors": export_compressed_tensors, "float": export_floats}
         layers = export.get(to, _export_quanto)(job, path, saving)
     layouts, changes, seconds = dict.fromkeys(layers, "plain"), job.changes, time.perf_counter() - started
@@ -132,6 +136,7 @@ def _export_quanto(job: Converting, folder: Path, saving: SaveOptions) -> list[s
         checkpoint, options = as_readable(model := job.empty_model(), checkpoint, options)
         job.changes = checkpoint.changes if isinstance(checkpoint, View) else job.changes
     ORIGINS[model] = job.origin
-    job.changes.errors |= stream_model(model, checkpoint, folder, options, saving, "Converting")
+    errors, job.unexpected_keys = stream_model(model, checkpoint, folder, options, saving, "Converting")
+    job.changes.errors |= errors
     job.quantized_share = coverage_of(modules_in(model))[0]
     return [name for name, module in model.named_modules() if is_qmodule(module)]

@@ -99,7 +99,7 @@ def quantize_checkpoint(
     if options.dtype is None and checkpoint.has_config:
         options = replace(options, dtype=default_dtype(checkpoint))
     ORIGINS[model := _outline(checkpoint, options)] = source.around(checkpoint.location)
-    return model, stream_model(model, checkpoint, folder, options, saving, "Quantizing")
+    return model, stream_model(model, checkpoint, folder, options, saving, "Quantizing")[0]
 
 
 def progress_bar(title: str, nbytes: int) -> tqdm:
@@ -108,9 +108,9 @@ def progress_bar(title: str, nbytes: int) -> tqdm:
 
 def stream_model(
     model: nn.Module, checkpoint: Checkpoint, folder: PathLike, options: LoadOptions, saving: SaveOptions, title: str
-) -> dict[str, float]:
-    """Save what loading into an empty model would give. Return the error of each layer that the load quantizes."""
+) -> tuple[dict[str, float], list[str]]:
+    """Save what loading into an empty model would give. Return each newly quantized layer's error, and unused keys."""
     with progress_bar(title, checkpoint.nbytes) as bar, checkpoint.location.blaming_changes():
-        load_checkpoint(model, checkpoint, options, placement := _Deferred(model, bar), 0)
+        report = load_checkpoint(model, checkpoint, options, placement := _Deferred(model, bar), 0)
         save_model(model, folder, saving._replace(copies_adapter=True), placement.fetchers)
-    return placement.errors
+    return placement.errors, report.unexpected_keys

@@ -28,7 +28,7 @@ def verify(checkpoint: Checkpoint) -> Json:
     options = LoadOptions(weights="qint8" if any(isinstance(w.scheme, str) for w in weights.values()) else None)
     faults = [
         *_index_faults(checkpoint),
-        *_checksum_faults(checkpoint),
+        *checksum_faults(checkpoint),
         *(() if survey.is_foreign else module_faults(checkpoint)),
         *_value_faults(checkpoint, {key for stored in weights.values() for key in stored.keys}),
         *_decoding_faults(survey),
@@ -58,7 +58,7 @@ def verify(checkpoint: Checkpoint) -> Json:
 
 def float_faults(checkpoint: Checkpoint) -> list[str]:
     """List the faults that a checkpoint without quantized weights can have."""
-    return [*_index_faults(checkpoint), *_checksum_faults(checkpoint), *_value_faults(checkpoint)]
+    return [*_index_faults(checkpoint), *checksum_faults(checkpoint), *_value_faults(checkpoint)]
 
 
 def _index_faults(checkpoint: Checkpoint) -> Iterator[str]:
@@ -67,7 +67,7 @@ def _index_faults(checkpoint: Checkpoint) -> Iterator[str]:
             yield f"{file.path} holds keys that the index does not put there: {abridged(strays)}. {SAVE_AGAIN}"
 
 
-def _checksum_faults(checkpoint: Checkpoint) -> Iterator[str]:
+def checksum_faults(checkpoint: Checkpoint) -> Iterator[str]:
     for file in checkpoint.files.values():
         if (recorded := file.checksums) is None:
             continue

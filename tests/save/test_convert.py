@@ -14,7 +14,7 @@ from qrepack._formats.comfy import ComfyFormat
 from tests.support import architectures
 from tests.support.checkpoints import write_weights
 from tests.support.foreign_files import assert_values, net, qtypes_in, values_in, write_comfy
-from tests.support.libraries import logits_of, saved_to, tiny_llama
+from tests.support.libraries import IS_VERSION_5, logits_of, saved_to, tiny_llama
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +26,10 @@ def ours(folder, **options):
     return qrepack.from_pretrained(AutoModelForCausalLM, folder, **options)
 
 
+def theirs(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto")
+
+
 def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -35,7 +39,7 @@ def files_in(folder):
 def test_quanto_to_floats_and_to_another_qtype(qtype, exclude):
     qrepack.save(model := qrepack.quantize(tiny_llama(), qtype, exclude=exclude), "./source")
     qrepack.convert("./source", "./float", to="float")
-    assert_values(model, values_in(floats := AutoModelForCausalLM.from_pretrained("./float")))
+    assert_values(model, values_in(floats := theirs("./float")))
     assert qrepack.convert("./source", "./copy").largest_added_error is None
     assert_values(ours("./copy"), values_in(model))
     report = qrepack.convert("./source", "./wider", weights="qint8")
@@ -52,7 +56,7 @@ def test_floats_to_quanto_and_to_another_dtype():
     assert_values(ours("./out"), values_in(ours("./float", weights="qint4", exclude="lm_head")))
     qrepack.convert("./out", "./half", to="float", dtype="float16")
     assert {tensor.dtype for tensor in load_file("half/model.safetensors").values()} == {torch.float16}
-    assert AutoModelForCausalLM.from_pretrained("./half", dtype="auto").dtype == torch.float16
+    assert theirs("./half").dtype == torch.float16
 
 
 def test_unpatched_quanto_reads_a_converted_comfy_file(tmp_path, capsys):
@@ -103,7 +107,25 @@ def test_neither_the_source_nor_a_float_checkpoint_is_replaced(tmp_path, to):
     assert files_in(tmp_path) == before
     expected = values_in(ours("./source"))
     qrepack.convert("./source", "./source" + name, to=to, overwrite=True)
-    assert_values(AutoModelForCausalLM.from_pretrained("./source") if to == "float" else ours("./source"), expected)
+    assert_values(theirs("./source") if to == "float" else ours("./source"), expected)
+
+
+@pytest.mark.parametrize("to", ["quanto", "float"])
+def test_a_damaged_source_gets_no_new_checksums(tmp_path, to):
+    qrepack.save(qrepack.quantize(net(), "qint8"), "./source")
+    content = bytearray((file := tmp_path / "source/model.safetensors").read_bytes())
+    content[-1] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(qrepack.CheckpointError, match="checksums differ"):
+        qrepack.convert("./source", "./out", to=to)
+    assert os.listdir() == ["source"]
+
+
+def test_keys_that_are_left_out_are_reported(tmp_path):
+    saved_to("./float", model := architectures.build("llama"))
+    write_weights("float/model.safetensors", model.state_dict() | {"extra.bias": torch.ones(2)})
+    with pytest.warns(qrepack.QRepackWarning, match="extra.bias"):
+        assert qrepack.convert("./float", "./out", weights="qint8").unexpected_keys == ["extra.bias"]
 
 
 def test_an_interrupted_conversion_leaves_the_old_file(tmp_path, monkeypatch):
@@ -123,7 +145,7 @@ def test_an_interrupted_conversion_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("qtype", ["qint8", "qint4"])
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("name", ["gpt2", "llama4_text", *["mixtral", "gpt_oss"] * IS_VERSION_5])
 def test_layers_that_are_stored_in_another_form(tmp_path, name, qtype):
     qrepack.save(model := qrepack.quantize(architectures.build(name), qtype, exclude="lm_head"), "./source")
     load = partial(qrepack.from_pretrained, type(model))
