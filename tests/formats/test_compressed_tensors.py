@@ -13,7 +13,7 @@ from qrepack._formats.lazy import LazyTensor
 from tests.support import architectures
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import assert_values, qtypes_in, values_in, write_compressed
-from tests.support.libraries import from_hub, logits_of, saved_to, seeded_llama, tiny_llama
+from tests.support.libraries import IS_VERSION_5, from_hub, logits_of, saved_to, seeded_llama, tiny_llama
 
 pytest.importorskip("compressed_tensors")
 
@@ -44,6 +44,8 @@ def ours(folder, **options):
 
 
 def theirs(folder):
+    if not IS_VERSION_5:
+        pytest.skip("transformers 4.54 cannot load with this version of compressed-tensors, not even its own files")
     model = AutoModelForCausalLM.from_pretrained(folder)
     logits_of(model)  # The first call decompresses it.
     return model

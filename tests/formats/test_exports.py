@@ -11,7 +11,7 @@ import qrepack
 from tests.support import architectures, single_files
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import assert_values, net, values_in, write_comfy
-from tests.support.libraries import relative_error, saved_to, seeded_llama, tiny_llama
+from tests.support.libraries import IS_VERSION_5, relative_error, saved_to, seeded_llama, tiny_llama
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,7 @@ def _inside(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.skipif(not IS_VERSION_5, reason="transformers 4.54 cannot load with this version of compressed-tensors")
 @pytest.mark.parametrize("qtype", ["qint8", "qfloat8"])
 def test_transformers_loads_an_encoder_decoder_whose_tied_head_was_quantized(qtype):
     pytest.importorskip("compressed_tensors")

@@ -24,7 +24,9 @@ def run_beside_mmgp(tmp_path_factory):
     if importlib.util.find_spec("mmgp") is None or "fork" not in multiprocessing.get_all_start_methods():
         pytest.skip("this needs mmgp and fork")
     folder = tmp_path_factory.mktemp("mmgp")
-    return folder, run_python("-m", "tests.support.mmgp_files", str(folder), OMP_NUM_THREADS="1")
+    return folder, run_python(
+        "-m", "tests.support.mmgp_files", str(folder), OMP_NUM_THREADS="1", QREPACK_MATMUL="quanto"
+    )
 
 
 @pytest.fixture(scope="module")

@@ -206,7 +206,7 @@ def test_naming_one_of_several_tied_embeddings_makes_the_model_smaller(tmp_path)
 
 
 def test_a_speech_model_needs_no_mask_embedding(tmp_path):
-    (dense := architectures.build("wav2vec2")).save_pretrained(folder := tmp_path / "float")
+    (dense := architectures.build("wav2vec2").base_model).save_pretrained(folder := tmp_path / "float")
     state = {key: value for key, value in load_file(folder / "model.safetensors").items() if "masked_spec" not in key}
     save_file(state, folder / "model.safetensors", {"format": "pt"})
     assert not main(["quantize", str(folder), str(tmp_path / "saved"), "--weights", "qint8"])

@@ -31,7 +31,7 @@ QTYPES = ["qint8", "qfloat8", "qint4"]
 
 def float_model(name):
     cls, sizes = MODELS[name]
-    return cls._from_config(cls.config_class(architectures=[cls.__name__], **sizes), dtype=torch.bfloat16).eval()
+    return cls._from_config(cls.config_class(architectures=[cls.__name__], **sizes), torch_dtype=torch.bfloat16).eval()
 
 
 @torch.no_grad()
@@ -56,6 +56,8 @@ def write_files(folder):
             offload.save_model(model, str(path), True, quanto.qtypes[qtype], 0, str(config))
             if qtype == "qint4":  # Such a file differs from its model: the tied weights are saved as floats.
                 model = offload.fast_load_transformers_model(str(path), verboseLevel=0)
+            if "t5" in name:  # In transformers 4 the stacks share one module, which mmgp replaces in one place only.
+                model.set_input_embeddings(model.shared)
             torch.save(output_of(model), f"{path}.output")
 
 
