@@ -2,11 +2,13 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 CUDA_VENV ?= .venv-cuda
 PINNED_VENV ?= .venv-pinned
 # These are the oldest versions that qrepack supports, which applications pin.
 PINNED := transformers==4.54.0 diffusers==0.36.0 peft==0.17.0
+PYTEST := python -m pytest -q --numprocesses $(JOBS) --dist loadfile
 export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES := $(shell find csrc -type f)
@@ -24,7 +26,9 @@ missing = echo "$@ did not run: it needs $(1)."; test -z "$$CI"
 demo: $(VENV)/installed
 	$(BIN)/qrepack bench
 
-test: lint test-python test-devices test-quanto test-native test-neon test-ptxas
+# The checks share the cores, so idle OpenMP threads must not spin. ALSO adds targets, which start first.
+test:
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs $(JOBS) $(ALSO) lint test-native test-devices test-quanto test-neon test-ptxas test-python
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -33,11 +37,13 @@ lint: $(VENV)/installed
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_SOURCES)
 
 test-python: $(VENV)/quanto-compiled
-	$(BIN)/python -m pytest -q --ignore tests/test_processes.py
+	$(BIN)/$(PYTEST) --ignore tests/test_processes.py
 
+# These files are slow, and hardly touch the libraries.
+UNPINNED := load/test_batched load/test_memory save/test_save patches/test_fsdp formats/test_fuzz formats/test_fuzz_imports
 test-pinned: $(PINNED_VENV)/installed
-	PATH=$(abspath $(PINNED_VENV))/bin:$$PATH python -m pytest -q tests/libraries tests/load tests/patches tests/save \
-		tests/formats tests/stored tests/files/test_hub.py tests/test_architectures.py tests/test_docs.py
+	PATH=$(abspath $(PINNED_VENV))/bin:$$PATH $(PYTEST) $(UNPINNED:%=--ignore tests/%.py) tests/libraries tests/load \
+		tests/patches tests/save tests/formats tests/stored tests/files/test_hub.py tests/test_architectures.py tests/test_docs.py
 
 # The sweep of tests/libraries/test_sweep.py, over every architecture that can be built small.
 test-architectures: $(VENV)/installed
