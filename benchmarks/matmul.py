@@ -1,6 +1,6 @@
 """One layer's forward from 1 to 512 rows, beside reading its codes, the fastest dense matmul, and other libraries.
 
-Each contender has enough copies of the layer to exceed the cache, and takes them in turn. To hold torch and qrepack to
+qrepack and the floors take turns over more copies of the layer than the cache holds. To hold torch and qrepack to
 AVX2, set ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 QREPACK_CPU_ISA=avx2.
 """
 
@@ -24,6 +24,7 @@ from . import Options
 _SHAPES, _QTYPES = [(3072, 3072), (12288, 3072)], ["qint8", "qfloat8", "qint4"]
 _ROUNDS = {1: 61, 8: 31, 64: 15, 512: 9}  # By the number of rows.
 _ROTATED_BYTES = 300e6
+_PEER_COPIES = 3  # The peers are slow to build, and get only a few rounds.
 _HOPELESS = 3  # A dense dtype that is this much slower than the other is timed only once.
 
 
@@ -48,12 +49,13 @@ def _by_bitsandbytes(dense: nn.Sequential) -> nn.Module:
     return layer.to("cpu").eval()
 
 
-def _peers(dense: nn.Sequential, qtype: str) -> Iterator[tuple[str, nn.Module]]:
-    yield "quanto", _by_quanto(dense, qtype)
+def _peers(dense: nn.Sequential, qtype: str) -> Iterator[tuple[str, Callable[[], nn.Module]]]:
+    """Yield a function that builds each peer's layer, since quanto's cannot be copied."""
+    yield "quanto", partial(_by_quanto, dense, qtype)
     if qtype == "qint8" and find_spec("torchao"):
-        yield "torchao's int8", _by_torchao(dense)
+        yield "torchao's int8", partial(_by_torchao, dense)
     if qtype == "qint4" and find_spec("bitsandbytes"):
-        yield "bitsandbytes' NF4", _by_bitsandbytes(dense)
+        yield "bitsandbytes' NF4", partial(_by_bitsandbytes, dense)
 
 
 def _rotated(model: nn.Module, nbytes: float) -> list[nn.Module]:
@@ -71,7 +73,7 @@ def _compare(shape: tuple[int, int], dtype: torch.dtype) -> Iterator[Row]:
     for qtype in _QTYPES:
         nbytes = count // 2 if qtype == "qint4" else count
         ours = _rotated(qrepack.quantize(copy.deepcopy(dense), qtype), nbytes)
-        peers = {name: _rotated(model, nbytes) for name, model in _peers(dense, qtype)}
+        peers = {name: [build() for _ in range(_PEER_COPIES)] for name, build in _peers(dense, qtype)}
         codes = [torch.ones(nbytes // 4).sum for _ in ours]
         for rows, rounds in _ROUNDS.items():
             input = torch.randn(rows, shape[1]).to(dtype)
