@@ -16,7 +16,7 @@ from optimum.quanto import QTensor
 from torch import Tensor
 from torch.nn import functional
 
-from .._runtime.native import FLOAT_TYPES
+from .._runtime.native import FLOAT_TYPES, current_isa
 from .._runtime.torch_private import without_autocast
 from .._weight.capabilities import describe
 from .._weight.first_use import DeviceTraits
@@ -30,7 +30,7 @@ from .native_matmul import native_matmul
 from .preference import is_fastest
 
 _GPU_ROWS = 64
-_CPU_ROWS, _CPU_ROWS_WITH_BFLOAT16 = 48, 16
+_CPU_ROWS, _CPU_ROWS_WITH_AVX512, _CPU_ROWS_WITH_BFLOAT16 = 48, 64, 16
 _TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
 
 Call = Callable[[Tensor, Weight, Tensor | None], Tensor | None]
@@ -49,7 +49,9 @@ class Matmul(NamedTuple):
 def _few_rows(weight: WeightTraits, device: DeviceTraits) -> int:
     if device.kind != "cpu":
         return _GPU_ROWS
-    return _CPU_ROWS if weight.dtype.itemsize > 2 or is_slow_on_cpu(weight.dtype) else _CPU_ROWS_WITH_BFLOAT16
+    if weight.dtype.itemsize == 2 and not is_slow_on_cpu(weight.dtype):
+        return _CPU_ROWS_WITH_BFLOAT16
+    return _CPU_ROWS_WITH_AVX512 if current_isa() == "avx512" and not weight.scheme.codes.is_packed else _CPU_ROWS
 
 
 def _why_not_native(weight: WeightTraits, device: DeviceTraits) -> str | None:
