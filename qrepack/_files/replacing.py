@@ -19,6 +19,7 @@ import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from uuid import uuid4
 
@@ -81,9 +82,10 @@ def _seal(folder: Path, old_names: set[str], usual_mode: int, subfolders: list[s
     )
     if blocked := [name for name in added if (folder / name).is_dir()]:
         raise CheckpointError(f"{folder / blocked[0]} is a folder, where a file has to go. Move it away.")
+    old_weights = sorted(filter(is_weights, old_names))
     for name in added:
         _flush(writing / name)
-        _inherit_permissions(writing / name, folder, old_names, usual_mode & 0o666)
+        _inherit_permissions(writing / name, folder, old_weights, usual_mode & 0o666)
     _change_mode(writing, usual_mode)
     _refuse_files_in_use(folder, old_names.union(added))
     record_changes(folder, added, removed := old_names - set(added), subfolders)
@@ -133,9 +135,9 @@ def _refuse_files_in_use(path: Path, names: Collection[str]) -> None:
             ) from error
 
 
-def _inherit_permissions(file: Path, folder: Path, old_names: Collection[str], usual_mode: int) -> None:
+def _inherit_permissions(file: Path, folder: Path, old_weights: list[str], usual_mode: int) -> None:
     """From the file that it replaces. A new name takes after the old weights, so that private ones stay private."""
-    models = (folder / name for name in (file.name, *sorted(filter(is_weights, old_names))))
+    models = (folder / name for name in chain([file.name], old_weights))
     old = next((model.stat() for model in models if model.exists()), None)
     if old is not None and sys.platform != "win32":
         for owner in (old.st_uid, -1):  # Only root may give a file away. Others can still keep its group.

@@ -38,7 +38,7 @@ class Location:
 
     def __init__(self, folder: Folder, entry: str) -> None:
         self.folder, self.entry = folder, entry
-        self._watched = dict.fromkeys([entry, CONFIG, GENERATION_CONFIG, *map_names(folder.files, entry)])
+        self._watched = dict.fromkeys([entry, CONFIG, GENERATION_CONFIG])
 
     @property
     def path(self) -> Path:
@@ -50,7 +50,7 @@ class Location:
 
     def check_unchanged(self) -> None:
         now = Folder(self.folder.path)
-        for name in (*self._watched, *map_names(now.files, self.entry)):
+        for name in (*self._watched, *map_names(self.folder.files, self.entry), *map_names(now.files, self.entry)):
             if now.stamps.get(name) != self.folder.stamps.get(name):
                 raise changed(self.folder.path / name) from None
 
