@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._errors import CheckpointError
 from .._runtime.devices import CPU
-from .._runtime.memory import LARGE_BYTES
+from .._runtime.memory import LARGE_BYTES, empty
 from .._runtime.native import lib, threads
 from .file_access import FileReader, MappedFile, Stamp, changed, memory_of, stamp_of
 from .file_contents import Contents, refuse_oversized
@@ -59,7 +59,7 @@ class WeightFile:
 
     def read_slice(self, key: str, index: int) -> Tensor:
         """Read `tensor[index]` of a contiguous tensor."""
-        tensor = torch.empty(self.headers[key].shape[1:], dtype=self.headers[key].dtype, device=CPU)
+        tensor = empty(self.headers[key].shape[1:], self.headers[key].dtype, CPU)
         with FileReader() as reader:
             offset = self.extents[key].offset + index * tensor.nbytes
             reader.read_into(memory_of(tensor, tensor.nbytes), self.path, offset)
@@ -115,6 +115,20 @@ class WeightFile:
         with FileReader() as reader:
             found = {k: self.mapped(k, True) if self.can_map(k) else self.read(k, reader) for k in self.extents}
         return (self.objects | found).__getitem__
+
+
+def read_joined(homes: list[tuple[WeightFile, str]]) -> Tensor | None:
+    """Read contiguous matrices into one, each below the last. Return None if they differ in width or dtype."""
+    headers = [file.headers[key] for file, key in homes]
+    if len({(header.shape[1:], header.dtype) for header in headers}) > 1 or len(headers[0].shape) != 2:
+        return None
+    heights = [header.shape[0] for header in headers]
+    joined = empty((sum(heights), headers[0].shape[1]), headers[0].dtype, CPU)
+    with FileReader() as reader:
+        for (file, key), rows in zip(homes, joined.split(heights), strict=True):
+            reader.read_into(memory_of(rows, rows.nbytes), file.path, file.extents[key].offset)
+            file.check_unchanged()
+    return joined
 
 
 def open_weight_file(path: Path) -> WeightFile:

@@ -50,7 +50,8 @@ class Filler:
         found: dict[Slot, Weight | Tensor] = {}
         for slot in (*plan.stored, *plan.borrowed):
             donor = plan.borrowed.get(slot)
-            stored = found[donor] if donor else take_stored(slot, self._reader, self._device_of(slot))
+            with taken_from(self._scratch if self._is_temporary(slot, plan) else None):
+                stored = found[donor] if donor else take_stored(slot, self._reader, self._device_of(slot))
             # Tied tensors that were saved with different values, or that are converted differently, come apart.
             twins = (other for other, value in found.items() if value is stored or (not donor and _same(value, stored)))
             if twin := next((other for other in twins if self._conversion.is_alike(slot, other, stored.dtype)), None):
@@ -104,6 +105,11 @@ class Filler:
 
     def _device_of(self, slot: Slot) -> torch.device:
         return self._placement.device_of(slot.key)
+
+    def _is_temporary(self, slot: Slot, plan: GroupPlan) -> bool:
+        """Tell whether a slot's floats are dropped once it is quantized, as an expert that is cut from its stack is."""
+        is_only_user = len(plan.stored) == 1 and not plan.borrowed and self._device_of(slot).type != "meta"
+        return is_only_user and slot.key in self._reader and self._conversion.scheme_for(slot) is not None
 
     def _transfer_to(self, device: torch.device) -> Transfer:
         if device not in self._transfers:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._errors import CheckpointError
 from .._files.reading import Batch, Use
-from .._files.weight_files import WeightFile
+from .._files.weight_files import WeightFile, read_joined
 from .._formats.checkpoint import Checkpoint
 from .._libraries.transformers_keys import Derivation
 from .._weight.parts import Part
@@ -151,12 +151,19 @@ class StateReader:
         """Return a function that gives one matrix of a stack. Where it can, it reads no more than that matrix."""
         derivation = None if key in self._rewritten else self._derivations.get(key)
         if derivation is not None and (rows_by_expert := derivation.rows_by_expert):
-            return lambda index: _joined([self._mapping[name] for name in rows_by_expert[index]])
+            return lambda index: self._joined(rows_by_expert[index])
         if derivation is not None and derivation.works_on_slices:
             inputs, convert = {name: self._stored_slices(name) for name in derivation.inputs}, derivation.convert
             return lambda index: next(iter(convert({n: read(index)[None] for n, read in inputs.items()}).values()))[0]
         is_stored = key not in self._rewritten and key not in self._derived
         return self._stored_slices(self.origins[key]) if is_stored else _Slices(self.reader(key))
+
+    def _joined(self, stored_keys: list[str]) -> Tensor:
+        homes = [home for key in stored_keys if self._files is not None and (home := self._files.home_for_batch(key))]
+        if len(homes) == len(stored_keys) and (joined := read_joined(homes)) is not None:
+            return joined
+        pieces = [self._mapping[key] for key in stored_keys]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _stored_slices(self, stored_key: str) -> Callable[[int], Tensor]:
         if self._files is not None and (home := self._files.home_for_batch(stored_key)):
@@ -205,7 +212,3 @@ class StateReader:
     @cached_property
     def _sorted_keys(self) -> list[str]:
         return sorted([*self.origins, *self._derived])
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -14,6 +14,8 @@ from torch import nn
 import qrepack
 from qrepack._files.weight_files import WeightFile
 from qrepack._model.unfolding import Expert, ExpertList
+from qrepack._runtime import memory
+from qrepack._runtime.scratch import Scratch
 from tests.support import architectures
 from tests.support.libraries import IS_VERSION_5
 from tests.support.processes import assert_succeeds
@@ -68,6 +70,21 @@ def test_loading_quantizing_and_reloading_agree_with_the_float_model(saved, qtyp
     model.save_pretrained(tmp_path)
     for options in ({}, {"mmap": True}, {"weights": qtype}):
         assert torch.equal(logits(qrepack.from_pretrained(cls, tmp_path, **options)), logits(model))
+
+
+@pytest.mark.parametrize("qtype", ["qint8", "qint4"])
+def test_the_floats_of_all_experts_pass_through_the_same_memory(saved, qtype, monkeypatch):
+    expected, lend, addresses = logits(qrepack.from_pretrained(*saved, weights=qtype)), Scratch.empty, []
+
+    def recorded(self, size, dtype):
+        addresses.append((tensor := lend(self, size, dtype)).data_ptr())
+        return tensor
+
+    monkeypatch.setattr(memory, "LARGE_BYTES", 1024)
+    monkeypatch.setattr(Scratch, "empty", recorded)
+    model = qrepack.from_pretrained(*saved, weights=qtype)
+    assert len(addresses) >= sum(map(len, stacks_in(model).values())) > len(set(addresses))
+    assert torch.equal(logits(model), expected)
 
 
 def test_routers_stay_float(saved):
