@@ -51,7 +51,7 @@ def _few_rows(weight: WeightTraits, device: DeviceTraits) -> int:
         return _GPU_ROWS
     if weight.dtype.itemsize == 2 and not is_slow_on_cpu(weight.dtype):
         return _CPU_ROWS_WITH_BFLOAT16
-    return _CPU_ROWS_WITH_AVX512 if current_isa() == "avx512" and not weight.scheme.codes.is_packed else _CPU_ROWS
+    return _CPU_ROWS_WITH_AVX512 if current_isa() == "avx512" and weight.scheme.qtype == "qint8" else _CPU_ROWS
 
 
 def _why_not_native(weight: WeightTraits, device: DeviceTraits) -> str | None:
