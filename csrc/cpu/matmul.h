@@ -86,7 +86,8 @@ class Products {
     for (int f = 0; f < Features; ++f) {
       for (int row = 0; row < Rows && job.feature_at(first_turn + f) < job.shape.n; ++row) {
         store_output(job, first_row + row, features[f],
-                     (totals[f][row] + rests[f][row]) * factor_of<std::conditional_t<kIsPacked, Unsigned, Code>>());
+                     (totals[f][row] + rests[f][row]) * factor_of<std::conditional_t<kIsPacked, Unsigned, Code>>(),
+                     input.divisor(first_row + row));
       }
     }
   }

@@ -17,6 +17,21 @@ inline void widen_array(FloatType type, const Byte* from, Index count, float* to
   });
 }
 
+// Note [Huge inputs]
+// The matmuls sum products of bare codes, and apply the scale afterwards. A code may be 57344 where the weight is far
+// under 1, so that sum could overflow although the output fits. The CPU therefore divides a huge row by a power of two,
+// and multiplies its outputs by it. A GPU cannot look at a whole row first, so it sums again where the sum overflowed.
+constexpr float kHuge = 0x1p64f;
+
+// Divides the values by kHuge if any is above it, and returns the divisor.
+inline float shrink_if_huge(float* values, Index count) {
+  int is_huge = 0;
+  for (Index i = 0; i < count; ++i) is_huge |= (values[i] > kHuge) | (values[i] < -kHuge);
+  if (!is_huge) return 1;
+  for (Index i = 0; i < count; ++i) values[i] *= 1 / kHuge;
+  return kHuge;
+}
+
 // The input as float32. Rows are whole cache lines apart, and never a multiple of the size of the cache's ways.
 class WideInput {
  public:
@@ -25,10 +40,14 @@ class WideInput {
     values = memory_ + (kCacheLine - address_of(reinterpret_cast<Byte*>(memory_)) % kCacheLine) / sizeof(float);
     for (Index row = 0; row < job.rows; ++row) {
       widen_array(job.type, job.input + row * job.shape.k * size_of(job.type), job.shape.k, values + row * stride);
+      values[(row + 1) * stride - 1] = shrink_if_huge(values + row * stride, job.shape.k);
     }
   }
   WideInput(const WideInput&) = delete;
   ~WideInput() { delete[] memory_; }
+
+  // What a row was divided by. It lies in the padding after the row.
+  float divisor(Index row) const { return values[(row + 1) * stride - 1]; }
 
   const Index stride;
   float* values;
@@ -39,11 +58,11 @@ class WideInput {
 };
 
 // Rounds the sum of one feature and one row, with its bias, into the target.
-inline void store_output(const MatmulJob& job, Index row, Index feature, float sum) {
+inline void store_output(const MatmulJob& job, Index row, Index feature, float sum, float divisor) {
   visit_float_type(job.type, [&](auto tag) {
     using T = decltype(tag);
     const auto element = [&](const Byte* array) { return T::widen(load_element<typename T::Bits>(array, feature)); };
-    const float scaled = job.packing.bits == 8 ? sum * element(job.scale) : sum;
+    const float scaled = (job.packing.bits == 8 ? sum * element(job.scale) : sum) * divisor;
     store_element(job.target, row * job.shape.n + feature, T::narrow(job.bias ? scaled + element(job.bias) : scaled));
   });
 }

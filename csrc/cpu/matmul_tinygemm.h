@@ -16,7 +16,7 @@ class BlockProducts {
 
   BlockProducts(const MatmulJob& job, TinyGemmCpu::Block block) : job_(job), block_(block) {}
 
-  void run(Index row, const float* inputs, const float* group_sums) {
+  void run(Index row, const float* inputs, const float* group_sums, float divisor) {
     float totals[kMostRows] = {};
     for (Index group = 0; group < job_.groups; ++group) {
       const Byte* const pairs = job_.scale + 2 * (group * job_.shape.n + block_.first_row) * size_of(job_.type);
@@ -39,7 +39,7 @@ class BlockProducts {
           totals[i] += sums_[i % 2 * half + i / 2] * pairs_[2 * i] + group_sums[group] * pairs_[2 * i + 1];
       }
     }
-    for (Index i = 0; i < block_.rows; ++i) store_output(job_, row, block_.first_row + i, totals[i]);
+    for (Index i = 0; i < block_.rows; ++i) store_output(job_, row, block_.first_row + i, totals[i], divisor);
   }
 
  private:
@@ -99,7 +99,8 @@ inline void multiply_tinygemm(const MatmulJob& job, const Launch& launch) {
     parallel_for(ceil_div(job.shape.n, layout.block_rows), job.shape.n * job.shape.k, launch.threads,
                  [&](Index begin, Index end) {
                    for (Index block = begin; block < end; ++block)
-                     BlockProducts(job, layout.block_at(block * layout.block_rows)).run(row, inputs, group_sums);
+                     BlockProducts(job, layout.block_at(block * layout.block_rows))
+                         .run(row, inputs, group_sums, input.divisor(row));
                  });
   }
 }

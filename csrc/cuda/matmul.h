@@ -81,7 +81,11 @@ struct MatmulKernel {
       for (int i = 0; i < 4; ++i) totals[i] += four.elements[i];
     }
     const float total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
-    cuda::store(job.target + (row * job.shape.n + feature) * kBytes, narrow<T>(total * scale + bias));
+    float product = total * scale;
+    if constexpr (Kind != Reading::kPackedCodes && !std::is_same_v<T, Float16>) {
+      if (job.packing.bits == 8 && total * 0 != 0) product = sum_of_scaled_bytes(job, feature, row, scale);
+    }
+    cuda::store(job.target + (row * job.shape.n + feature) * kBytes, narrow<T>(product + bias));
   }
 
  private:
@@ -207,6 +211,29 @@ struct MatmulKernel {
     }
   }
 
+  // One output, with the scale applied to each code. See Note [Huge inputs].
+  QREPACK_INLINE static float sum_of_scaled_bytes(const Job& job, Index feature, Index row, float scale) {
+    float sum = 0;
+    visit_code_type(job.packing.type, [&](auto type) {
+      using Code = decltype(type);
+#if defined(__CUDA_ARCH__)
+#pragma unroll 1
+#endif
+      for (int column = 0; column < job.shape.k && sum == sum; ++column) {
+        const float weight = number_of<Code>(job.codes[feature * job.shape.k + column]) * scale;
+        sum = fmaf(weight, element(job.input, row * job.shape.k + column), sum);
+      }
+    });
+    return sum;
+  }
+
+  template <class Code>
+  QREPACK_INLINE static float number_of(Word code) {
+    float numbers[4];
+    numbers_of<Code>(code, numbers);
+    return hidden_nans<Code>(code) ? not_a_number() : numbers[0] * factor_of<Code>();
+  }
+
   template <class Code>
   QREPACK_INLINE static void sum_singly(const Job& job, Team team, int member, Sums& sums) {
     static_assert(Rows == 1);
@@ -217,9 +244,7 @@ struct MatmulKernel {
         const Index feature = feature_of(job, team, f);
         const Position at = locate(job, feature, column);
         const Word code = job.codes[at.byte] >> at.bit & ((1u << job.packing.bits) - 1);
-        float numbers[4];
-        numbers_of<Code>(code, numbers);
-        float weight = hidden_nans<Code>(code) ? not_a_number() : numbers[0] * factor_of<Code>();
+        float weight = number_of<Code>(code);
         if constexpr (std::is_same_v<Code, Unsigned>) {
           const Group group = group_at(job, feature * job.groups + unsigned(column) / unsigned(job.group_size));
           weight = fmaf(group.scale, weight, -group.shift);

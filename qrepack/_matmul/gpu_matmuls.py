@@ -6,6 +6,8 @@ Note [quanto's broken kernels]
 - For 65 to 128 rows, that GEMM fetches 384 columns before it looks at how many there are. So it is not called with
   that many rows on a narrower weight.
 - Marlin's int4 kernel gives corrupt outputs beyond 32 rows, so it is not called with more.
+- Marlin's fp8 kernel applies its scales after the sum, which a huge bfloat16 input overflows although the output would
+  fit. So such an input is divided by a power of two, which changes no digit, and the output is multiplied by it.
 """
 
 from collections.abc import Callable
@@ -20,6 +22,7 @@ from .._weight.capabilities import describe
 from .._weight.ops import aligned
 from .._weight.packings import MARLIN
 from .._weight.weight import Weight
+from .preference import is_fastest
 from .trust import Kernel, is_sound
 
 # The matmuls of torch and quanto index their operands with 32-bit integers.
@@ -27,6 +30,7 @@ MAX_ELEMENTS = 2**31 - 1
 
 _AWQ_FEWEST_ROWS, _MARLIN_MOST_ROWS = 33, 32
 _AWQ_PREFETCHING_ROWS, _AWQ_PREFETCHED_COLUMNS = range(65, 129), 384
+_MARLIN8_HEADROOM = 2.0**24
 
 
 def gpu_matmul(rows: Tensor, weight: Weight) -> Tensor | None:
@@ -69,7 +73,10 @@ def _marlin(rows: Tensor, weight: Weight) -> Any:
 
 def _marlin8(rows: Tensor, weight: Weight) -> Any:
     sizes = {"size_m": len(rows), "size_n": weight.shape[0], "size_k": weight.shape[1]}
-    return torch.ops.quanto.gemm_f16f8_marlin(*_operands(rows, weight), marlin_workspace(weight), num_bits=8, **sizes)
+    may_overflow = rows.dtype == torch.bfloat16 and is_fastest()
+    operands = _operands(rows / _MARLIN8_HEADROOM if may_overflow else rows, weight)
+    output = torch.ops.quanto.gemm_f16f8_marlin(*operands, marlin_workspace(weight), num_bits=8, **sizes)
+    return output.mul_(_MARLIN8_HEADROOM) if may_overflow else output
 
 
 def _awq(rows: Tensor, weight: Weight) -> Tensor:

@@ -168,6 +168,9 @@ def _pick_and_call(input: Tensor, weight: Weight, bias: Tensor | None, fastest: 
         if input.dtype == weight.dtype or matmul.layout is None:
             if (output := matmul.call(input, weight, bias)) is not None:
                 return output
+        # Under autocast, a kernel that works in float16 would overflow where the dense matmul in bfloat16 does not.
+        elif weight.dtype == torch.float16:
+            continue
         elif (output := matmul.call(input.to(weight.dtype), weight, bias)) is not None:
             return output.to(input.dtype)
     raise AssertionError("The dense matmul takes every call.")

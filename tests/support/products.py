@@ -32,10 +32,10 @@ every_weight = pytest.mark.parametrize("name", WEIGHTS)
 every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCES), ids=str)
 
 
-def weight_named(name, dtype, device):
+def weight_named(name, dtype, device, spread=4):
     qtype, shape, group_size, zero_points = WEIGHTS[name]
     # In fp16 a smaller weight's scales for e5m2 would be subnormal.
-    return placed(quantized(torch.randn(shape).mul(4).to(dtype), qtype, group_size, zero_points), device)
+    return placed(quantized(torch.randn(shape).mul(spread).to(dtype), qtype, group_size, zero_points), device)
 
 
 def row_counts(weight):
@@ -92,6 +92,27 @@ class ProductsOnADevice:
             assert torch.equal(found.isfinite(), expected.isfinite())
             is_clear = weight.dequantize().cpu()[:, 5].abs() > 0.5  # Rounding decides the sign of a tiny weight.
             torch.testing.assert_close(found[0, is_clear].double(), expected[0, is_clear], equal_nan=True)
+
+    @pytest.mark.parametrize("name", [name for name in WEIGHTS if name != "qint8, one feature"])
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+    def test_a_huge_input_overflows_only_if_its_output_does(self, device, name, dtype):
+        weight = weight_named(name, dtype, device, spread=2**-10)
+        for rows in (1, 3, 70):
+            input = torch.randn(rows, weight.shape[1]).mul(5e37).to(dtype)
+            input[1:2] *= 1e-37
+            found, expected = functional.linear(input.to(device), tensor_for(weight)).cpu(), exact(input, weight)
+            errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+            assert errors.max() < TOLERANCES[dtype], rows
+
+    @pytest.mark.parametrize("name", ["qint8", "e4m3fn", "qint4", "qint2"])
+    def test_bfloat16_autocast_keeps_its_range_on_a_float16_weight(self, device, name):
+        weight = weight_named(name, torch.float16, device)
+        for rows in (1, 1, 3, 70):  # A second call may take a shorter way than the first.
+            input = torch.randn(rows, weight.shape[1]).mul(1e5).bfloat16()
+            with torch.autocast(device.type, torch.bfloat16):
+                found = functional.linear(input.to(device), tensor_for(weight))
+            assert found.dtype == torch.bfloat16
+            assert relative_error(found.cpu(), exact(input, weight)) < 8e-3, rows
 
     @pytest.mark.parametrize("name", ["qint8, odd", "qint4", "qint4, odd"])
     @every_dtype
