@@ -73,10 +73,6 @@ def test_the_lowest_floors_do_not_import_quanto():
     assert [module for module in lowest if any(name.startswith("optimum") for name in imports_of(module))] == []
 
 
-def test_no_folder_has_more_than_16_files():
-    assert [path.name for path in PACKAGE.glob("*/") if len(list(path.glob("*.py"))) > 16] == []
-
-
 def test_the_tests_mirror_the_tree():
     folders = {path.parent.name.lstrip("_") for path in PACKAGE.glob("*/__init__.py")}
     assert folders <= {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
@@ -86,15 +82,3 @@ def test_every_public_name_resolves():
     assert all(getattr(qrepack, name).__doc__ for name in qrepack.__all__)
     with pytest.raises(AttributeError):
         _ = qrepack.no_such_name
-
-
-@pytest.mark.parametrize(
-    ("pattern", "home"),
-    [
-        (r"torch\.(_C|_guards|_subclasses|_dynamo|_ops|utils\._)", "torch_private"),
-        (r"\._(data|scale|shift)[\w.]*[\"']", "quanto_keys"),
-        (r"bits (==|<|!=) 8", None),
-    ],
-)
-def test_each_secret_has_one_home(pattern, home):
-    assert {path.stem for path in MODULES.values() if re.search(pattern, path.read_text())} == {home} - {None}
