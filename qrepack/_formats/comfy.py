@@ -14,6 +14,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
+from .._errors import CheckpointError
 from .._files.json_files import MAX_BYTES, parse_json
 from .._libraries.configs import Json
 from .._runtime.devices import CPU
@@ -22,7 +23,8 @@ from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .floats import has_scaled_codes, is_likely_embedding, unscaled_weights, with_scale_of_one
 from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, foreign_mark_in, is_float8, not_read
-from .lazy import Lazy, LazyTensor, LazyWeight, decoded
+from .lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
+from .writer import Export, is_matrix
 
 PREFIX = "model.diffusion_model."  # ComfyUI puts it before the keys of a denoiser.
 _DECLARATION, _NOTE, _OLD_MARKER = "comfy_quant", "_quantization_metadata", "scaled_fp8"
@@ -44,6 +46,8 @@ _CLASSES_WITH_ORIGINAL_NAMES = ("QwenImageTransformer2DModel",)
 
 class ComfyFormat(ForeignFormat):
     name = "ComfyUI"
+    is_one_file = True
+    has_wide_scales = True
 
     @staticmethod
     def claims(checkpoint: Checkpoint) -> bool:
@@ -165,8 +169,37 @@ class ComfyFormat(ForeignFormat):
             return "ComfyUI's CUDA code takes one scale for a whole float8 weight, not one for each row"
         return f"ComfyUI has no format for {scheme.qtype}"
 
+    @classmethod
+    def entries_for(cls, export: Export) -> Entries:
+        if reason := _why_names_are_unread(export.entries, export.config):
+            raise CheckpointError(
+                f"ComfyUI would not read {export.source.location.path}, because {reason}. Convert the model's original "
+                "single file instead."
+            )
+        return export.entries
 
-def why_comfy_would_not_read(keys: Collection[str], config: Json) -> str | None:
+    @classmethod
+    def why_not_quantized(cls, export: Export, keys: Collection[str]) -> dict[str, str]:
+        reasons = {key: "ComfyUI quantizes only matrices" for key in keys if not is_matrix(export.entries[key])}
+        if export.model is None and not export.has_include:
+            # mmgp quantizes embeddings too, and stores them as it stores a Linear without a bias.
+            embeddings = [key for key in keys if is_likely_embedding(key, export.entries)]
+            reasons |= dict.fromkeys(embeddings, "ComfyUI's embeddings take no int8")
+        return reasons
+
+    @classmethod
+    def notes_for(cls, source: Checkpoint) -> dict[str, str]:
+        """Keep what the source's headers say of the model. ComfyUI takes a model's sizes from `config` there."""
+        kept = {
+            name: note
+            for file in source.files.values()
+            for name, note in file.notes.items()
+            if not _STORAGE_NOTE.search(name) and name not in source.aliases
+        }
+        return kept | super().notes_for(source)
+
+
+def _why_names_are_unread(keys: Collection[str], config: Json) -> str | None:
     """Tell a checkpoint that has diffusers' names where ComfyUI wants the original model's."""
     if key := next((key for key in keys if _DIFFUSERS_KEY.match(key.removeprefix(PREFIX))), None):
         return f"it has diffusers' names, such as {key}"
@@ -174,16 +207,6 @@ def why_comfy_would_not_read(keys: Collection[str], config: Json) -> str | None:
     if _DIFFUSERS_CLASS.search(name) and name not in _CLASSES_WITH_ORIGINAL_NAMES:
         return f"it has the names of diffusers' {name}"
     return None
-
-
-def model_notes(checkpoint: Checkpoint) -> dict[str, str]:
-    """Pick the entries of the headers that describe the model. ComfyUI takes a model's sizes from `config` there."""
-    return {
-        name: note
-        for file in checkpoint.files.values()
-        for name, note in file.notes.items()
-        if not _STORAGE_NOTE.search(name) and name not in checkpoint.aliases
-    }
 
 
 @cache

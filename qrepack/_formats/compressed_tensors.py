@@ -11,9 +11,11 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .. import _libraries
+from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._libraries.configs import CONFIG, Json
 from .._runtime.devices import CPU
@@ -22,14 +24,14 @@ from .._weight.torch_quantize import packed, unpacked
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, not_read
-from .lazy import Lazy, LazyTensor, LazyWeight, decoded
+from .lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
 from .recoding import flip_signs, read_as_plain, with_neighbours
+from .writer import Export, is_matrix
 
 _NAME = "compressed-tensors"
 _PACKED, _SCALE, _SHAPE, _ZERO_POINT, _ORDER = "_packed", "_scale", "_shape", "_zero_point", "_g_idx"
 _ACTIVATION_KEYS = tuple(f".{side}_{name}" for side in ("input", "output", *"qkv") for name in ("scale", "zero_point"))
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
-_BYTE = 8
 
 
 class _Layer(NamedTuple):
@@ -52,6 +54,7 @@ def _settings_in(checkpoint: Checkpoint) -> Json | None:
 
 class CompressedTensorsFormat(ForeignFormat):
     name = _NAME
+    needs_zero_points = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -188,8 +191,42 @@ class CompressedTensorsFormat(ForeignFormat):
             return f"its float shifts are no multiples of its scales, and {_NAME} has only integer zero-points"
         return None
 
+    @classmethod
+    def entries_for(cls, export: Export) -> Entries:
+        if export.model is None or not _libraries.transformers.is_model_class(type(export.model)):
+            raise CheckpointError(
+                f"{_NAME} is read by transformers and vLLM, and {export.source.location.path} has no {CONFIG} "
+                "that names a model of transformers. Put that beside it, or choose another format."
+            )
+        return export.entries
 
-def settings_for(schemes: Mapping[str, Scheme], ignored: Collection[str], heads: Collection[str]) -> Json:
+    @classmethod
+    def why_not_quantized(cls, export: Export, keys: Collection[str]) -> dict[str, str]:
+        assert export.model is not None
+        reasons = {key: f"{_NAME} quantizes only matrices" for key in keys if not is_matrix(export.entries[key])}
+        if export.config.get("is_encoder_decoder"):  # T5 also reads its flag for ties to scale its outputs.
+            followers = {follower for _, follower in _libraries.transformers.declared_ties({"": export.model})}
+            tied = [key for key in keys if export.model_key(key) in followers]
+            reasons |= dict.fromkeys(tied, "transformers raises on a tied head that is quantized")
+        return reasons
+
+    @classmethod
+    def config_for(cls, export: Export) -> Json:
+        assert export.model is not None
+        entries, modules = export.entries, dict(export.model.named_modules())
+        schemes = {key: value.scheme for key, value in entries.items() if isinstance(value, LazyWeight)}
+        # transformers matches the config against the names of its modules, and vLLM against those in the file.
+        schemes |= {export.model_key(key): scheme for key, scheme in schemes.items()}
+        layers = {key.rpartition(".")[0]: scheme for key, scheme in schemes.items()}
+        linears = {name for name, module in modules.items() if isinstance(module, nn.Linear)}
+        matrices = {key[:-7] for key, value in entries.items() if key.endswith(".weight") and is_matrix(value)}
+        head = export.model.get_output_embeddings()  # type: ignore[operator]
+        heads = [name for name, module in modules.items() if module is head]
+        settings = _settings_for(layers, (linears | matrices) - layers.keys(), heads)
+        return super().config_for(export) | {"quantization_config": settings}
+
+
+def _settings_for(schemes: Mapping[str, Scheme], ignored: Collection[str], heads: Collection[str]) -> Json:
     """Write the `quantization_config` for the layers that have these schemes. vLLM counts no head as a Linear."""
     layers: dict[Scheme, list[str]] = {}
     for name, scheme in schemes.items():
@@ -234,7 +271,7 @@ def _fitted(scheme: Json, shape: tuple[int, ...], parts: Mapping[str, Header]) -
     grid, zero_points = (-(-n // height), -(-k // width)), parts.get(_ZERO_POINT)
     grids = [grid, *([(), (1,)] if grid == (1, 1) else [grid[:1]] if grid[1] == 1 else [])]
     if scheme.get("type", "int") == "float":
-        has_codes = not is_packed and bits == _BYTE and parts[""].dtype == torch.float8_e4m3fn
+        has_codes = not is_packed and bits == 8 and parts[""].dtype == torch.float8_e4m3fn
     elif is_packed:
         has_codes = parts[_PACKED] == ((n, -(-k * bits // 32)), torch.int32)
     else:
@@ -258,7 +295,7 @@ def _fitted(scheme: Json, shape: tuple[int, ...], parts: Mapping[str, Header]) -
 
 def _exact_scheme(layer: _Layer, codes: torch.dtype) -> Scheme | str:
     (n, k), bits, _, (height, width), has_zero_points, is_reordered = layer
-    if bits == _BYTE and width == k and height in (1, n) and not has_zero_points:
+    if bits == 8 and width == k and height in (1, n) and not has_zero_points:
         return Scheme(BYTE_QTYPES[codes])
     # quanto's layers choose their group size themselves.
     if bits == 4 and height == 1 and width == (group_size_for(k) or k) and not is_reordered:
@@ -284,7 +321,7 @@ def _words(codes: Tensor, bits: int) -> Tensor:
     """Undo `_columns`, for 4 or 8 bits."""
     if spare := -codes.shape[1] % (32 // bits):
         codes = pad(codes, (0, spare))
-    data = codes if bits == _BYTE else codes[:, ::2] | codes[:, 1::2] << 4
+    data = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
     return data.contiguous().flatten().view(torch.int32).view(len(codes), -1)
 
 

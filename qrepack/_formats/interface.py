@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from functools import cached_property, lru_cache
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .._weight.scheme import CODE_TYPES, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .lazy import Entries, Lazy, LazyTensor, LazyWeight
+from .writer import Writer
 
 BYTE_QTYPES = {codes.dtype: name for name, codes in CODE_TYPES.items() if not codes.is_packed}
 # Each of these shows that a checkpoint is not plain floats. The first that matches names its format.
@@ -64,10 +65,8 @@ class StoredWeight(NamedTuple):
     is_shape_known: bool = True
 
 
-class Format(ABC):
+class Format(Writer, ABC):
     """One way to store quantized weights. An instance reads one checkpoint."""
-
-    name: ClassVar[str]
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

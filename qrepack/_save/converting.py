@@ -15,16 +15,16 @@ from .._errors import CheckpointError, QRepackWarning, abridged
 from .._files.file_names import OWN_MAP, is_library_checkpoint
 from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.comfy import PREFIX, ComfyFormat
-from .._formats.compressed_tensors import CompressedTensorsFormat
+from .._formats.comfy import PREFIX
 from .._formats.detection import format_of
-from .._formats.floats import FloatFormat, UnscaledFloat8Format, is_likely_embedding
+from .._formats.floats import FloatFormat, UnscaledFloat8Format
 from .._formats.gguf import GgufFormat
 from .._formats.interface import ForeignFormat, Format
 from .._formats.lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .._formats.quanto import QuantoFormat
 from .._formats.quanto_faults import module_faults
 from .._formats.quanto_maps import find_map
+from .._formats.writer import Export, is_matrix
 from .._imports.changes import Changes
 from .._imports.folding import folded
 from .._imports.importing import Request, dtype_of, fitted, is_quantized_entry, layers_by_key, note_activations
@@ -112,33 +112,50 @@ class Converting:
         """Whether `tie_word_embeddings` must stay as it is. T5 also reads that flag to scale its outputs."""
         return bool(self.config.get("is_encoder_decoder"))
 
+    def export(self, entries: Entries, with_model: bool) -> Export:
+        """Describe the conversion to its target format."""
+        # A folder of single files may hold a config that says nothing about this one's names.
+        is_foreign = not with_model and "_class_name" in self.config and self.has_original_names()
+        config = {} if is_foreign else self.config
+        return Export(
+            source=self.checkpoint,
+            entries=entries,
+            config=config,
+            model=self.model if with_model else None,
+            model_key=Names(self.model).of_keys(entries) if with_model else str,
+            has_include=self.options.include is not None,
+            note=self.changes.remarks.append,
+        )
+
     def entries(self, with_model: bool, target: type[Format]) -> Entries:
         """Describe the tensors to write in a format. Without the model, they keep their names."""
-        entries = self._stored_entries(with_model, target)
+        entries = target.entries_for(self.export(self._stored_entries(with_model, target), with_model))
         layers = layers_by_key(self.model, entries) if with_model else self._guessed_layers(entries)
         if target is QuantoFormat and self._is_quantos:
             layers = {
                 key: key.rpartition(".")[0] for key, value in entries.items() if isinstance(value, LazyWeight)
             } | layers
-        elif target is not QuantoFormat:
-            layers = {
-                key: name for key, name in layers.items() if target is not FloatFormat and is_matrix(entries[key])
-            }
-        if target is CompressedTensorsFormat and self.keeps_tie_flag:  # transformers raises on a quantized tied head.
-            followers = {follower.removesuffix(".weight") for _, follower in self.ties}
-            layers = {key: name for key, name in layers.items() if name not in followers}
-        if target is ComfyFormat and not with_model and self.options.include is None:
-            layers = {key: name for key, name in layers.items() if not self._is_quantos_embedding(key, entries)}
+        elif target is FloatFormat:
+            layers = {}
         kept = Conversion.of(modules_in(self.model), self.dtype, frozenset()).kept_dtypes if with_model else {}
         translate = Names(self.model).of_keys(entries) if kept else str
 
         def dtype_for(key: str) -> torch.dtype:
-            value, has_wide_scales = entries[key], target is ComfyFormat and key in layers
+            value, has_wide_scales = entries[key], target.has_wide_scales and key in layers
             if isinstance(value, LazyWeight) and self.options.dtype is None and (self._is_quantos or has_wide_scales):
                 return value.dtype
             return kept.get(translate(key), self.dtype)
 
-        chosen, has_zero_points = self._chosen(entries, layers, with_model), target is CompressedTensorsFormat
+        chosen, has_zero_points = self._chosen(entries, layers, with_model), target.needs_zero_points
+        wanted = [
+            k for k, name in layers.items() if (is_quantized_entry(entries[k]) if chosen is None else name in chosen)
+        ]
+        reasons = target.why_not_quantized(self.export(entries, with_model), wanted)
+        layers = {key: name for key, name in layers.items() if key not in reasons}
+        for reason in dict.fromkeys(reasons.values()):
+            floats = [key for key in reasons if reasons[key] == reason and not is_quantized_entry(entries[key])]
+            if floats:
+                self.changes.remarks.append(f"These stay floats, because {reason}: {abridged(floats)}.")
         request = Request(self.options.weights, None if chosen is None else chosen.copy, self.dtype, has_zero_points)
         result = fitted(self.checkpoint, entries, layers, request, self.changes, dtype_for)
         for key, value in result.items() if self.options.dtype else ():
@@ -195,7 +212,7 @@ class Converting:
                 result[key] = replace(value, scheme=value.scheme._replace(group_size=size), shape=shapes[key])
             elif (stored := self.format.stored_weights.get(key)) and not stored.is_shape_known:
                 remedy = f"Put the model's {CONFIG} beside {checkpoint.location.path}, or pass `config`"
-                if target is ComfyFormat:  # It takes no config.
+                if target.is_one_file:  # It takes no config.
                     remedy = "Convert the model's float or 8-bit file instead"
                 raise CheckpointError(f"The codes of {key} are in groups, which do not show its shape. {remedy}.")
         return result
@@ -218,10 +235,6 @@ class Converting:
                 f"The config's model has no place for these keys, which were written all the same: "
                 f"{abridged(self.unexpected_keys)}."
             )
-
-    def _is_quantos_embedding(self, key: str, entries: Entries) -> bool:
-        """mmgp quantizes embeddings too, and stores them as it stores a Linear without a bias."""
-        return self._is_quantos and is_likely_embedding(key, entries)
 
     def _guessed_layers(self, entries: Entries) -> dict[str, str]:
         """Without a model, take each matrix or kernel for a layer's. `_chosen` narrows down the float ones."""
@@ -280,11 +293,6 @@ class Converting:
             if isinstance(value, LazyWeight)
         }
         return stand_in(layers, {key: value.header for key, value in entries.items() if isinstance(value, LazyTensor)})
-
-
-def is_matrix(value: Lazy) -> bool:
-    """Tell whether other formats can hold a weight quantized. quanto scales a single row in a way that they lack."""
-    return len(value.shape) == 2 and value.shape[0] > 1
 
 
 def _has_other_groups(value: Lazy) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .. import _libraries
 from .._errors import CheckpointError
 from .._files.file_names import ADAPTER_CONFIG, DIFFUSERS_STEM, TRANSFORMERS_STEM, index_name, is_library_checkpoint
 from .._files.folder import Folder
@@ -16,35 +15,24 @@ from .._files.json_files import write_json
 from .._files.replacing import replace_files
 from .._files.sources import Location
 from .._formats.checkpoint import Checkpoint
-from .._formats.comfy import ComfyFormat, model_notes, why_comfy_would_not_read
-from .._formats.compressed_tensors import CompressedTensorsFormat, settings_for
+from .._formats.comfy import ComfyFormat
+from .._formats.compressed_tensors import CompressedTensorsFormat
 from .._formats.floats import FloatFormat
 from .._formats.interface import Format
 from .._formats.lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .._libraries.configs import CONFIG, GENERATION_CONFIG, Json
 from .._load.load import ORIGINS
-from .._model.names import Names
 from .._weight.scheme import Quantization, Scheme
 from .companions import copy_companions
-from .converting import Converting, is_matrix
+from .converting import Converting
 from .model_saving import SaveOptions
 from .save import saving_into
 from .streaming import progress_bar
 from .superseded import NewCheckpoint, superseded_files
 from .writing import TensorsToWrite, save_file
 
-_NOTES = {"format": "pt"}
-
 
 def export_comfy(job: Converting, file: Path, saving: SaveOptions) -> list[str]:
-    reason = why_comfy_would_not_read(job.checkpoint, job.config)
-    if reason and job.has_original_names():  # The config beside it then says nothing about its names.
-        reason = why_comfy_would_not_read(job.checkpoint, {})
-    if reason:
-        raise CheckpointError(
-            f"ComfyUI would not read {job.checkpoint.location.path}, because {reason}. Convert the model's original "
-            "single file instead."
-        )
     entries = job.entries(job.model_explains_layers, ComfyFormat)
     schemes = _schemes_in(job, entries, ComfyFormat.why_not_written)
     if ADAPTER_CONFIG in job.origin.names():
@@ -67,7 +55,7 @@ def export_comfy(job: Converting, file: Path, saving: SaveOptions) -> list[str]:
     def write(staging: Path) -> None:
         with progress_bar("Converting", sum(value.nbytes for value in entries.values())) as bar:
             groups = [_group(ComfyFormat, *entry, bar) for entry in entries.items()]
-            save_file(groups, staging / file.name, model_notes(job.checkpoint) | _NOTES)
+            save_file(groups, staging / file.name, ComfyFormat.notes_for(job.checkpoint))
         job.checkpoint.location.check_unchanged()
 
     with saving_into(file.parent) as folder:
@@ -84,22 +72,9 @@ def _is_own_comfy_file(folder: Folder, name: str) -> bool:
 
 
 def export_compressed_tensors(job: Converting, folder: Path, saving: SaveOptions) -> list[str]:
-    if not _libraries.transformers.is_model_class(job.model_class):
-        raise CheckpointError(
-            f"compressed-tensors is read by transformers and vLLM, and {job.checkpoint.location.path} has no {CONFIG} "
-            "that names a model of transformers. Put that beside it, or choose another format."
-        )
-    job.check_fit(entries := job.entries(True, CompressedTensorsFormat))
+    job.check_fit(entries := job.entries(job.model_class is not None, CompressedTensorsFormat))
     schemes = _schemes_in(job, entries, CompressedTensorsFormat.why_not_written)
-    # transformers matches the config against the names of its modules, and vLLM against those in the file.
-    translate = Names(job.model).of_keys(entries)
-    both = schemes | {translate(f"{name}.weight").rpartition(".")[0]: scheme for name, scheme in schemes.items()}
-    linears = {name for name, module in job.model.named_modules() if isinstance(module, nn.Linear)}
-    matrices = {key[:-7] for key, value in entries.items() if key.endswith(".weight") and is_matrix(value)}
-    head = job.model.get_output_embeddings()  # type: ignore[operator]
-    heads = [name for name, module in job.model.named_modules() if module is head]
-    settings = settings_for(both, (linears | matrices) - both.keys(), heads)
-    _write_folder(job, entries, CompressedTensorsFormat, {"quantization_config": settings}, folder, saving)
+    _write_folder(job, entries, CompressedTensorsFormat, folder, saving)
     return list(schemes)
 
 
@@ -108,7 +83,7 @@ def export_floats(job: Converting, folder: Path, saving: SaveOptions) -> list[st
     job.changes.widened.clear()  # The caller asked for floats, so the notes need not list them.
     if job.model_class is not None:
         job.check_fit(entries)
-    _write_folder(job, entries, FloatFormat, {}, folder, saving)
+    _write_folder(job, entries, FloatFormat, folder, saving)
     return []
 
 
@@ -159,13 +134,10 @@ def _without_ties(job: Converting, entries: Entries, config: Json) -> Entries:
     return {follower: entries[leader] for leader, follower in ties if leader in entries} | entries
 
 
-def _write_folder(
-    job: Converting, entries: Entries, format: type[Format], fields: Json, folder: Path, saving: SaveOptions
-) -> None:
+def _write_folder(job: Converting, entries: Entries, format: type[Format], folder: Path, saving: SaveOptions) -> None:
     from huggingface_hub import split_state_dict_into_shards_factory
 
-    config = job.config | fields if job.config else {}
-    config.pop("compression_config", None)
+    config = format.config_for(job.export(entries, with_model=job.model_class is not None))
     for name in config.keys() & {"dtype", "torch_dtype"}:
         config[name] = str(job.dtype).removeprefix("torch.")
     entries = _without_ties(job, entries, config)
@@ -185,7 +157,7 @@ def _write_folder(
         with progress_bar("Converting", sum(value.nbytes for value in entries.values())) as bar:
             for name, keys in split.filename_to_tensors.items():
                 groups = [_group(format, key, entries[key], bar) for key in keys]
-                save_file(groups, staging / name, _NOTES)
+                save_file(groups, staging / name, format.notes_for(job.checkpoint))
                 weight_map |= {key: name for group in groups for key in group.headers}
         if split.is_sharded:
             write_json(staging / index_name(stem), {"metadata": split.metadata, "weight_map": weight_map})
