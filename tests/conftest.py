@@ -1,4 +1,6 @@
 import os
+import sys
+from contextlib import nullcontext
 
 import ninja
 import pytest
@@ -18,18 +20,32 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef):
+    """A shared fixture is built before `_isolated`, and would draw its values wherever the last test stopped."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(0)
+    return (yield)
+
+
 @pytest.fixture(autouse=True)
-def _isolated():
+def _isolated(request):
     torch.manual_seed(0)
-    with qrepack.use_matmul("fastest"):
+    # `isa` outlives its tests, so it is forced here, where it cannot reach the module's other tests.
+    forced = native.forced_isa(request.getfixturevalue("isa")) if "isa" in request.fixturenames else nullcontext()
+    with qrepack.use_matmul("fastest"), forced:
         yield
     qrepack.unpatch()
+    # Dynamo stops compiling a function after a few graphs, and would count those of earlier tests.
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+    if counters:
+        torch.compiler.reset()
+        counters.clear()
 
 
 @pytest.fixture(scope="module", params=native.lib.supported_isas())
 def isa(request):
-    with native.forced_isa(request.param):
-        yield request.param
+    return request.param
 
 
 @pytest.fixture

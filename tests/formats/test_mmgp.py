@@ -34,6 +34,15 @@ def folder(run_beside_mmgp):
     return run_beside_mmgp[0]
 
 
+@pytest.fixture
+def like_mmgp(quantos_matmul):
+    """mmgp's bits need its matmul, and its number of threads, by which torch splits a sum on some CPUs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("order", ["mmgp_first", "qrepack_first"])
 def test_importing_mmgp_breaks_nothing(run_beside_mmgp, order):
     _, result = run_beside_mmgp
@@ -42,7 +51,7 @@ def test_importing_mmgp_breaks_nothing(run_beside_mmgp, order):
 
 @pytest.mark.parametrize("qtype", QTYPES)
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.usefixtures("quantos_matmul")
+@pytest.mark.usefixtures("like_mmgp")
 def test_a_file_gives_mmgps_output_and_saves_again(folder, name, qtype, tmp_path):
     path, cls = folder / f"{name}-{qtype}.safetensors", MODELS[name][0]
     assert main(["verify", str(path)]) == main(["inspect", str(path)]) == 0
@@ -57,6 +66,7 @@ def test_a_file_gives_mmgps_output_and_saves_again(folder, name, qtype, tmp_path
 
 
 @pytest.mark.parametrize("name", ["t5", "gemma"])
+@pytest.mark.usefixtures("like_mmgp")
 def test_a_file_runs_from_the_disk(folder, name):
     path = folder / f"{name}-qint8.safetensors"
     model = qrepack.from_pretrained(MODELS[name][0], path, device_map={"": "disk"})

@@ -45,6 +45,7 @@ def write_files(folder):
     """Save each model as NAME-QTYPE.safetensors, beside the output that it has in mmgp."""
     from mmgp import offload
 
+    torch.manual_seed(0)
     (folder / "configs").mkdir()
     offload.gc = type("NoCollection", (), {"collect": staticmethod(int)})  # Its collections take most of the time.
     for name in MODELS:
