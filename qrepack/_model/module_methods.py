@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _libraries
 from .._errors import CheckpointError, warn
-from .._formats.quanto_keys import ACTIVATION_SCALES, assembled, part_keys
+from .._formats.quanto_keys import ACTIVATION_SCALES, StoredParts, assembled, part_keys
 from .._matmul.layout_choice import placed
 from .._runtime.torch_private import inference
 from .._runtime.transfer import Transfer
@@ -95,6 +95,8 @@ def _load_weight(
     if key not in state_dict:
         _libraries.fsdp.refuse_sharded(module, "Load")
         parts = {name: state_dict.pop(name) for name in keys if name in state_dict}
+        if len(parts) < len(keys) and not StoredParts(key, (state_dict | parts).get).absent:
+            raise CheckpointError(f"{key}: expected a weight of {scheme}, found one of another qtype.")
         if len(parts) < len(keys):
             missing_keys += [name for name in keys if name not in parts]
             return True

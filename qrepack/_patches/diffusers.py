@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._errors import QRepackError
+from .._model.fused_projections import join_codes
 from .._model.qmodules import is_qmodule
 from .._tensor.cell import cell_of
 from .._tensor.tensor import whole_weights
@@ -28,3 +29,8 @@ def refuse_group_on_disk(original: Callable[..., object], group: Any) -> object:
 def cast_only_floats(original: Callable[..., None], module: nn.Module, *args: object, **options: object) -> None:
     if not is_qmodule(module):
         original(module, *args, **options)
+
+
+def fuse_codes(original: Callable[..., None], attention: nn.Module, *args: object, **options: object) -> None:
+    original(attention, *args, **options)
+    join_codes(attention)

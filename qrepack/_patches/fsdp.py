@@ -129,6 +129,11 @@ class Shard(Tensor):
         return None
 
 
+def is_shard(parameter: Tensor) -> bool:
+    """Tell whether a parameter is FSDP2's tensor around a `Shard`."""
+    return isinstance(getattr(parameter, "_local_tensor", None), Shard)
+
+
 class _Rows(Tensor):
     """A range of a weight's rows, as FSDP2 sees it while it makes a shard. See Note [Sharding]."""
 

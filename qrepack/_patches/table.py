@@ -13,12 +13,25 @@ from optimum.quanto.nn import QModuleMixin
 from optimum.quanto.tensor.weights.awq import AWQWeightQBitsTensor
 from optimum.quanto.tensor.weights.marlin import MarlinF8QBytesTensor, MarlinInt4WeightQBitsTensor
 from optimum.quanto.tensor.weights.tinygemm import TinyGemmWeightQBitsTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._libraries.transformers import HAS_VALUES
 from .._model.module_methods import freeze, load_from_state_dict
 from .._runtime.torch_private import guard_data_assignment
 from .._tensor.tensor import Dequantize, Repackable, refuse_as_data
-from . import accelerate, diffusers, fsdp, loaders, peft, quanto, quanto_configs, savers, single_files, transformers
+from . import (
+    accelerate,
+    diffusers,
+    fsdp,
+    loaders,
+    peft,
+    quanto,
+    quanto_configs,
+    savers,
+    single_files,
+    torch,
+    transformers,
+)
 from . import quanto_tensors as tensors
 from .overrides import Change, ChangeSet, Override, OverrideSet
 
@@ -29,6 +42,16 @@ _SINGLE_FILE = "diffusers.loaders.single_file_model:FromOriginalModelMixin"
 _FLUX_LORAS = "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin"
 _QUANTIZER = "transformers.quantizers.quantizer_quanto:QuantoHfQuantizer"
 _DIFFUSION_QUANTIZER = "diffusers.quantizers.quanto.quanto_quantizer:QuantoQuantizer"
+_FUSING_ATTENTIONS = [
+    "diffusers.models.attention:AttentionModuleMixin",
+    "diffusers.models.attention_processor:Attention",
+    "diffusers.models.transformers.transformer_chronoedit:WanAttention",
+    "diffusers.models.transformers.transformer_helios:HeliosAttention",
+    "diffusers.models.transformers.transformer_skyreels_v2:SkyReelsV2Attention",
+    "diffusers.models.transformers.transformer_wan:WanAttention",
+    "diffusers.models.transformers.transformer_wan_animate:WanAttention",
+    "diffusers.models.transformers.transformer_wan_animate_2:WanAnimate2Attention",
+]
 
 # These act only on models that hold qrepack's weights. They need no `patch()`, and stay in place for good.
 ALWAYS = [
@@ -55,6 +78,10 @@ ALWAYS = [
     Change("diffusers.hooks.group_offloading:ModuleGroup._offload_to_disk", "self", diffusers.refuse_group_on_disk),
     # Layerwise casting would round a quantized layer's scales to float8.
     Change("diffusers.hooks.layerwise_casting:apply_layerwise_casting_hook", "module", diffusers.cast_only_floats),
+    # The fused layers would be dense copies.
+    *(Change(f"{attention}.fuse_projections", "self", diffusers.fuse_codes) for attention in _FUSING_ATTENTIONS),
+    # With `strict=False`, a float layer would skip a quantized weight, and quantized experts would skip a float stack.
+    Change("torch.nn.modules.module:Module._load_from_state_dict", "state_dict prefix", torch.load_either_form),
     # The trainable copy of a quantized layer would lose each step to rounding.
     Change("peft.utils.other:ModulesToSaveWrapper.update", "self", peft.train_copies_as_floats),
     # PEFT builds a convolution's adapter from the class of its base layer, which is a quantized one.
@@ -162,3 +189,5 @@ def install_for_good() -> None:
     changes.hold()
     # `dense.data = weight` would crash the process, and torch tells the weight's class nothing of that assignment.
     guard_data_assignment(refuse_as_data)
+    # Rounding would erase most of each step that an optimizer takes on a quantized weight.
+    register_optimizer_step_pre_hook(torch.refuse_quantized_steps)

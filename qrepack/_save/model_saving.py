@@ -16,6 +16,7 @@ from .._files.safetensors_files import notes_for
 from .._formats.quanto_keys import tensor_key
 from .._formats.quanto_maps import write_map
 from .._libraries.wrappers import bare_name, unwrapped
+from .._model.fused_projections import fused_copies
 from .._model.qmodules import is_known_to_quanto, is_qmodule, quantization_of
 from .companions import copy_companions
 from .library_files import weights_stem, write_adapter, write_config
@@ -44,9 +45,10 @@ class ModelSave:
         state: Mapping[str, object] | None = None,
     ) -> None:
         self._model, self._inner, self._options = model, unwrapped(model), options
-        qmodules = {name: module for name, module in model.named_modules() if is_qmodule(module)}
+        copies = fused_copies(model)
+        qmodules = {name: layer for name, layer in model.named_modules() if is_qmodule(layer) and name not in copies}
         quantizations = {bare_name(name, model): quantization_of(module) for name, module in qmodules.items()}
-        self._contents = _Contents(model, fetchers, state, is_float=not qmodules)
+        self._contents = _Contents(model, fetchers, state, is_float=not qmodules, left_out=copies)
         self._new = NewCheckpoint(
             ".".join(filter(None, [weights_stem(self._inner), options.variant])),
             quantizations,
@@ -87,11 +89,18 @@ class _Contents:
     """A model's state under its bare names, with no weight converted before it is written."""
 
     def __init__(
-        self, model: nn.Module, fetchers: Fetchers | None, given: Mapping[str, object] | None, is_float: bool
+        self,
+        model: nn.Module,
+        fetchers: Fetchers | None,
+        given: Mapping[str, object] | None,
+        is_float: bool,
+        left_out: list[str],
     ) -> None:
         state, metadata = state_of(model, fetchers)
         if given is not None:
             state = {key: Entry(value) if isinstance(value, Tensor) else value for key, value in given.items()}
+        skipped = tuple(f"{name}." for name in left_out)
+        state = {key: value for key, value in state.items() if not key.startswith(skipped)}
         entries = {bare_name(key, model): value for key, value in state.items() if isinstance(value, Entry)}
         objects = {bare_name(key, model): value for key, value in state.items() if not isinstance(value, Entry)}
         self._notes = notes_for(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import LayoutError, warn
+from .._errors import LayoutError, QRepackError, warn
 from .._matmul.layout_choice import packing_for
 from .._matmul.shortcut import Shortcut
 from .._matmul.table import why_not_run
@@ -25,6 +25,11 @@ from .._weight.quantizing import surviving_share, with_values
 from .._weight.weight import RemoteTensor, Weight
 from .attributes import attributes_of, plain_side, read_stock, why_stock_is_unreadable, with_attribute
 
+CANNOT_BE_TRAINED = (
+    "A quantized weight cannot be trained, because rounding erases most of each step. Train adapters instead, as with "
+    "peft.get_peft_model. Or call requires_grad_(False) on the quantized weights to train the others, or "
+    'qrepack.widen(model, "float") to train them all.'
+)
 _LEAST_SURVIVAL = 0.5
 # Before 2.13, torch does not recompile a graph when the tensors inside a weight change their form.
 _LACKS_GUARDS = torch.__version__ < "2.13"
@@ -40,6 +45,8 @@ class Cell:
         self.is_compiled = False
         # This is set once a caller holds `_scale`, `_data` or another inner tensor, and so could write to it unnoticed.
         self.has_lent_tensors = False
+        # This is set once a caller has read the weight's gradient, until it is cleared. A write is then a step.
+        self.has_gradient = False
 
     @property
     def weight(self) -> Weight:
@@ -89,7 +96,23 @@ class Cell:
         """Quantize values of the weight's shape into the cell. With `measure`, warn if rounding erases the change."""
         with inference(False), torch.no_grad():
             old = self.weight
-            self._store(quantized_like(old, values.to(old.device), old.dtype, measure))
+            self._store(self.quantized(values.to(old.device), old.dtype, measure))
+
+    def quantized(self, values: Tensor, dtype: torch.dtype, measure: bool = True) -> Weight:
+        """Cast values to `dtype`, and quantize them with the weight's scheme.
+
+        With `measure`, check that at least half of the change survives the cast and the quantizing.
+        """
+        old = self.weight
+        before = old.dequantize() if (old.device, old.dtype) == (values.device, dtype) else None
+        new = _in_layout_of(old, with_values(old, values.to(dtype), before), values.device)
+        if measure and before is not None and not values.is_meta:
+            share = surviving_share(before, values, new.dequantize())
+            if share < _LEAST_SURVIVAL and self.has_gradient:
+                raise QRepackError(CANNOT_BE_TRAINED)
+            if share < _LEAST_SURVIVAL:
+                _warn_of_erased_change(old, share)
+        return new
 
     def write_weight(self, new: Weight) -> None:
         """Copy another quantized weight into the cell, which keeps its dtype and device."""
@@ -131,23 +154,13 @@ def check_shape(weight: Weight, shape: torch.Size) -> None:
         )
 
 
-def quantized_like(old: Weight, values: Tensor, dtype: torch.dtype, measure: bool = True) -> Weight:
-    """Cast values to `dtype`, and quantize them with the scheme of `old`.
-
-    With `measure`, warn if less than half of the change from `old` survives the cast and the quantizing.
-    """
-    before = old.dequantize() if (old.device, old.dtype) == (values.device, dtype) else None
-    new = _in_layout_of(old, with_values(old, values.to(dtype), before), values.device)
-    if measure and before is not None and not values.is_meta:
-        share = surviving_share(before, values, new.dequantize())
-        # The message rounds the share up to a tenth, so that many layers give the same text and Python shows it once.
-        if share < _LEAST_SURVIVAL:
-            wider = '"qint8" or "float"' if old.packing.codes.is_packed else '"float"'
-            warn(
-                f"Under {max(1, math.ceil(share * 10))}0% of a change to a {old.qtype} weight survives its rounding. "
-                f"If this merges an adapter, leave it unmerged, or first call qrepack.widen(model, {wider})."
-            )
-    return new
+def _warn_of_erased_change(weight: Weight, share: float) -> None:
+    wider = '"qint8" or "float"' if weight.packing.codes.is_packed else '"float"'
+    # The share is rounded up to a tenth, so that many layers give the same text and Python shows it once.
+    warn(
+        f"Under {max(1, math.ceil(share * 10))}0% of a change to a {weight.qtype} weight survives its rounding. "
+        f"First call qrepack.widen(model, {wider})."
+    )
 
 
 def _in_layout_of(old: Weight, new: Weight, device: torch.device, copy: bool = False) -> Weight:

@@ -28,7 +28,7 @@ from .._weight.packings import Packing
 from .._weight.scheme import SCALE_DTYPES
 from .._weight.weight import TENSOR_FIELDS, RemoteTensor, Weight
 from .attributes import ATTRIBUTES, build_stock
-from .cell import Cell, cell_of, check_shape, in_place_of, is_offloaded, quantized_like, weight_of, why_unreadable
+from .cell import Cell, cell_of, check_shape, in_place_of, is_offloaded, weight_of, why_unreadable
 from .copies import WEIGHT_OPERATORS, clone
 from .linear import linear
 from .readers import convolution, embedding, take_apart, transpose
@@ -339,11 +339,26 @@ def _set_data(tensor: Repackable, value: object) -> None:
         adopt(value)
         if not cell_of(value):
             values = values_of(value).detach()
-            value = tensor_for(quantized_like(old, values, values.dtype if values.dtype in SCALE_DTYPES else old.dtype))
+            dtype = values.dtype if values.dtype in SCALE_DTYPES else old.dtype
+            value = tensor_for(tensor._cell.quantized(values, dtype))
         if cell_of(value) is tensor._cell:
             tensor.__class__ = _class_for(old.packing)
         else:
             rebind_weight(tensor, tensor_for(in_place_of(old, weight_of(value))) if is_offloaded(tensor) else value)
+
+
+def _get_grad(tensor: Repackable) -> Tensor | None:
+    """Note that the gradient was read, which is all that shows of an optimizer that is written by hand."""
+    with without_torch_function():
+        gradient: Tensor | None = tensor.grad
+    tensor._cell.has_gradient = gradient is not None
+    return gradient
+
+
+def _set_grad(tensor: Repackable, gradient: Tensor | None) -> None:
+    with without_torch_function():
+        tensor.grad = gradient
+    tensor._cell.has_gradient = gradient is not None
 
 
 def refuse_as_data(tensor: Tensor, value: Tensor) -> None:
@@ -381,6 +396,8 @@ FUNCTIONS: dict[object, Callable[..., object]] = {
     torch.equal: same_weight,
     Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.grad.__get__: _get_grad,  # type: ignore[union-attr]
+    Tensor.grad.__set__: _set_grad,  # type: ignore[union-attr]
     **{getattr(Tensor, name): getattr(Repackable, name) for name in _OWN_METHODS.split()},
 }
 # A handler that returns NotImplemented leaves the operator to `run_on_values`.

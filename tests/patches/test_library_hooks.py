@@ -3,6 +3,7 @@
 import inspect
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from operator import attrgetter
 from types import FunctionType, ModuleType
 
@@ -69,12 +70,15 @@ def test_every_change_finds_its_target(change):
     module, _, path = change.target.partition(":")
     if "QuantoQuantize." in path and not IS_VERSION_5:
         pytest.skip("version 4 splits no tensors, and lacks this class")
+    if find_spec(module) is None and not IS_VERSION_5:
+        pytest.skip("the pinned libraries lack this module")
     target = attrgetter(path)(import_module(module))
     assert set(change.needs.split()) - {"self"} <= inspect.signature(target).parameters.keys()
 
 
 def test_unpatch_restores_every_attribute():
-    modules = [import_module(change.target.partition(":")[0]) for change in [*table.ALWAYS, *table.UNDER_PATCH]]
+    names = [change.target.partition(":")[0] for change in [*table.ALWAYS, *table.UNDER_PATCH]]
+    modules = [import_module(name) for name in names if find_spec(name)]
     modules += [module for name, module in sys.modules.items() if name.startswith("optimum.quanto")]
     inside = [value for module in modules for value in vars(module).values()]
     owners = [*modules, *(value for value in inside if isinstance(value, type))]

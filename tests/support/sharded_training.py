@@ -90,12 +90,22 @@ def trains_like_ddp(qtype, dtype=torch.bfloat16, **options):
         assert torch.equal(parameter, start.get_parameter(name)) != parameter.requires_grad
 
 
+def write_a_step(model):
+    """An optimizer refuses quantized weights, and so does a write while they have gradients."""
+    model(batch()).float().square().mean().log().backward()
+    with pytest.raises(qrepack.QRepackError, match="Train adapters"):
+        torch.optim.SGD(model.parameters(), lr=0.02).step()
+    for parameter in model.parameters():
+        gradient, parameter.grad = parameter.grad, None
+        parameter.detach().add_(gradient, alpha=-0.06)
+
+
 def trains_the_quantized_weights_like_ddp(qtype):
     model, expected = shard(quantized(qtype)), quantized(qtype)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", qrepack.QRepackWarning)  # Rounding erases much of each step.
-        train(model)
-        train(nn.parallel.DistributedDataParallel(expected, init_sync=False))
+        write_a_step(model)
+        write_a_step(nn.parallel.DistributedDataParallel(expected, init_sync=False))
     runs_like(model, expected, batch())
     assert not torch.equal(expected[-1].weight, quantized(qtype)[-1].weight)
 
@@ -231,6 +241,7 @@ def run(rank, folder):
     dist.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), timedelta(seconds=60), 2, rank)
     failures = {}
     for name, check in CHECKS.items():
+        torch.manual_seed(0)
         try:
             failures[name] = check()
         except (Exception, pytest.fail.Exception):
