@@ -24,6 +24,7 @@ FLOORS = [
     "_model",
     "_imports",
     "_load",
+    "_destination",
     "_save",
     "_offload",
     "_patches",

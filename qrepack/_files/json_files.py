@@ -83,6 +83,15 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> Json:
     return result
 
 
+def as_plain_utf8(content: bytes) -> bytes:
+    """Return JSON text as the libraries read it: in UTF-8, without a BOM. What is no Unicode text stays as it is."""
+    encoding = json.detect_encoding(content)
+    try:
+        return content if encoding == "utf-8" else content.decode(encoding).encode()
+    except UnicodeError:
+        return content
+
+
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 

@@ -49,12 +49,18 @@ def _finish_format_2(path: Path, staging: Path) -> None:
         for file in path.glob(f"[!.]*/{WRITING}/*"):
             if file.name != CHANGES and (home := staging / file.parents[1].name).is_dir():
                 shutil.move(file, home / file.name)
-        superseded = {folder.name: partial(_same_checkpoint, folder) for folder in staging.glob("*/")}
-        replace_files(path, partial(shutil.copytree, staging, dirs_exist_ok=True), superseded)
+        components = [folder.name for folder in staging.glob("*/")]
+        replace_files(path, partial(_stage_format_2, staging, path), subfolders=components)
         (staging / PIPELINE_INDEX).unlink()
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _same_checkpoint(new: Path, folder: Folder) -> list[str]:
-    stems = {stem_of(file.name) for file in new.glob("*") if is_weights(file.name) or is_index(file.name)}
-    return [name for name in folder.files if any(is_written_by_save(name, stem) for stem in stems)]
+def _stage_format_2(saved: Path, path: Path, staging: Path) -> list[str]:
+    """Copy what format 2 had written, and list the files of the checkpoints that it replaces."""
+    shutil.copytree(saved, staging, dirs_exist_ok=True)
+    replaced = []
+    for component in saved.glob("*/"):
+        stems = {stem_of(file.name) for file in component.glob("*") if is_weights(file.name) or is_index(file.name)}
+        names = Folder(path / component.name).files if (path / component.name).is_dir() else ()
+        replaced += [f"{component.name}/{name}" for name in names for stem in stems if is_written_by_save(name, stem)]
+    return replaced

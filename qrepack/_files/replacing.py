@@ -17,7 +17,8 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -31,46 +32,58 @@ from .leftovers import CHANGES, WRITING, WRITTEN, record_changes
 _SET_ASIDE = ".qrepack-old-"
 _OPEN_FILES_STAY = sys.platform == "win32"
 
-Superseded = Callable[[Folder], Iterable[str]]
-"""Names the files of a folder that must go even if no new file has their name. It raises to refuse the save."""
+Stage = Callable[[Path], Collection[str] | None]
+"""Fills an empty folder, and returns the paths of the old files that must go even if no new file has their name.
+
+It raises to refuse the save, and returns None to leave the destination as it is.
+"""
 
 
-def replace_files(path: Path, write: Callable[[Path], object], superseded: Mapping[str, Superseded]) -> None:
-    """`write` fills an empty folder. `superseded` is by subfolder, where "" is the folder itself."""
+def replace_files(path: Path, stage: Stage, *, subfolders: Collection[str] = ()) -> None:
+    """While `stage` runs, no other save changes the folder or these subfolders, and none is unfinished there."""
     finish_save_around(path)
     path.mkdir(parents=True, exist_ok=True)
-    with saving_alone(path), ExitStack() as locks:
-        old_names: dict[Path, set[str]] = {}
+    with ExitStack() as locks:
+        prepared: set[Path] = set()
 
-        def prepare(subfolder: str) -> None:
-            if (folder := path / subfolder) not in old_names and folder.is_dir():
+        def prepare(folder: Path) -> None:
+            if folder not in prepared and folder.is_dir():
+                prepared.add(folder)
                 locks.enter_context(saving_alone(folder))
                 finish_save(folder)
-                old_names[folder] = set(superseded.get(subfolder, lambda _: ())(Folder(folder)))
-                _refuse_files_in_use(folder, old_names[folder])  # It may spare a long wait.
 
-        for subfolder in ("", *superseded):
-            prepare(subfolder)
+        for subfolder in ("", *sorted(subfolders)):
+            prepare(path / subfolder)
         with ExitStack() as undo:
-            (writing := path / WRITING).mkdir()
+            writing = path / WRITING
+            writing.mkdir()
             undo.callback(shutil.rmtree, writing, ignore_errors=True)
             usual_mode = stat.S_IMODE(writing.stat().st_mode)
             _change_mode(writing, usual_mode & ~0o077)  # Until each file has its permissions.
-            write(writing)
+            old_files = stage(writing)
+            if old_files is None:
+                return
+            old_names = defaultdict[str, set[str]](set)
+            for old_file in old_files:
+                subfolder, _, name = old_file.rpartition("/")
+                old_names[subfolder].add(name)
+            for subfolder in old_names:
+                (writing / subfolder).mkdir(parents=True, exist_ok=True)
             inside = sorted((entry for entry in writing.rglob("*") if entry.is_dir()), reverse=True)
-            subfolders = [entry.relative_to(writing).as_posix() for entry in inside]
-            for subfolder in subfolders:
-                (folder := path / subfolder).mkdir(parents=True, exist_ok=True)
-                prepare(subfolder)
+            changed_subfolders = [entry.relative_to(writing).as_posix() for entry in inside]
+            for subfolder in changed_subfolders:
+                folder = path / subfolder
+                folder.mkdir(parents=True, exist_ok=True)
+                prepare(folder)
                 undo.callback(shutil.rmtree, folder / WRITING, ignore_errors=True)
                 _change_mode(writing / subfolder, usual_mode & ~0o077)
                 shutil.move(writing / subfolder, folder / WRITING)  # The subfolder may be a link to another disk.
-                _seal(folder, old_names[folder], usual_mode, [])
-            added, removed = _seal(path, old_names[path], usual_mode, subfolders)
+                _seal(folder, old_names[subfolder], usual_mode, [])
+            added, removed = _seal(path, old_names[""], usual_mode, changed_subfolders)
             _discard_written(path)
             undo.pop_all()  # An interrupt just after the one step must not take the subfolders' files away.
             writing.rename(path / WRITTEN)
-        _publish(path, added, removed, subfolders)
+        _publish(path, added, removed, changed_subfolders)
 
 
 def _seal(folder: Path, old_names: set[str], usual_mode: int, subfolders: list[str]) -> tuple[list[str], set[str]]:
@@ -87,7 +100,7 @@ def _seal(folder: Path, old_names: set[str], usual_mode: int, subfolders: list[s
         _flush(writing / name)
         _inherit_permissions(writing / name, folder, old_weights, usual_mode & 0o666)
     _change_mode(writing, usual_mode)
-    _refuse_files_in_use(folder, old_names.union(added))
+    refuse_files_in_use(folder, old_names.union(added))
     record_changes(folder, added, removed := old_names - set(added), subfolders)
     for path in (writing / CHANGES, writing, folder):
         _flush(path)
@@ -122,7 +135,7 @@ def _change_mode(path: Path, mode: int) -> None:
         path.chmod(mode)
 
 
-def _refuse_files_in_use(path: Path, names: Collection[str]) -> None:
+def refuse_files_in_use(path: Path, names: Collection[str]) -> None:
     """Windows does not let go of a file that is open. Renaming one to its own name tells, and changes nothing."""
     for file in (path / name for name in sorted(names) if _OPEN_FILES_STAY):
         try:

@@ -6,15 +6,16 @@ Each function is given the library's own method first. Any other model goes stra
 import inspect
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from .._destination.new_model import ADAPTER_STEM, NewModel, Staging
+from .._destination.record import add_notes
+from .._destination.saving import save_folder
 from .._files.file_access import stamp_of
-from .._files.replacing import replace_files
 from .._formats.quanto_keys import is_part
 from .._libraries import diffusers, transformers, transformers_configs
 from .._libraries.classes import has_quanto_config
@@ -24,10 +25,8 @@ from .._model.qmodules import is_qmodule
 from .._model.unfolding import folded_state
 from .._runtime.torch_private import Arguments, Keywords
 from .._save import save
-from .._save.companions import copy_companions
 from .._save.library_files import weights_stem
 from .._save.model_saving import SaveOptions
-from .._save.superseded import NewCheckpoint, superseded_files
 from .._sizes import parse_size
 from .._tensor.cell import cell_of
 from .overrides import is_patched
@@ -51,15 +50,16 @@ def _arguments(original: _Method, args: Arguments, kwargs: Keywords) -> dict[str
 
 def _options(given: dict[str, Any]) -> SaveOptions:
     shard_bytes = parse_size(given.get("max_shard_size") or "5GB", "max_shard_size")
-    # A model that was dequantized has rounded weights, which must not replace the floats that it came from.
-    return SaveOptions(shard_bytes, bool(given.pop("overwrite", False)), given.get("variant"), spares_floats=True)
+    return SaveOptions(shard_bytes, bool(given.pop("overwrite", False)), given.get("variant"))
 
 
 def save_model(original: _Method, model: Any, /, *args: Any, **kwargs: Any) -> object:
     if not hasattr(model, "config") or not _is_ours(model):
         return original(model, *args, **kwargs)
     given = _arguments(original, args, kwargs)
-    folder, state, options = given.pop("save_directory"), given.get("state_dict"), _options(given)
+    folder = given.pop("save_directory")
+    state = given.get("state_dict")
+    options = _options(given)._replace(source=save.source_of(model))
     if not given.get("is_main_process", True):
         return None
     # Trainers that want floats replace `state_dict` or pass one, and transformers saves adapters without their base.
@@ -83,28 +83,18 @@ def _have_library_write(
     """Have the library write floats or adapters into the staging folder, from a stand-in that has a float config."""
     library = transformers_configs if transformers.is_model(model) else diffusers
     stand_in = library.stand_in_for_saving(model, has_marker=False)
-    stem = ".".join(filter(None, ["adapter_model" if saves_adapters else weights_stem(model), options.variant]))
-    new = NewCheckpoint(
-        stem, {}, has_config=True, spares_floats=_is_source_of(model, folder), overwrite=options.overwrite
-    )
+    stem = ".".join(filter(None, [ADAPTER_STEM if saves_adapters else weights_stem(model), options.variant]))
     arguments = {name: value for name, value in given.items() if name not in _UPLOAD_OPTIONS}
+    arguments["max_shard_size"] = options.shard_bytes
 
-    def write(staging: Path) -> None:
-        original(stand_in, str(staging), **arguments)
-        if not saves_adapters:
-            copy_companions(model, staging, path)
+    def write(staging: Staging) -> None:
+        original(stand_in, str(staging.path), **arguments)
+        written = list(staging.path.glob("*.safetensors"))
+        if written:
+            add_notes(min(written, key=os.path.getsize), staging.notes)
 
-    with save.saving_into(folder) as path:
-        replace_files(path, write, {} if saves_adapters else {"": lambda old: superseded_files(old, new)})
-
-
-def _is_source_of(model: Any, folder: str) -> bool:
-    """Tell whether a model was loaded from a folder. Elsewhere, one float save may replace another, as is usual."""
-    origin = ORIGINS.get(model)
-    source = os.path.join(origin.name, origin.subfolder) if origin else getattr(model.config, "_name_or_path", "")
-    with suppress(OSError):
-        return os.path.samefile(os.path.expanduser(source), os.path.expanduser(folder))
-    return False
+    new = NewModel(write, stem, is_quantized=False, source=options.source)
+    save_folder(folder, new, overwrite=options.overwrite)
 
 
 def save_pipeline(original: _Method, pipeline: object, /, *args: object, **kwargs: object) -> object:

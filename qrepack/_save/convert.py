@@ -17,7 +17,7 @@ from .._formats.floats import FloatFormat
 from .._formats.quanto import QuantoFormat
 from .._imports.single_files import GivenConfig, read_given_config
 from .._imports.view import View
-from .._load.load import ORIGINS, as_readable
+from .._load.load import as_readable
 from .._load.options import LoadOptions
 from .._load.requantize import LoadReport
 from .._model.inventory import modules_in
@@ -30,7 +30,7 @@ from .._weight.scheme import Weights
 from .converting import Converting
 from .exporting import export_comfy, export_compressed_tensors, export_floats
 from .model_saving import SaveOptions
-from .streaming import stream_model
+from .streaming import for_conversion, stream_model
 from .verify import checksum_faults
 
 Target = Literal["quanto", "compressed-tensors", "comfy", "float"]
@@ -86,7 +86,8 @@ def convert(
     saving = SaveOptions(parse_size(max_shard_size, "max_shard_size"), overwrite)
     found, path = Source(source, subfolder, hub), Path(os.path.expanduser(destination))
     checkpoint = Checkpoint(found.locate(variant), given_map=quantization_map)
-    _check_destination(checkpoint, path, to, overwrite)
+    _check_destination(path, to)
+    saving = for_conversion(saving, found, checkpoint)
     if config is not None:
         checkpoint.use_config(read_given_config(config, None, hub._replace(revision=None), None))
     with inference(False), torch.no_grad(), checkpoint.location.blaming_changes():
@@ -106,19 +107,13 @@ def convert(
     return replace(report, largest_added_error=changes.largest_error, quantized_share=job.quantized_share)
 
 
-def _check_destination(checkpoint: Checkpoint, path: Path, to: Target, overwrite: bool) -> None:
+def _check_destination(path: Path, to: Target) -> None:
     is_file_name = path.suffix[1:].lower() in SAFETENSORS_SUFFIXES and not path.is_dir()
     if to == "comfy" and not is_file_name:
         raise CheckpointError(f"to='comfy' writes one file, not the folder {path}. Name a .safetensors file.")
     is_other_file_name = (is_weights(path.name) or path.suffix.lower() == ".gguf") and not path.is_dir()
     if to != "comfy" and is_other_file_name:
         raise CheckpointError(f"to={to!r} writes a folder, not the file {path}. Name a folder.")
-    own = [checkpoint.location.folder.path, *(file.path for file in checkpoint.files.values())]
-    if not overwrite and path.exists() and any(map(path.samefile, own)):
-        raise CheckpointError(
-            f"{path} holds the source, which a conversion could replace. Name another destination, or pass "
-            "overwrite=True (--overwrite on the command line)."
-        )
 
 
 def _export_quanto(job: Converting, folder: Path, saving: SaveOptions) -> list[str]:
@@ -135,7 +130,6 @@ def _export_quanto(job: Converting, folder: Path, saving: SaveOptions) -> list[s
             options = replace(options, dtype=job.dtype)
         checkpoint, options = as_readable(model := job.empty_model(), checkpoint, options)
         job.changes = checkpoint.changes if isinstance(checkpoint, View) else job.changes
-    ORIGINS[model] = job.origin
     errors, job.unexpected_keys = stream_model(model, checkpoint, folder, options, saving, "Converting")
     job.changes.errors |= errors
     job.quantized_share = coverage_of(modules_in(model))[0]

@@ -1,34 +1,27 @@
-"""Writes a conversion's tensors in a format other than quanto's. Every write ends in `replace_files`."""
+"""Writes a conversion's tensors in a format other than quanto's."""
 
-import shutil
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
+from .._destination.companions import copy_companion
+from .._destination.new_model import NewModel, Staging
+from .._destination.saving import save_folder, save_single_file
 from .._errors import CheckpointError
-from .._files.file_names import ADAPTER_CONFIG, DIFFUSERS_STEM, TRANSFORMERS_STEM, index_name, is_library_checkpoint
-from .._files.folder import Folder
+from .._files.file_names import ADAPTER_CONFIG, DIFFUSERS_STEM, TRANSFORMERS_STEM, index_name
 from .._files.json_files import write_json
-from .._files.replacing import replace_files
-from .._files.sources import Location
-from .._formats.checkpoint import Checkpoint
 from .._formats.comfy import ComfyFormat
 from .._formats.compressed_tensors import CompressedTensorsFormat
 from .._formats.floats import FloatFormat
 from .._formats.interface import Format
 from .._formats.lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .._libraries.configs import CONFIG, GENERATION_CONFIG, Json
-from .._load.load import ORIGINS
-from .._weight.scheme import Quantization, Scheme
-from .companions import copy_companions
+from .._weight.scheme import Scheme
 from .converting import Converting
 from .model_saving import SaveOptions
-from .save import saving_into
 from .streaming import progress_bar
-from .superseded import NewCheckpoint, superseded_files
 from .writing import TensorsToWrite, save_file
 
 
@@ -38,37 +31,15 @@ def export_comfy(job: Converting, file: Path, saving: SaveOptions) -> list[str]:
     if ADAPTER_CONFIG in job.origin.names():
         job.changes.remarks.append("The adapter beside the source is not in the file. To keep it, merge it first.")
 
-    def superseded(folder: Folder) -> list[str]:
-        if file.name in folder.files and not saving.overwrite and not _is_own_comfy_file(folder, file.name):
-            raise CheckpointError(
-                f"{file} exists, and is no ComfyUI file that qrepack wrote. Name another file, or pass overwrite=True "
-                "(--overwrite on the command line)."
-            )
-        others = sorted(name for name in folder.files if is_library_checkpoint(name) and name != file.name)
-        if others and is_library_checkpoint(file.name) and not saving.overwrite:
-            raise CheckpointError(
-                f"transformers or diffusers could load {file} in place of {others[0]} beside it, and would misread "
-                "its codes. Name another file, or pass overwrite=True (--overwrite on the command line)."
-            )
-        return [file.name] if file.name in folder.files else []
-
-    def write(staging: Path) -> None:
+    def write(staging: Staging) -> None:
         with progress_bar("Converting", sum(value.nbytes for value in entries.values())) as bar:
             groups = [_group(ComfyFormat, *entry, bar) for entry in entries.items()]
-            save_file(groups, staging / file.name, ComfyFormat.notes_for(job.checkpoint))
+            save_file(groups, staging.path / file.name, {**ComfyFormat.notes_for(job.checkpoint), **staging.notes})
         job.checkpoint.location.check_unchanged()
 
-    with saving_into(file.parent) as folder:
-        replace_files(folder, write, {"": superseded})
+    new = NewModel(write, file.stem, is_quantized=True, converted_files=saving.converted_files)
+    save_single_file(file, new, overwrite=saving.overwrite)
     return list(schemes)
-
-
-def _is_own_comfy_file(folder: Folder, name: str) -> bool:
-    try:
-        old = Checkpoint(Location(folder, name))
-    except CheckpointError:
-        return False
-    return ComfyFormat.claims(old) and old.files[name].checksums is not None
 
 
 def export_compressed_tensors(job: Converting, folder: Path, saving: SaveOptions) -> list[str]:
@@ -142,9 +113,6 @@ def _write_folder(job: Converting, entries: Entries, format: type[Format], folde
         config[name] = str(job.dtype).removeprefix("torch.")
     entries = _without_ties(job, entries, config)
     stem = DIFFUSERS_STEM if "_class_name" in config else TRANSFORMERS_STEM
-    layers = {k[:-7]: Quantization(v.scheme.qtype, None) for k, v in entries.items() if isinstance(v, LazyWeight)}
-    # `is_frozen` lets it replace a frozen checkpoint of quanto's and no other, unless the caller passed `overwrite`.
-    new = NewCheckpoint(stem, layers, bool(config), is_frozen=True, spares_floats=True, overwrite=saving.overwrite)
     split = split_state_dict_into_shards_factory(
         entries,
         get_storage_size=lambda value: value.nbytes,
@@ -152,22 +120,28 @@ def _write_folder(job: Converting, entries: Entries, format: type[Format], folde
         max_shard_size=saving.shard_bytes,
     )
 
-    def write(staging: Path) -> None:
+    def write(staging: Staging) -> None:
         weight_map: dict[str, str] = {}
         with progress_bar("Converting", sum(value.nbytes for value in entries.values())) as bar:
             for name, keys in split.filename_to_tensors.items():
                 groups = [_group(format, key, entries[key], bar) for key in keys]
-                save_file(groups, staging / name, format.notes_for(job.checkpoint))
+                record = {} if weight_map else staging.notes
+                save_file(groups, staging.path / name, {**format.notes_for(job.checkpoint), **record})
                 weight_map |= {key: name for group in groups for key in group.headers}
         if split.is_sharded:
-            write_json(staging / index_name(stem), {"metadata": split.metadata, "weight_map": weight_map})
+            write_json(staging.path / index_name(stem), {"metadata": split.metadata, "weight_map": weight_map})
         if config:
-            write_json(staging / CONFIG, config)
+            write_json(staging.path / CONFIG, config)
             if generation := job.checkpoint.location.folder.files.get(GENERATION_CONFIG):
-                shutil.copyfile(generation, staging / GENERATION_CONFIG)
-            ORIGINS[holder := nn.Module()] = job.origin
-            copy_companions(holder, staging, folder, with_adapter=True)
+                copy_companion(generation, staging.path / GENERATION_CONFIG)
         job.checkpoint.location.check_unchanged()
 
-    with saving_into(folder) as path:
-        replace_files(path, write, {"": partial(superseded_files, new=new)})
+    new = NewModel(
+        write,
+        stem,
+        is_quantized=format is not FloatFormat,
+        source=saving.source,
+        converted_files=saving.converted_files,
+        takes_adapter=True,
+    )
+    save_folder(folder, new, overwrite=saving.overwrite)

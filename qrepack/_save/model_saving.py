@@ -1,6 +1,6 @@
 """The files of one model's save: its weights, its map, its configs and their companions."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -8,20 +8,19 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .. import _libraries
+from .._destination.new_model import NewModel, Staging
 from .._errors import CheckpointError, warn
 from .._files.file_names import OWN_MAP, QUANTO_MAP, index_name
-from .._files.folder import Folder
 from .._files.json_files import write_json
 from .._files.safetensors_files import notes_for
+from .._files.sources import Source
 from .._formats.quanto_keys import tensor_key
 from .._formats.quanto_maps import write_map
 from .._libraries.wrappers import bare_name, unwrapped
 from .._model.fused_projections import fused_copies
 from .._model.qmodules import is_known_to_quanto, is_qmodule, quantization_of
-from .companions import copy_companions
 from .library_files import weights_stem, write_adapter, write_config
 from .state import Entry, Fetchers, state_of
-from .superseded import NewCheckpoint, config_sharers, superseded_files
 from .writing import TensorsToWrite, save_file
 
 
@@ -29,13 +28,13 @@ class SaveOptions(NamedTuple):
     shard_bytes: int
     overwrite: bool = False
     variant: str | None = None
-    spares_floats: bool = False  # See `NewCheckpoint`.
-    has_companions: bool = True
-    copies_adapter: bool = False  # Whether an adapter beside the source is not part of the model, and must come along.
+    source: Source | None = None  # These three are those of `NewModel`.
+    converted_files: Collection[Path] = ()
+    takes_adapter: bool = False
 
 
 class ModelSave:
-    """The two steps that `replace_files` asks for. `state` stands in for the model's own state dict."""
+    """The writer of a model in memory. `state` stands in for the model's own state dict."""
 
     def __init__(
         self,
@@ -47,42 +46,38 @@ class ModelSave:
         self._model, self._inner, self._options = model, unwrapped(model), options
         copies = fused_copies(model)
         qmodules = {name: layer for name, layer in model.named_modules() if is_qmodule(layer) and name not in copies}
-        quantizations = {bare_name(name, model): quantization_of(module) for name, module in qmodules.items()}
+        self._quantizations = {bare_name(name, model): quantization_of(module) for name, module in qmodules.items()}
         self._contents = _Contents(model, fetchers, state, is_float=not qmodules, left_out=copies)
-        self._new = NewCheckpoint(
-            ".".join(filter(None, [weights_stem(self._inner), options.variant])),
-            quantizations,
-            has_config=_libraries.transformers.is_model(self._inner) or _libraries.diffusers.is_model(self._inner),
-            is_frozen=any(module.frozen for module in qmodules.values()),
-            spares_floats=options.spares_floats,
-            overwrite=options.overwrite,
-        )
+        self._stem = ".".join(filter(None, [weights_stem(self._inner), options.variant]))
         self._has_adapters = _libraries.peft.has_adapters(model)
         self._is_known_to_quanto = all(map(is_known_to_quanto, qmodules.values())) and not self._has_adapters
-        self._destination: Path | None = None
-        self._shares_config = False
 
-    def superseded(self, folder: Folder) -> set[str]:
-        self._destination, self._shares_config = folder.path, bool(config_sharers(folder, self._new))
-        return superseded_files(folder, self._new)
+    @property
+    def new_model(self) -> NewModel:
+        return NewModel(
+            self._write,
+            self._stem,
+            is_quantized=bool(self._quantizations),
+            source=self._options.source,
+            converted_files=self._options.converted_files,
+            takes_adapter=self._options.takes_adapter,
+        )
 
-    def write(self, staging: Path) -> None:
-        new, is_untied = self._new, self._contents.is_untied
+    def _write(self, staging: Staging) -> None:
+        is_untied = self._contents.is_untied
         # The other checkpoints that share the config may need its ties.
-        has_ties = write_config(self._inner, staging, is_untied and not self._shares_config)
-        if new.quantizations:
+        has_ties = write_config(self._inner, staging.path, is_untied and not staging.shares_config)
+        if self._quantizations:
             # quanto's wrapper would tie the weights as the config says, and so replace a head that is not tied.
             name = QUANTO_MAP if self._is_known_to_quanto and not (is_untied and has_ties) else OWN_MAP
-            write_map(staging / (f"{new.stem}_map.json" if self._options.variant else name), new.quantizations)
+            write_map(staging.path / (f"{self._stem}_map.json" if self._options.variant else name), self._quantizations)
         is_language_model = _libraries.transformers.is_model(self._inner)
-        if self._has_adapters and not (is_language_model and write_adapter(self._model, staging)):
+        if self._has_adapters and not (is_language_model and write_adapter(self._model, staging.path)):
             warn(
                 "The model has adapters. Their tensors are saved, but load only into a model that has the same "
                 "adapters already. For a model of its own, merge them first."
             )
-        self._contents.write(staging, new.stem, self._options.shard_bytes)
-        if self._options.has_companions and self._destination is not None:
-            copy_companions(self._inner, staging, self._destination, self._options.copies_adapter)
+        self._contents.write(staging.path, self._stem, self._options.shard_bytes, staging.notes)
 
 
 class _Contents:
@@ -136,7 +131,7 @@ class _Contents:
         for key, entry in entries.items():
             self._units.setdefault(tensor_key(key), {})[key] = entry
 
-    def write(self, folder: Path, stem: str, shard_bytes: int) -> None:
+    def write(self, folder: Path, stem: str, shard_bytes: int, record: Mapping[str, str]) -> None:
         from huggingface_hub import split_state_dict_into_shards_factory
 
         split = split_state_dict_into_shards_factory(
@@ -154,7 +149,7 @@ class _Contents:
             groups = [TensorsToWrite.like(entry.outlines(key), partial(entry.parts, key)) for key, entry in entries]
             keys = dict.fromkeys((key for group in groups for key in group.headers), name)
             notes = {alias: key for key in keys for alias in aliases_of.get(key, ())} | {"format": "pt"}
-            save_file(groups, folder / name, notes | ({} if weight_map else self._notes))
+            save_file(groups, folder / name, notes | ({} if weight_map else {**self._notes, **record}))
             weight_map |= keys
         if split.is_sharded:
             write_json(folder / index_name(stem), {"metadata": split.metadata, "weight_map": weight_map})

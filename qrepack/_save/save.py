@@ -1,25 +1,24 @@
 """`save`. The libraries' `save_pretrained` and `qrepack quantize` take the same way."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from .. import _libraries
+from .._destination.saving import save_folder, save_pipeline_folder
 from .._errors import CheckpointError
 from .._files.file_names import PIPELINE_INDEX
-from .._files.pipeline_recovery import finish_pipeline_save
-from .._files.replacing import Superseded, replace_files
-from .._files.sources import PathLike
+from .._files.sources import HubOptions, PathLike, Source
 from .._libraries.classes import has_quanto_config
 from .._libraries.diffusers_pipelines import Pipeline
 from .._libraries.wrappers import module_inside, unwrapped
+from .._load.load import ORIGINS
 from .._model.qmodules import is_qmodule
 from .._sizes import parse_size
-from .companions import tokenizer_files
 from .model_saving import ModelSave, SaveOptions
 from .state import Fetchers
 
@@ -35,15 +34,15 @@ def save(
         model: It may be on any device, wrapped or offloaded. A diffusers pipeline is saved with all its components.
             A model without quantized layers is saved as an ordinary float checkpoint.
         folder: It is created if need be. A quantized checkpoint of the same name in it is replaced.
-        overwrite: Whether a float checkpoint in the folder may be replaced, or lose the config that it needs.
+        overwrite: Whether the model's source, a float checkpoint or a file of the user's may be replaced or removed.
         max_shard_size: The bytes in one file, or a size such as "2GB".
     """
-    options = SaveOptions(parse_size(max_shard_size, "max_shard_size"), overwrite, spares_floats=True)
+    options = SaveOptions(parse_size(max_shard_size, "max_shard_size"), overwrite)
     if _libraries.diffusers_pipelines.is_pipeline_class(type(model)):
         save_pipeline(model, folder, options)
     else:
         module = module_inside(model, "save takes a torch.nn.Module or a pipeline")
-        save_model(module, folder, options)
+        save_model(module, folder, options._replace(source=source_of(module)))
 
 
 def save_model(
@@ -53,20 +52,28 @@ def save_model(
     fetchers: Fetchers | None = None,
     state: Mapping[str, object] | None = None,
 ) -> None:
-    saving = ModelSave(model, options, fetchers, state)
-    with saving_into(folder) as path:
-        replace_files(path, saving.write, {"": saving.superseded})
+    save_folder(folder, ModelSave(model, options, fetchers, state).new_model, overwrite=options.overwrite)
+
+
+def source_of(model: nn.Module) -> Source | None:
+    """Find where a model was loaded from, by qrepack or by its library. Of a hub id, only the cache is then used."""
+    model = unwrapped(model)
+    if model in ORIGINS:
+        return ORIGINS[model]
+    is_known = _libraries.diffusers.is_model(model) or _libraries.transformers.is_model(model)
+    name = getattr(getattr(model, "config", None), "_name_or_path", None) if is_known else None
+    with suppress(CheckpointError):
+        return Source(os.fspath(name), hub=HubOptions(local_files_only=True)) if name else None
+    return None
 
 
 def save_pipeline(pipeline: Any, folder: PathLike, options: SaveOptions) -> None:
     models = _libraries.diffusers.models_in(pipeline) or {}
     saves, others = {}, {}
-    # The float components of a quantized pipeline go with it, as they would with a float one that diffusers saves.
-    spares_floats = options.spares_floats and not any(is_qmodule(m) for part in models.values() for m in part.modules())
     for name, part in (pipeline.components | models).items():
         is_quantized = name in models and any(map(is_qmodule, part.modules()))
         if name in models and _is_plain(unwrapped(part), is_quantized):
-            saves[name] = ModelSave(part, options._replace(has_companions=False, spares_floats=spares_floats))
+            saves[name] = ModelSave(part, options._replace(source=source_of(part))).new_model
         elif not is_quantized and hasattr(part, "save_pretrained"):
             others[name] = part
         elif part is not None:
@@ -76,18 +83,12 @@ def save_pipeline(pipeline: Any, folder: PathLike, options: SaveOptions) -> None
             )
     index = _libraries.diffusers_pipelines.index_of(pipeline, models)
 
-    def write(staging: Path) -> None:
-        for name, saving in saves.items():
-            (staging / name).mkdir()
-            saving.write(staging / name)
+    def write_rest(staging: Path) -> None:
         for name, part in others.items():
             part.save_pretrained(str(staging / name))
         (staging / PIPELINE_INDEX).write_text(index, encoding="utf-8")
 
-    superseded: dict[str, Superseded] = dict.fromkeys(others, tokenizer_files)
-    with saving_into(folder) as path:
-        finish_pipeline_save(path)
-        replace_files(path, write, superseded | {name: saving.superseded for name, saving in saves.items()})
+    save_pipeline_folder(folder, saves, write_rest, overwrite=options.overwrite)
 
 
 def _is_plain(model: nn.Module, is_quantized: bool) -> bool:
@@ -95,14 +96,3 @@ def _is_plain(model: nn.Module, is_quantized: bool) -> bool:
     is_known = _libraries.diffusers.is_model(model) or _libraries.transformers.is_model(model)
     is_foreign = getattr(model, "hf_quantizer", None) is not None and not has_quanto_config(model)
     return is_known and hasattr(model, "config") and (is_quantized or not is_foreign)
-
-
-@contextmanager
-def saving_into(folder: PathLike) -> Iterator[Path]:
-    try:
-        yield (path := Path(os.path.expanduser(folder)))
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot save into {path}: {error}. The folder still holds a whole checkpoint, if it held one. Check the "
-            "free space and the permissions, and save again."
-        ) from error

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._errors import CheckpointError
+from .._files.file_names import map_names
 from .._files.sources import PathLike, Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import format_of, is_quantized
@@ -19,7 +20,7 @@ from .._imports.importing import dtype_of
 from .._imports.view import View
 from .._libraries.configs import CONFIG, class_named_by
 from .._load.empty_models import build_empty, default_dtype
-from .._load.load import ORIGINS, load_checkpoint
+from .._load.load import load_checkpoint
 from .._load.options import LoadOptions
 from .._load.plans import GroupPlan, Placement
 from .._model.conversion import Conversion
@@ -98,8 +99,16 @@ def quantize_checkpoint(
         )
     if options.dtype is None and checkpoint.has_config:
         options = replace(options, dtype=default_dtype(checkpoint))
-    ORIGINS[model := _outline(checkpoint, options)] = source.around(checkpoint.location)
+    model = _outline(checkpoint, options)
+    saving = for_conversion(saving, source, checkpoint)
     return model, stream_model(model, checkpoint, folder, options, saving, "Quantizing")[0]
+
+
+def for_conversion(saving: SaveOptions, source: Source, checkpoint: Checkpoint) -> SaveOptions:
+    location = checkpoint.location
+    names = [location.entry, *checkpoint.files, CONFIG, *map_names(location.folder.files, location.entry)]
+    files = [location.folder.path / name for name in names if name in location.folder.files]
+    return saving._replace(source=source.around(location), converted_files=files, takes_adapter=True)
 
 
 def progress_bar(title: str, nbytes: int) -> tqdm:
@@ -112,5 +121,5 @@ def stream_model(
     """Save what loading into an empty model would give. Return each newly quantized layer's error, and unused keys."""
     with progress_bar(title, checkpoint.nbytes) as bar, checkpoint.location.blaming_changes():
         report = load_checkpoint(model, checkpoint, options, placement := _Deferred(model, bar), 0)
-        save_model(model, folder, saving._replace(copies_adapter=True), placement.fetchers)
+        save_model(model, folder, saving, placement.fetchers)
     return placement.errors, report.unexpected_keys

@@ -1,0 +1,1 @@
+"""What a save does to the folder that it writes into. Every writer comes through `saving.py`."""
