@@ -36,6 +36,7 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [path for path in PAGES if EXAMPLES[path]], ids=lambda path: path.name)
+@pytest.mark.filterwarnings("ignore:A merge turns the qint4")
 def test_the_examples_run(page, checkpoints, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(checkpoints, tmp_path / "work"))
     for name in re.findall(r'"(google/[\w-]+)"', "".join(EXAMPLES[page])):

@@ -22,6 +22,7 @@ FLOORS = [
     "_files",
     "_formats",
     "_model",
+    "_adapters",
     "_imports",
     "_load",
     "_destination",

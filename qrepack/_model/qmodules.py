@@ -126,9 +126,10 @@ def with_own_code(module: nn.Module, qmodule: QModuleMixin) -> nn.Module:
     return successor
 
 
-def set_weight_qtype(module: QModuleMixin, qtype: str) -> None:
-    """Update a module whose weight has been replaced by an 8-bit one."""
-    vars(module).update(weight_qtype=qtypes[qtype], weight_group_size=None, optimizer=AbsmaxOptimizer())
+def set_weight_qtype(module: QModuleMixin, qtype: str, group_size: int | None = None) -> None:
+    """Update a module whose weight has been replaced by one of another qtype."""
+    optimizer = MaxOptimizer() if CODE_TYPES[qtype].has_offsets else AbsmaxOptimizer()
+    vars(module).update(weight_qtype=qtypes[qtype], weight_group_size=group_size, optimizer=optimizer)
 
 
 def to_float_module(module: QModuleMixin) -> nn.Module:

@@ -50,6 +50,10 @@ class QEmbedding(QModuleMixin, nn.Embedding):
         """quanto expects this of every quantized module, and only a subclass may have one."""
         return self._parameters.get("bias", self._buffers.get("bias"))
 
+    @bias.setter
+    def bias(self, value: None) -> None:
+        """Take the None that PEFT copies back when it unloads an adapter. torch registers any tensor by itself."""
+
     def forward(self, input: Tensor) -> Tensor:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         weight: Any = self.weight if self.weight_qtype is None else self.qweight

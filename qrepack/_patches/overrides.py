@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from importlib import metadata
 from types import ModuleType
@@ -116,6 +116,7 @@ class Change(NamedTuple):
     target: str  # As "module:Class.method".
     needs: str  # The parameters of the original that the wrapper relies on, with spaces between them.
     wrapper: Callable[..., Any]  # It gets the original first, and then the call's arguments.
+    in_subclasses: bool = False  # Whether each subclass's own method of that name is wrapped too.
 
 
 class ChangeSet(OverrideSet):
@@ -134,11 +135,38 @@ class ChangeSet(OverrideSet):
         """Check nothing here. A method whose parameters have changed raises when it is called, which may be never."""
 
     def _add(self, module: ModuleType) -> None:
+        found = {change: override for change in self._changes if (override := _override(change, module))}
+        self._include(list(found.values()))
+        inherited = [override for change, override in found.items() if change.in_subclasses]
+        for base in {override.owner for override in inherited}:
+            self._watch_subclasses(base, [override for override in inherited if override.owner is base])
+
+    def _include(self, overrides: Sequence[Override]) -> None:
         with lock:
-            self.overrides = [*self.overrides, *filter(None, (_override(change, module) for change in self._changes))]
+            self.overrides = [*self.overrides, *overrides]
             if self.is_held:
                 self.hold()
                 self.release()
+
+    def _watch_subclasses(self, base: Any, overrides: Sequence[Override]) -> None:
+        """Repeat the overrides of a class in each subclass that has the method, also in those that come later."""
+
+        def add(cls: type) -> None:
+            self._include([replace(override, owner=cls) for override in overrides if override.name in vars(cls)])
+
+        def init_subclass(cls: Any, /, **options: object) -> None:
+            super(base, cls).__init_subclass__(**options)
+            add(cls)
+
+        hook: Any = classmethod(init_subclass)
+        self._include([Override(base, "__init_subclass__", None, lambda _: hook)])
+        for cls in _subclasses(base):
+            add(cls)
+
+
+def _subclasses(cls: type) -> set[type]:
+    children: list[type] = cls.__subclasses__()
+    return set(children).union(*map(_subclasses, children))
 
 
 def _override(change: Change, module: ModuleType) -> Override | None:

@@ -1,16 +1,19 @@
-"""Keeps the layers that PEFT trains in floats. Each wrapper gets the original first."""
+"""Wraps the methods of PEFT that would mistake a quantized layer. Each wrapper gets the original first."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from .._adapters import merging
+from .._adapters.injecting import keeping_rewritten_bases
 from .._errors import QRepackError, abridged, warn
 from .._libraries.peft import adapter_modules
 from .._model.qmodules import is_qmodule, replace_modules, to_float_module
 from .._model.unfolding import disguise_lists, fold_stacks, lists_in, reveal_lists
 from .._model.widen import widen, widen_layers
-from .._tensor.cell import cell_of, is_offloaded
+from .._tensor.cell import cell_of, is_offloaded, weight_of
 
 
 def warn_of_quantized_adapters(model: nn.Module) -> None:
@@ -47,7 +50,8 @@ def adapt_like_the_float_model(
     try:
         for module in holders:
             disguise_lists(module)
-        return original(tuner, model, *args, **options)
+        with keeping_rewritten_bases(model):
+            return original(tuner, model, *args, **options)
     finally:
         for module in holders:
             reveal_lists(module)
@@ -77,3 +81,24 @@ def adapt_stacks_as_floats(
             "full precision, load with exclude='*.experts'. To keep them quantized, adapt only other layers."
         )
     return original(tuner, peft_config, model, *args, **options)
+
+
+def merge_and_keep_update(original: Callable[..., None], layer: Any, *args: object, **options: object) -> None:
+    merging.merge(layer, partial(original, layer, *args, **options))
+
+
+def unmerge_and_restore_base(original: Callable[..., None], layer: Any, *args: object, **options: object) -> None:
+    merging.unmerge(layer, partial(original, layer, *args, **options))
+
+
+def check_before_merging(original: Callable[..., None], model: nn.Module, *args: object, **options: object) -> None:
+    for module in model.modules():
+        merging.refuse_unmergeable(module)
+    original(model, *args, **options)
+
+
+def run_on_floats(original: Callable[..., object], layer: nn.Module, *args: object, **options: object) -> object:
+    if (base := merging.quantized_base(layer)) is None:
+        return original(layer, *args, **options)
+    with merging.holding_floats(base, weight_of(base.weight).dequantize()):
+        return original(layer, *args, **options)

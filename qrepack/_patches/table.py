@@ -40,6 +40,7 @@ _DIFFUSION_MODEL = "diffusers.models.modeling_utils:ModelMixin"
 _PIPELINE = "diffusers.pipelines.pipeline_utils:DiffusionPipeline"
 _SINGLE_FILE = "diffusers.loaders.single_file_model:FromOriginalModelMixin"
 _FLUX_LORAS = "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin"
+_ADAPTED_LAYER = "peft.tuners.tuners_utils:BaseTunerLayer"
 _QUANTIZER = "transformers.quantizers.quantizer_quanto:QuantoHfQuantizer"
 _DIFFUSION_QUANTIZER = "diffusers.quantizers.quanto.quanto_quantizer:QuantoQuantizer"
 _FUSING_ATTENTIONS = [
@@ -87,8 +88,17 @@ ALWAYS = [
     # PEFT builds a convolution's adapter from the class of its base layer, which is a quantized one.
     Change("peft.tuners.lora.layer:_ConvNd.update_layer", "self", peft.adapt_with_float_layers),
     # PEFT would take a list of quantized experts for a layer, and would skip an adapter that is meant for their stack.
+    # Rounding would shift the outputs of a base that the adapter's initialisation rewrites.
     Change("peft.tuners.tuners_utils:BaseTuner.inject_adapter", "model", peft.adapt_like_the_float_model),
     Change("peft.tuners.tuners_utils:BaseTuner._inject_parameters", "peft_config model", peft.adapt_stacks_as_floats),
+    # Rounding would erase most of a merged update, and unmerging would round a second time.
+    Change(f"{_ADAPTED_LAYER}.merge", "self", peft.merge_and_keep_update, in_subclasses=True),
+    Change(f"{_ADAPTED_LAYER}.unmerge", "self", peft.unmerge_and_restore_base, in_subclasses=True),
+    # diffusers would have scaled the adapter of a layer that then refuses to merge, and would scale it again next time.
+    Change("diffusers.loaders.peft:PeftAdapterMixin.fuse_lora", "self", peft.check_before_merging),
+    # These write their update into the weight, or into a copy of it, in each forward pass, where it would be rounded.
+    Change("peft.tuners.shira.layer:Linear.forward", "self", peft.run_on_floats),
+    Change("peft.tuners.paca.layer:PacaLayer._get_weight_for_matmul", "self", peft.run_on_floats),
     # FSDP2 would dequantize a weight in order to shard it.
     Change("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.__init__", "self", fsdp.shard_quantized),
 ]

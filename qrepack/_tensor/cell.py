@@ -8,6 +8,8 @@ keeps the bytes that it took. `tensor.data = value` gives the tensor another cel
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +20,12 @@ from .._errors import LayoutError, QRepackError, warn
 from .._matmul.layout_choice import packing_for
 from .._matmul.shortcut import Shortcut
 from .._matmul.table import why_not_run
+from .._runtime.scoped import set_to
 from .._runtime.torch_private import inference
 from .._weight.capabilities import describe
 from .._weight.packings import why_not_held
 from .._weight.quantizing import surviving_share, with_values
+from .._weight.updating import updated
 from .._weight.weight import RemoteTensor, Weight
 from .attributes import attributes_of, plain_side, read_stock, why_stock_is_unreadable, with_attribute
 
@@ -33,6 +37,7 @@ CANNOT_BE_TRAINED = (
 _LEAST_SURVIVAL = 0.5
 # Before 2.13, torch does not recompile a graph when the tensors inside a weight change their form.
 _LACKS_GUARDS = torch.__version__ < "2.13"
+_keeps_updates = ContextVar("qrepack_keeps_updates", default=False)
 
 
 class Cell:
@@ -96,7 +101,7 @@ class Cell:
         """Quantize values of the weight's shape into the cell. With `measure`, warn if rounding erases the change."""
         with inference(False), torch.no_grad():
             old = self.weight
-            self._store(self.quantized(values.to(old.device), old.dtype, measure))
+            self.store(self.quantized(values.to(old.device), old.dtype, measure))
 
     def quantized(self, values: Tensor, dtype: torch.dtype, measure: bool = True) -> Weight:
         """Cast values to `dtype`, and quantize them with the weight's scheme.
@@ -104,6 +109,8 @@ class Cell:
         With `measure`, check that at least half of the change survives the cast and the quantizing.
         """
         old = self.weight
+        if _keeps_updates.get() and not (values.is_meta or old.data.is_meta):
+            return _in_layout_of(old, updated(old, values, dtype), values.device)
         before = old.dequantize() if (old.device, old.dtype) == (values.device, dtype) else None
         new = _in_layout_of(old, with_values(old, values.to(dtype), before), values.device)
         if measure and before is not None and not values.is_meta:
@@ -120,10 +127,16 @@ class Cell:
         check_shape(old, new.shape)
         with inference(False):
             new = replace(new.cast(old.dtype), stride=old.stride, activation_qtype=old.activation_qtype)
-            self._store(_in_layout_of(old, new, old.device, copy=True))
+            self.store(_in_layout_of(old, new, old.device, copy=True))
 
-    def _store(self, new: Weight) -> None:
+    def store(self, new: Weight) -> None:
+        """Take a weight as it is, or copy it into the place of an offloaded one."""
         self.weight = in_place_of(self.weight, new) if isinstance(self.weight.data, RemoteTensor) else new
+
+
+def keeping_updates() -> AbstractContextManager[None]:
+    """Have each write of floats in this thread make its weight qint8. See Note [Keeping an update]."""
+    return set_to(_keeps_updates, True)
 
 
 def cell_of(tensor: object) -> Cell | None:

@@ -383,6 +383,12 @@ def copy_weight(target: QTensor, weight: Weight) -> object:
     return target
 
 
+def replace_weight(target: QTensor, weight: Weight) -> None:
+    """Give a tensor and its aliases another weight of their shape, dtype and device. Its qtype may differ."""
+    target._cell.store(weight)
+    target.__class__ = _class_for(weight_of(target).packing)
+
+
 def _as_strided(tensor: Repackable, size: list[int], stride: list[int], offset: int | None = None) -> object:
     """Keep a weight quantized under an `as_strided` that changes nothing. FSDP2 calls one on a gathered weight."""
     is_whole = (tuple(size), tuple(stride)) == (tensor.shape, tensor.stride()) and not offset

@@ -160,13 +160,16 @@ def survival(weights):
 
 @pytest.mark.parametrize("kind", BUILDERS)
 @pytest.mark.parametrize("safe", [False, True])
-def test_a_large_update_merges_into_four_bits(bases, kind, safe):
-    model, weights = adapted(bases, kind, 0.3)
-    merge(model, kind, safe)
-    assert all(layer.weight.qtype == quanto.qint4 for layer in weights)
+@pytest.mark.parametrize("share", [0.005, 0.3])
+def test_an_update_merges_from_four_bits_into_eight(bases, kind, safe, share):
+    model, weights = adapted(bases, kind, share)
+    with pytest.warns(qrepack.QRepackWarning, match="into qint8"):
+        merge(model, kind, safe)
+    assert all(layer.weight.qtype == quanto.qint8 for layer in weights)
     assert 0.95 < survival(weights) < 1.05
 
 
+@pytest.mark.filterwarnings("ignore:.*into qint8, about")
 def test_a_flux_pipeline_loads_and_fuses_a_lora(bases):
     model = base_from(bases / "flux", "flux")
     pipeline = diffusers.FluxPipeline(None, None, None, None, None, None, model)
@@ -180,20 +183,13 @@ def test_a_flux_pipeline_loads_and_fuses_a_lora(bases):
     assert (output(model, "flux") - expected).norm() < (base - expected).norm() / 3
 
 
+@pytest.mark.filterwarnings("ignore:.*into qint8, about")
 def test_dora_merges(bases):
     model, _ = adapted(bases, "llama", 0.5, use_dora=True)
     expected = output(model, "llama").float()
     with model.disable_adapter():
         distance = (output(model, "llama") - expected).norm()
     assert (output(merge(model, "llama"), "llama") - expected).norm() < distance / 3
-
-
-@pytest.mark.parametrize("kind", BUILDERS)
-def test_a_small_update_is_erased_with_a_warning(bases, kind):
-    model, weights = adapted(bases, kind, 0.005)
-    with pytest.warns(qrepack.QRepackWarning, match="survives its rounding"):
-        merge(model, kind)
-    assert survival(weights) < 0.5
 
 
 @pytest.mark.parametrize("kind", BUILDERS)

@@ -65,12 +65,17 @@ def test_a_method_that_is_gone_is_left_out(monkeypatch):
     layer.release()
 
 
+def is_installed(module):
+    package = module.rpartition(".")[0]
+    return (not package or is_installed(package)) and find_spec(module) is not None
+
+
 @pytest.mark.parametrize("change", [*table.ALWAYS, *table.UNDER_PATCH], ids=lambda change: change.target)
 def test_every_change_finds_its_target(change):
     module, _, path = change.target.partition(":")
     if "QuantoQuantize." in path and not IS_VERSION_5:
         pytest.skip("version 4 splits no tensors, and lacks this class")
-    if find_spec(module) is None and not IS_VERSION_5:
+    if not is_installed(module) and not IS_VERSION_5:
         pytest.skip("the pinned libraries lack this module")
     target = attrgetter(path)(import_module(module))
     assert set(change.needs.split()) - {"self"} <= inspect.signature(target).parameters.keys()
@@ -78,7 +83,7 @@ def test_every_change_finds_its_target(change):
 
 def test_unpatch_restores_every_attribute():
     names = [change.target.partition(":")[0] for change in [*table.ALWAYS, *table.UNDER_PATCH]]
-    modules = [import_module(name) for name in names if find_spec(name)]
+    modules = [import_module(name) for name in names if is_installed(name)]
     modules += [module for name, module in sys.modules.items() if name.startswith("optimum.quanto")]
     inside = [value for module in modules for value in vars(module).values()]
     owners = [*modules, *(value for value in inside if isinstance(value, type))]
