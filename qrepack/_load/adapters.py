@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._errors import CheckpointError
 from .._files.file_names import ADAPTER_CONFIG
 from .._files.json_files import read_json
+from .._files.plain_copies import plain_folder
 from .._files.sources import Source
 from .._libraries.classes import is_instance_of
 from .._libraries.configs import CONFIG
@@ -64,7 +65,7 @@ def skip_adapter_keys(model: nn.Module, reader: StateReader, is_allowed: bool, s
 def load_adapter(model: Any, adapter: Adapter) -> None:
     if find_spec("peft") is None:
         raise CheckpointError(f"{adapter.folder} holds an adapter, and loading it needs PEFT. Run `pip install peft`.")
-    model.load_adapter(str(adapter.folder), adapter_name=adapter.name)
+    model.load_adapter(str(plain_folder(Path(adapter.folder))), adapter_name=adapter.name)
 
 
 def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], reader: StateReader) -> set[Slot]:

@@ -10,6 +10,7 @@ from torch import nn
 from .. import _libraries
 from .._errors import CheckpointError
 from .._files.json_files import read_json
+from .._files.plain_copies import plain_config
 from .._formats.checkpoint import Checkpoint
 from .._formats.quanto_keys import ACTIVATION_SCALES, scale_key
 from .._libraries.classes import refuse_old_library
@@ -55,6 +56,7 @@ def build_empty(
     try:
         if hasattr(model_class, "load_config"):
             return _libraries.diffusers.build_empty(model_class, config, dtype, overrides, remote)
+        overrides["config"] = plain_config(overrides.get("config"))
         generation = read_json(folder.files[GENERATION_CONFIG]) if GENERATION_CONFIG in folder.files else None
         return _libraries.transformers_configs.build_empty(model_class, config, generation, dtype, overrides, remote)
     except (CheckpointError, UnknownOptions):

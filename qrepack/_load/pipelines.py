@@ -11,9 +11,10 @@ from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError, warn
-from .._files.file_names import PIPELINE_INDEX, is_file_name, library_entries
+from .._files.file_names import PIPELINE_INDEX, is_file_name, is_weights, library_entries
 from .._files.json_files import read_json
 from .._files.pipeline_recovery import finish_pipeline_save, whole_pipeline
+from .._files.plain_copies import plain_folder
 from .._files.replacing import finishing
 from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ from .._model.move import to_device
 from .._model.selection import idle_patterns, listed_patterns, refuse_idle_patterns
 from .._runtime.devices import DeviceLike
 from .device_map import STRATEGIES
-from .empty_models import build_empty
+from .empty_models import build_empty, record_source
 from .load import build_and_load
 from .options import LoadOptions, one_dtype
 
@@ -68,6 +69,23 @@ class SavedPipeline:
         taken = _libraries.diffusers_pipelines.arguments_of(pipeline_class)
         names = (name for name in self.classes if name not in passed and (taken is None or name in taken))
         return {name: found for name in names if (found := self.checkpoint(name, mmap)) is not None}
+
+    def load_with(self, from_pretrained: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+        """Have diffusers load the pipeline, from a stand-in if it could not read the folder's JSON."""
+        name = str(self.folder) if self.source.is_local else self.source.name
+        folder = plain_folder(self.folder, self.classes)
+        if folder == self.folder:
+            return from_pretrained(name, **options)
+        if not self.source.is_local:  # diffusers fetches nothing for a stand-in. The weights are here already.
+            for source in (self.source, *map(self.source.inside, self.classes)):
+                source.fetch([file for file in source.names() if not is_weights(file)])
+            folder = plain_folder(self.folder, self.classes)
+        pipeline = from_pretrained(str(folder), **options)
+        pipeline.register_to_config(_name_or_path=name)
+        for component, model in (_libraries.diffusers.models_in(pipeline) or {}).items():
+            if component not in options:
+                record_source(model, str(self.folder / component))
+        return pipeline
 
 
 def without_saves(source: Source) -> AbstractContextManager[None]:
@@ -130,9 +148,7 @@ def load_pipeline(
             else:
                 dtypes[name] = own["dtype"] or saved_dtype(checkpoint)
         rest = source.hub._asdict() | passed | {"variant": arguments["variant"]} | library.dtype_argument(dtypes)
-        pipeline: Pipeline = pipeline_class.from_pretrained(
-            str(saved.folder) if source.is_local else source.name, **rest | components
-        )
+        pipeline: Pipeline = saved.load_with(pipeline_class.from_pretrained, rest | components)
     library.check_arguments(type(pipeline), passed)  # A generic class shows them only now.
     for name, model in (_libraries.diffusers.models_in(pipeline) or {}).items():
         if arguments["device"] is not None and name not in components:

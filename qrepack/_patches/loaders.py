@@ -6,15 +6,19 @@ words for what is wrong. If the library then reads quanto's keys after all, its 
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from .._errors import CheckpointError, warn
 from .._files.file_names import library_entries
+from .._files.plain_copies import plain_file
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import first_checkpoint, first_is_quantos
 from .._formats.quanto import QuantoFormat
 from .._formats.quanto_keys import is_part
+from .._libraries.configs import CONFIG
 from .._libraries.diffusers_pipelines import dtype_argument
 from .._libraries.loader_options import drop_library_options
 from .._libraries.transformers_configs import without_marker
@@ -76,7 +80,25 @@ def load_pipeline(
             options |= dtype_argument(
                 {n: None if QuantoFormat.claims(c) else saved_dtype(c) for n, c in checkpoints.items()}
             )
-        return original(cls, pretrained_model_name_or_path, **options)
+        if saved is None:
+            return original(cls, pretrained_model_name_or_path, **options)
+        return saved.load_with(partial(original, cls), options)
+
+
+def read_config(original: _Method, cls: type, /, json_file: PathLike) -> object:
+    return original(cls, plain_file(Path(json_file)))
+
+
+def find_adapter_to_follow(original: _Method, /, model_id: PathLike, **options: Any) -> str | None:
+    """Find an adapter's config for an Auto class, unless its base is the quantized checkpoint beside it."""
+    file = original(model_id, **options)
+    if file is None:
+        return None
+    with suppress(CheckpointError):
+        source = Source(model_id, options.get("subfolder"), HubOptions.among(options))
+        if CONFIG in source.names() and first_is_quantos(source, library_entries("transformers", None, None)):
+            return None
+    return str(plain_file(Path(file)))
 
 
 def _source(name: PathLike | None, options: Mapping[str, Any]) -> Source | None:

@@ -38,6 +38,7 @@ from .overrides import Change, ChangeSet, Override, OverrideSet
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _DIFFUSION_MODEL = "diffusers.models.modeling_utils:ModelMixin"
 _PIPELINE = "diffusers.pipelines.pipeline_utils:DiffusionPipeline"
+_AUTO_CLASSES = "transformers.models.auto.auto_factory"
 _SINGLE_FILE = "diffusers.loaders.single_file_model:FromOriginalModelMixin"
 _FLUX_LORAS = "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin"
 _ADAPTED_LAYER = "peft.tuners.tuners_utils:BaseTunerLayer"
@@ -112,6 +113,10 @@ UNDER_PATCH = [
     Change(f"{_SINGLE_FILE}.from_single_file", "pretrained_model_link_or_path_or_dict", single_files.load_single_file),
     # diffusers would leave the components' maps on the hub, and cast the float components to float32.
     Change(f"{_PIPELINE}.from_pretrained", "pretrained_model_name_or_path", loaders.load_pipeline),
+    # An Auto class reads the config before qrepack sees the folder, and would refuse one with a BOM.
+    Change("transformers.configuration_utils:PretrainedConfig._dict_from_json_file", "json_file", loaders.read_config),
+    # It would also load the float base that an adapter names, in place of the quantized weights beside the adapter.
+    Change(f"{_AUTO_CLASSES}:find_adapter_config_file", "model_id", loaders.find_adapter_to_follow),
     # A `QuantoConfig` would replace a subclass of Linear by a class that lacks its `forward`.
     Change(f"{_QUANTIZER}._process_model_before_weight_loading", "model", quanto_configs.keep_subclasses),
     Change(f"{_DIFFUSION_QUANTIZER}._process_model_before_weight_loading", "model", quanto_configs.keep_subclasses),

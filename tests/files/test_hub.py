@@ -8,12 +8,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import diffusers
 import huggingface_hub
 import pytest
 from transformers import LlamaForCausalLM, PreTrainedModel
 
 import qrepack
 from tests.support.checkpoints import assert_holds, write_folder, write_shards
+from tests.support.folders import latent_pipeline
 from tests.support.libraries import seeded_llama
 from tests.support.models import checkpoint_of, mlp, on_meta
 
@@ -159,3 +161,13 @@ def test_the_patched_loader_decides_without_a_shard(hub, monkeypatch):
     with qrepack.patch():
         assert LlamaForCausalLM.from_pretrained("someone/llama") == "the library's"
     assert {parts[-1] for parts in hub.requests if "resolve" in parts} == {"model.safetensors.index.json"}
+
+
+def test_a_pipeline_whose_index_has_a_bom(hub):
+    qrepack.quantize((pipeline := latent_pipeline(1)).unet, "qint8")
+    qrepack.save(pipeline, hub.folder)
+    index = hub.folder / "model_index.json"
+    index.write_text(index.read_text(), encoding="utf-8-sig")
+    loaded = qrepack.from_pretrained(diffusers.DiffusionPipeline, "someone/model")
+    assert loaded.scheduler.config.num_train_timesteps == pipeline.scheduler.config.num_train_timesteps
+    assert loaded.vqvae.quant_conv.weight.equal(pipeline.vqvae.quant_conv.weight)

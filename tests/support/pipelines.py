@@ -6,8 +6,9 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 
-def tiny_tokenizer():
-    words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1, "a": 2, "cat": 3}, unk_token="<unk>"))
+def tiny_tokenizer(vocabulary=("a", "cat")):
+    ids = {word: id for id, word in enumerate(["<pad>", "<unk>", *vocabulary])}
+    words = Tokenizer(models.WordLevel(ids, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=8)
 
