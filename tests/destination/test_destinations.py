@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import qrepack
 from qrepack._cli.main import main
 from tests.support.checkpoints import write_json
+from tests.support.folders import by_command, contents
 from tests.support.libraries import logits_of, relative_error, saved_to, seeded_llama
 from tests.support.pipelines import image_of, tiny_flux_pipeline, tiny_tokenizer
 
@@ -25,15 +26,6 @@ def source(tmp_path):
 
 def quantized_from(source, **options):
     return qrepack.from_pretrained(AutoModelForCausalLM, source, weights="qint8", **options)
-
-
-def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def by_command(source, folder, overwrite=False):
-    if main(["quantize", str(source), str(folder), "--weights", "qint8", *["--overwrite"] * overwrite]):
-        raise qrepack.CheckpointError("overwrite")
 
 
 WAYS = {
