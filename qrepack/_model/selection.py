@@ -1,6 +1,6 @@
 """Chooses the layers to quantize, from the `include` and `exclude` patterns, and says why the others stay float."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from heapq import nlargest
@@ -46,6 +46,24 @@ def listed_patterns(patterns: Patterns) -> list[str]:
     return list(map(str, listed))
 
 
+def _is_plain_name(pattern: str) -> bool:
+    return not any(wildcard in pattern for wildcard in "*?[")
+
+
+class _PatternSet:
+    """Shell patterns, among which plain names are looked up, since a list may name each of thousands of layers."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._names = set(filter(_is_plain_name, patterns))
+        self._wildcards = [pattern for pattern in patterns if pattern not in self._names]
+
+    def matching(self, names: Collection[str]) -> set[str]:
+        """Return the patterns that match one of the names."""
+        found = self._names.intersection(names)
+        found.update(pattern for pattern in self._wildcards for name in names if fnmatch(name, pattern))
+        return found
+
+
 def _matcher(model: nn.Module, include: Patterns, exclude: Patterns, or_bare: bool) -> Callable[[Sequence[str]], bool]:
     """Return a function that tells from all the names of a module whether the patterns choose it.
 
@@ -53,17 +71,23 @@ def _matcher(model: nn.Module, include: Patterns, exclude: Patterns, or_bare: bo
     layers must train, so only a pattern that does not also match the layer under the adapter includes them. With
     `or_bare`, a pattern may also match the name that a module would have without wrappers and adapters.
     """
-    included = ["*"] if include is None else listed_patterns(include)
-    excluded = [] if exclude is None else listed_patterns(exclude)
+    included = _PatternSet(["*"] if include is None else listed_patterns(include))
+    excluded = _PatternSet([] if exclude is None else listed_patterns(exclude))
     bases = _libraries.peft.bases_of_adapters(modules_in(model))
 
-    def matches(name: str, pattern: str) -> bool:
-        return fnmatch(name, pattern) or (or_bare and fnmatch(bare_name(name, model), pattern))
+    def spellings(name: str) -> set[str]:
+        return {name, bare_name(name, model)} if or_bare else {name}
 
     def is_included(name: str) -> bool:
-        return any(matches(name, p) and not (name in bases and matches(bases[name], p)) for p in included)
+        patterns = included.matching(spellings(name))
+        if name in bases:
+            patterns -= included.matching(spellings(bases[name]))
+        return bool(patterns)
 
-    return lambda names: any(map(is_included, names)) and not any(matches(n, p) for n in names for p in excluded)
+    def is_excluded(name: str) -> bool:
+        return bool(excluded.matching(spellings(name)))
+
+    return lambda names: any(map(is_included, names)) and not any(map(is_excluded, names))
 
 
 def _names_by_module(modules: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
@@ -116,8 +140,10 @@ def idle_patterns(model: nn.Module, include: Patterns, exclude: Patterns) -> dic
     others = [name for name, module in modules.items() if module._parameters]
     for option, patterns, found in (("include", include, layers), ("exclude", exclude, layers + others)):
         names = list(dict.fromkeys([*(bare_name(name, model) for name in found), *found]))
+        known = set(names)
         for pattern in [] if patterns is None else listed_patterns(patterns):
-            if not any(fnmatch(name, pattern) for name in names):
+            is_used = pattern in known if _is_plain_name(pattern) else any(fnmatch(name, pattern) for name in names)
+            if not is_used:
                 idle[option, pattern] = names
     return idle
 

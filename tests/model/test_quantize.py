@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from fnmatch import fnmatch
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 
 import qrepack
 from qrepack import LayoutError, QRepackError
+from qrepack._model import selection
 from tests.support.libraries import tiny_llama
 from tests.support.models import QTYPES, checkpoint_of, layout_of, mlp, on_meta, output_of, quantized_by_quanto
 from tests.support.weights import assert_same_bits, assert_same_state
@@ -204,3 +206,14 @@ def test_what_is_refused_changes_nothing(build, options, message):
     with pytest.raises(QRepackError, match=message):
         qrepack.quantize(model, **{"weights": "qint8"} | options)
     assert list(map(type, model.modules())) == classes
+
+
+def test_plain_names_are_looked_up_and_not_tried_on_every_layer(monkeypatch):
+    tried = []
+    monkeypatch.setattr(selection, "fnmatch", lambda name, pattern: tried.append(pattern) or fnmatch(name, pattern))
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(30)))
+    qrepack.quantize(model, "qint8", include=[*map(str, range(10)), "2?"], exclude=["3", "25"])
+    assert [n for n, layer in enumerate(model) if hasattr(layer, "qweight")] == [
+        n for n in (*range(10), *range(20, 30)) if n not in (3, 25)
+    ]
+    assert set(tried) <= {"2?", "*"}
