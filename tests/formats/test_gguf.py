@@ -1,4 +1,5 @@
 import os
+import struct
 import sys
 
 import pytest
@@ -60,3 +61,56 @@ def test_the_config_field_reaches_comfys_header(file, tmp_path, monkeypatch):
     qrepack.convert(file, out := tmp_path / "out.safetensors", to="comfy", weights="qint8")
     with safe_open(out, "pt") as opened:
         assert opened.metadata()["config"] == "{}"
+
+
+def text(content):
+    return struct.pack("<Q", len(content)) + content
+
+
+def header(tensors=0, fields=0):
+    return b"GGUF" + struct.pack("<IQQ", 3, tensors, fields)
+
+
+FIELD = header(fields=1) + text(b"name")
+DAMAGED_HEADERS = {
+    "tensors": (header(tensors=2**60), "tensors, and the limit"),
+    "fields": (header(fields=2**60), "fields, and the limit"),
+    "tensors that the file has room for": (header(tensors=2**27), "tensors, and the limit"),
+    "a count that leads into zeros": (header(tensors=2**19), "without a name"),
+    "a name": (header(fields=1) + struct.pack("<Q", 2**31), "bytes in a name"),
+    "a string": (FIELD + struct.pack("<IQ", 8, 2**31), "bytes in a string"),
+    "strings": (FIELD + struct.pack("<IIQ", 9, 8, 2**28), "items in an array"),
+    "numbers": (FIELD + struct.pack("<IIQ", 9, 4, 2**29), "items in an array"),
+    "nesting": (FIELD + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000, "nested"),
+    "a rank": (header(tensors=1) + text(b"a") + struct.pack("<I", 2**28), "dimensions of a"),
+    "an empty shape": (header(tensors=1) + text(b"a") + struct.pack("<IQQIQ", 2, 2**63, 0, 0, 0), "shape of a"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGED_HEADERS)
+def test_a_damaged_count_is_refused_before_it_is_followed(file, name):
+    pytest.importorskip("gguf")
+    content, message = DAMAGED_HEADERS[name]
+    file.write_bytes(content)
+    os.truncate(file, 4 << 30)  # The file is sparse, and long enough for most of the counts.
+    with pytest.raises(qrepack.CheckpointError, match=message):
+        qrepack.load(net(device="meta"), file, weights="qint8")
+
+
+@pytest.mark.parametrize(("version", "message"), [(b"\0\0\0\3", "big-endian"), (b"\1\0\0\0", "version 1")])
+def test_another_version_is_named(file, version, message):
+    file.write_bytes(b"GGUF" + version + bytes(16))
+    with pytest.raises(qrepack.CheckpointError, match=f"is a .*{message}"):
+        qrepack.load(net(device="meta"), file, weights="qint8")
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_empty_tensors_and_nested_arrays_are_sound(file, tmp_path, monkeypatch, is_last):
+    from safetensors.torch import load_file
+
+    gguf = pytest.importorskip("gguf")
+    monkeypatch.setattr(gguf.GGUFWriter, "add_architecture", lambda writer: writer.add_array("a", [["b"], ["c", "d"]]))
+    marker = {"__index_timestep_zero__": torch.zeros(0)}
+    values = write_gguf(file, net().state_dict() | marker if is_last else marker | net().state_dict())
+    qrepack.convert(file, tmp_path / "float", to="float")
+    torch.testing.assert_close(load_file(tmp_path / "float/model.safetensors"), values, rtol=0, atol=0)
