@@ -2,36 +2,48 @@
 
 A layer `L` has `L.weight` and `L.weight_scale`, and is declared by JSON in the tensor `L.comfy_quant` or in the file's
 notes. The old float8 files have `L.scale_weight` instead, and no declarations. Float8 that nothing declares, as Black
-Forest Labs publishes it, has the same meaning.
+Forest Labs and NVIDIA's ModelOpt publish it, has the same meaning. ModelOpt gives a stack of experts `S` the scale
+`S_weight_scale`.
 """
 
 import json
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._files.file_contents import Header
 from .._files.json_files import MAX_BYTES, parse_json
 from .._libraries.configs import Json
 from .._runtime.devices import CPU
 from .._weight.scheme import SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
-from .floats import has_scaled_codes, is_likely_embedding, unscaled_weights, with_scale_of_one
-from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, foreign_mark_in, is_float8, not_read
+from .floats import is_likely_embedding, refuse_lost_scale, unscaled_weights, with_scale_of_one
+from .interface import BYTE_QTYPES, SCALED, ForeignFormat, StoredWeight, foreign_mark_in, is_float8, not_read
 from .lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
 from .writer import Export, is_matrix
 
 PREFIX = "model.diffusion_model."  # ComfyUI puts it before the keys of a denoiser.
-_DECLARATION, _NOTE, _OLD_MARKER = "comfy_quant", "_quantization_metadata", "scaled_fp8"
-_SCALES, _INPUT_SCALES = ("weight_scale", "scale_weight"), ("input_scale", "scale_input")
-_INT8, _FULL_PRECISION = "int8_tensorwise", "full_precision_matrix_mult"
+_DECLARATION = "comfy_quant"
+_NOTE = "_quantization_metadata"
+_OLD_MARKER = "scaled_fp8"
+_SCALES = ("weight_scale", "scale_weight")
+_STACK_SCALE = "_weight_scale"
+_ACTIVATION_SCALES = ("input_scale", "scale_input", "k_scale", "v_scale")
+_INT8 = "int8_tensorwise"
+_FULL_PRECISION = "full_precision_matrix_mult"
+# With other fields than these, a declaration that names no format may mean anything.
+_PLAIN_FIELDS = {"convrot", "convrot_groupsize", "per_row", _FULL_PRECISION}
 _CODES = {_INT8: torch.int8, "float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
 _ROTATED = "ComfyUI's rotated int8"
+_IN_BLOCKS = "float8 with a scale for each part of a row"
+_NO_MATRIX = "scaled float8 that is no matrix"
 # These entries of a header describe how the source stores its tensors, or hash them, so they are false of another file.
 _STORAGE_NOTE = re.compile(r"^(qrepack\.|tied_weights_map|_?quantization_)|hash")
 
@@ -51,75 +63,148 @@ class ComfyFormat(ForeignFormat):
 
     @staticmethod
     def claims(checkpoint: Checkpoint) -> bool:
-        if any(_NOTE in file.notes for file in checkpoint.files.values()):
-            return True
         if any(key.endswith(f".{_DECLARATION}") for key in checkpoint):
             return True
+        # A tool that turns a file back into floats may keep its notes.
+        has_codes = any(header.dtype in BYTE_QTYPES for header in checkpoint.headers.values())
+        if has_codes and any(_NOTE in file.notes for file in checkpoint.files.values()):
+            return True
         mark = foreign_mark_in(checkpoint)
-        return mark is not None and mark[1].endswith(_SCALES)
+        return mark is not None and mark[0] == SCALED
+
+    def _declared_by_tensors(self) -> Iterator[tuple[str, object]]:
+        for key, header in self.checkpoint.headers.items():
+            layer, _, name = key.rpartition(".")
+            if name != _DECLARATION:
+                continue
+            if header.dtype != torch.uint8 or header.nbytes > MAX_BYTES:
+                raise self.inconsistent(f"{key} is not the bytes of a JSON text")
+            text = self.tensor(key).read().numpy().tobytes()
+            yield layer, parse_json(text, f"{key} in {self.checkpoint.location.path}")
+
+    def _declared_by_notes(self) -> Iterator[tuple[str, object]]:
+        for file in self.checkpoint.files.values():
+            if _NOTE not in file.notes:
+                continue
+            text = file.notes[_NOTE].encode(errors="replace")
+            layers = parse_json(text, f"{_NOTE} in {file.path}").get("layers")
+            if not isinstance(layers, dict):
+                raise self.inconsistent(f"its {_NOTE} lists no layers")
+            for name, entry in layers.items():
+                # Tools add the prefix to the keys or remove it, or drop a whole model, and leave the notes as they are.
+                spellings = (name, PREFIX + name, name.removeprefix(PREFIX))
+                yield from ((layer, entry) for layer in spellings if f"{layer}.weight" in self.checkpoint)
 
     @cached_property
     def _declarations(self) -> dict[str, Json]:
-        found: dict[str, object] = {}
-        for key, header in self.checkpoint.headers.items():
-            if key.endswith(f".{_DECLARATION}"):
-                if header.dtype != torch.uint8 or header.nbytes > MAX_BYTES:
-                    raise self.inconsistent(f"{key} is not the bytes of a JSON text")
-                text = self.tensor(key).read().numpy().tobytes()
-                found[key.rpartition(".")[0]] = parse_json(text, f"{key} in {self.checkpoint.location.path}")
-        for file in self.checkpoint.files.values():
-            if _NOTE in file.notes:
-                layers = parse_json(file.notes[_NOTE].encode(errors="replace"), f"{_NOTE} in {file.path}").get("layers")
-                if not isinstance(layers, dict):
-                    raise self.inconsistent(f"its {_NOTE} lists no layers")
-                for name, entry in layers.items():  # Some writers leave the prefix out here.
-                    found[PREFIX + name if f"{PREFIX}{name}.weight" in self.checkpoint else name] = entry
-        return {name: self._checked(name, entry) for name, entry in found.items()}
+        found: dict[str, Json] = {}
+        for layer, entry in chain(self._declared_by_tensors(), self._declared_by_notes()):
+            known = found.setdefault(layer, {})
+            for name, value in self._fields_of(layer, entry).items():
+                if known.setdefault(name, value) != value and name != _FULL_PRECISION:
+                    raise self.inconsistent(f"the two declarations of {layer} differ in {name!r:.40}")
+        for layer, fields in found.items():
+            self._check_format(layer, fields)
+        return found
 
-    def _checked(self, layer: str, entry: object) -> Json:
-        entry = {"format": entry} if isinstance(entry, str) else entry
-        if not isinstance(entry, dict) or not isinstance(kind := entry.get("format"), str):
+    def _fields_of(self, layer: str, entry: object) -> Json:
+        if isinstance(entry, str):
+            return {"format": entry}
+        if not isinstance(entry, dict):
+            raise self.inconsistent(f"the declaration of {layer} is {entry!r:.40}")
+        fields = dict(entry)
+        params = fields.pop("params", None)
+        return params | fields if isinstance(params, dict) else fields
+
+    def _check_format(self, layer: str, fields: Json) -> None:
+        if "format" not in fields:  # The dtype of the codes then tells it.
+            if unknown := sorted(fields.keys() - _PLAIN_FIELDS):
+                evidence = f"{layer} is declared without a format, and with the unknown field {unknown[0]!r:.40}"
+                raise not_read(self.checkpoint, f"{self.name}-like", evidence)
+            return
+        kind = fields["format"]
+        if not isinstance(kind, str):
             raise self.inconsistent(f"the declaration of {layer} names no format")
         if kind not in _CODES:
             raise not_read(self.checkpoint, f"ComfyUI {kind.upper():.40}", f"{layer} is declared as {kind!r:.40}")
-        return (entry["params"] if isinstance(entry.get("params"), dict) else {}) | entry
 
-    def weights(self) -> dict[str, StoredWeight]:
-        scales: dict[str, str] = {}
+    @cached_property
+    def _scale_keys(self) -> dict[str, str]:
+        """The key of each scale, by the key of the tensor that it scales."""
+        found: dict[str, str] = {}
         for key in self.checkpoint.headers:
             layer, _, name = key.rpartition(".")
-            if name in _SCALES and scales.setdefault(layer, key) != key:
-                raise self.inconsistent(f"{layer} has two scales")
-        found = {f"{layer}.weight": self._describe(layer, scales.get(layer)) for layer in scales | self._declarations}
-        for key, stored in unscaled_weights(self.checkpoint).items():
-            if (
-                key not in found
-                and not is_likely_embedding(key, self.checkpoint)
-                and has_scaled_codes(self.tensor(key))
-            ):
-                raise self.inconsistent(f"{key} holds scaled codes, and has no scale")
-            found.setdefault(key, stored)
+            if name in _SCALES:
+                owner = f"{layer}.weight"
+            elif key.endswith(_STACK_SCALE) and key.removesuffix(_STACK_SCALE) in self.checkpoint:
+                owner = key.removesuffix(_STACK_SCALE)
+            else:
+                continue
+            if found.setdefault(owner, key) != key:
+                raise self.inconsistent(f"{owner.removesuffix('.weight')} has two scales")
         return found
 
-    def _describe(self, layer: str, scale_key: str | None) -> StoredWeight:
-        key, declared = f"{layer}.weight", self._declarations.get(layer)
-        codes, scale = self.checkpoint.header_of(key), self.checkpoint.header_of(scale_key or "")
-        if codes is None or scale is None or scale_key is None:
+    @cached_property
+    def _marked_keys(self) -> list[str]:
+        """The keys of the tensors that have a scale or a declaration."""
+        declared = [f"{layer}.weight" for layer in self._declarations]
+        return list(dict.fromkeys([*self._scale_keys, *declared]))
+
+    def weights(self) -> dict[str, StoredWeight]:
+        keys = self._marked_keys
+        if (mark := foreign_mark_in(self.checkpoint)) and mark[0] != SCALED:
+            raise not_read(self.checkpoint, mark[0], f"it has {mark[1]}")
+        found = {key: self._describe(key) for key in keys if not self._is_left_float(key)}
+        for key, stored in unscaled_weights(self.checkpoint).items():
+            if key not in found:
+                refuse_lost_scale(self, key)
+                found[key] = stored
+        return found
+
+    def _is_left_float(self, key: str) -> bool:
+        """Some converters write a scale of 1, or a declaration, beside a weight that they have not quantized."""
+        header = self.checkpoint.header_of(key)
+        declared = self._declarations.get(key.removesuffix(".weight"), {})
+        if header is None or header.dtype not in SCALE_DTYPES or declared.get("convrot"):
+            return False
+        if key not in self._scale_keys:
+            return True
+        scale = self.tensor(self._scale_keys[key])
+        return scale.dtype in SCALE_DTYPES and bool(scale.read().eq(1).all())
+
+    def _describe(self, key: str) -> StoredWeight:
+        layer = key.removesuffix(".weight")
+        codes = self.checkpoint.header_of(key)
+        if codes is None or key not in self._scale_keys:
             raise self.inconsistent(f"{layer} lacks its {'weight' if codes is None else 'scale'}")
-        if declared is None and not is_float8(codes.dtype):
-            # Integers may have been rotated or packed, and only a declaration or a config would tell.
-            raise not_read(
-                self.checkpoint, "scaled float8 or int8", f"{key} is {codes.dtype}, and nothing declares its format"
+        scale_key = self._scale_keys[key]
+        scale = self.checkpoint.headers[scale_key]
+        self._check_codes(key, codes.dtype)
+        scheme = _scheme_of(key, codes, scale)
+        if scheme is None:
+            evidence = (
+                f"{scale_key} is {scale.dtype} of the shape {list(scale.shape)}, and {key} has {list(codes.shape)}"
             )
-        if codes.dtype not in BYTE_QTYPES or (declared is not None and codes.dtype != _CODES[declared["format"]]):
-            raise self.inconsistent(f"{key} is {codes.dtype}, which is not the type that it is declared as")
-        is_per_row = scale.shape[:1] == codes.shape[:1] and math.prod(scale.shape[1:]) == 1
-        if len(codes.shape) < 2 or not all(codes.shape) or not (is_per_row or math.prod(scale.shape) == 1):
-            raise self.inconsistent(f"{scale_key} has the shape {list(scale.shape)}, and {key} {list(codes.shape)}")
-        if scale.dtype not in SCALE_DTYPES:
-            raise self.inconsistent(f"{scale_key} is {scale.dtype}")
-        scheme = _ROTATED if self._rotation_size(layer, codes.shape) else Scheme(BYTE_QTYPES[codes.dtype])
+            if layer in self._declarations:
+                raise self.inconsistent(evidence)
+            raise not_read(self.checkpoint, "block-scaled float8", evidence)
+        if self._rotation_size(layer, codes.shape):
+            if not isinstance(scheme, Scheme):
+                raise not_read(self.checkpoint, f"{self.name}-like", f"{key} is both rotated and {scheme}")
+            scheme = _ROTATED
         return StoredWeight((key, scale_key), scheme, codes.shape, scale.dtype)
+
+    def _check_codes(self, key: str, dtype: torch.dtype) -> None:
+        declared = self._declarations.get(key.removesuffix(".weight"))
+        if declared is None and not is_float8(dtype):
+            # Integers may have been rotated or packed, and only a declaration or a config would tell.
+            raise not_read(self.checkpoint, SCALED, f"{key} is {dtype}, and nothing declares its format")
+        named = _CODES.get((declared or {}).get("format", ""))
+        if named is None and dtype not in BYTE_QTYPES:
+            raise not_read(self.checkpoint, SCALED, f"{key} is {dtype}")
+        # ComfyUI itself declares every float8 of an old file as e4m3.
+        if named is not None and (dtype not in BYTE_QTYPES or is_float8(dtype) != is_float8(named)):
+            raise self.inconsistent(f"{key} is {dtype}, which is not the type that it is declared as")
 
     def _rotation_size(self, layer: str, shape: tuple[int, ...]) -> int | None:
         if not (declared := self._declarations.get(layer, {})).get("convrot"):
@@ -133,21 +218,29 @@ class ComfyFormat(ForeignFormat):
         codes = self.tensor(key)
         if len(stored.keys) == 1:
             return with_scale_of_one(codes, dtype)
-        weight = LazyWeight.of_bytes(BYTE_QTYPES[codes.dtype], codes, self.tensor(stored.keys[1]))
+        scale = self.tensor(stored.keys[1])
+        if stored.scheme in (_IN_BLOCKS, _NO_MATRIX):
+            return _scaled(str(stored.scheme), codes, scale, dtype)
+        weight = LazyWeight.of_bytes(BYTE_QTYPES[codes.dtype], codes, scale)
         size = self._rotation_size(key.removesuffix(".weight"), stored.shape)
         return weight if size is None else _rotated_back(weight, size, dtype)
 
     def other_keys(self) -> set[str]:
-        layers = (key.removesuffix("weight") for key in self.stored_weights)
-        markers = {key for key in self.checkpoint if key.rpartition(".")[2] == _OLD_MARKER}
-        return markers | {layer + name for layer in layers for name in (_DECLARATION, *_INPUT_SCALES)}
+        keys = {key for key in self.checkpoint if key.rpartition(".")[2] == _OLD_MARKER}
+        keys.update(scale for key, scale in self._scale_keys.items() if key not in self.stored_weights)
+        for key in {*self._marked_keys, *self.stored_weights}:
+            stem = key.removesuffix("weight") if key.endswith(".weight") else f"{key}_"
+            keys.update(stem + name for name in (_DECLARATION, *_ACTIVATION_SCALES))
+        return keys
 
     def why_not_weights_alone(self) -> str | None:
         # An old file asks for the full-precision matmul with a marker of two elements.
         if any(key.endswith(_OLD_MARKER) and header.shape == (2,) for key, header in self.checkpoint.headers.items()):
             return None
         for key, stored in self.stored_weights.items():
-            if len(stored.keys) > 1 and not self._declarations.get(key[: -len(".weight")], {}).get(_FULL_PRECISION):
+            if len(stored.keys) > 1 and not self._declarations.get(key.removesuffix(".weight"), {}).get(
+                _FULL_PRECISION
+            ):
                 return "ComfyUI may also quantize the activations of its layers"
         return None
 
@@ -207,6 +300,45 @@ def _why_names_are_unread(keys: Collection[str], config: Json) -> str | None:
     if _DIFFUSERS_CLASS.search(name) and name not in _CLASSES_WITH_ORIGINAL_NAMES:
         return f"it has the names of diffusers' {name}"
     return None
+
+
+def _scheme_of(key: str, codes: Header, scale: Header) -> Scheme | str | None:
+    """Tell from the shapes what a scale applies to. Return None if they do not show it."""
+    if scale.dtype not in SCALE_DTYPES or not codes.shape or not all(codes.shape) or not all(scale.shape):
+        return None
+    is_single = math.prod(scale.shape) == 1
+    is_per_row = scale.shape[:1] == codes.shape[:1] and math.prod(scale.shape[1:]) == 1
+    if key.endswith(".weight") and len(codes.shape) > 1 and (is_single or is_per_row):
+        return Scheme(BYTE_QTYPES[codes.dtype])
+    if not is_float8(codes.dtype):
+        return None
+    if len(codes.shape) == 2 and len(scale.shape) == 3:  # musubi-tuner writes these.
+        rows, parts, last = scale.shape
+        return _IN_BLOCKS if (rows, last) == (codes.shape[0], 1) and codes.shape[1] % parts == 0 else None
+    has_same_rank = len(scale.shape) == len(codes.shape)
+    broadcasts = has_same_rank and all(n in (1, length) for n, length in zip(scale.shape, codes.shape, strict=True))
+    return _NO_MATRIX if len(codes.shape) != 2 and (is_single or is_per_row or broadcasts) else None
+
+
+def _scaled(encoding: str, codes: LazyTensor, scale: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    """Describe the product of codes and scales that no quantized layer can hold."""
+    rows = codes.shape[0]
+    shape = (rows, scale.shape[1], -1) if encoding == _IN_BLOCKS else codes.shape
+
+    def start() -> Callable[[slice], Tensor]:
+        stored = codes.read().view(shape)
+        factors = scale.read().float()
+        if factors.ndim != stored.ndim:
+            factors = factors.view(-1, *[1] * (stored.ndim - 1))
+        factors = factors.expand(stored.shape)
+
+        def decode(part: slice) -> Tensor:
+            values = stored[part].float() * factors[part]
+            return values.view(len(values), -1)
+
+        return decode
+
+    return decoded(encoding, (rows, math.prod(codes.shape[1:])), dtype, start).reshaped(codes.shape)
 
 
 @cache

@@ -73,6 +73,8 @@ class CompressedTensorsFormat(ForeignFormat):
             raise not_read(self.checkpoint, f"sparse {_NAME}", f"its {CONFIG} has a sparsity_config")
         if settings.get("transform_config"):
             raise not_read(self.checkpoint, f"rotated {_NAME}", f"its {CONFIG} has a transform_config")
+        if isinstance(groups, dict) and (presets := [name for name in groups if isinstance(groups[name], list)]):
+            raise not_read(self.checkpoint, f"preset {_NAME}", f"its {CONFIG} only names the scheme {presets[0]!r:.40}")
         if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
             raise self.inconsistent(f"its {CONFIG} has no config_groups that spell out their schemes")
         for kind in (part.get("format") for part in (settings, *groups.values())):
@@ -99,6 +101,8 @@ class CompressedTensorsFormat(ForeignFormat):
             raise not_read(self.checkpoint, f"calibrated but not compressed {_NAME}", f"{key} is {parts[''].dtype}")
         shape = parts[""].shape if "" in parts else self._recorded_shape(key, parts[_SHAPE])
         fitting = {layer for scheme in schemes if (layer := _fitted(scheme, shape, parts))}
+        if not fitting and (unread := next(filter(None, map(_unread_kind, schemes)), None)):
+            raise not_read(self.checkpoint, f"{unread} {_NAME}", f"{key} fits no other scheme in its {CONFIG}")
         if len(fitting) != 1:
             found = ", ".join(f"weight{suffix} {list(part.shape)} {part.dtype}" for suffix, part in parts.items())
             raise self.inconsistent(
@@ -108,7 +112,7 @@ class CompressedTensorsFormat(ForeignFormat):
         layer = fitting.pop()
         if layer.is_reordered:  # Many checkpoints record an order that changes nothing.
             order = self.tensor(key + _ORDER).read()
-            if not bool((order == -1).all()) and (order.min() < 0 or order.max() * layer.tile[1] >= shape[1]):
+            if not bool((order == -1).all()) and (order.min() < 0 or int(order.max()) * layer.tile[1] >= shape[1]):
                 raise self.inconsistent(f"{key}{_ORDER} names groups that do not exist")
             usual = torch.arange(shape[1], device=CPU) // layer.tile[1]
             layer = layer._replace(is_reordered=bool(order.min() >= 0 and (order != usual).any()))
@@ -255,6 +259,17 @@ def _settings_for(schemes: Mapping[str, Scheme], ignored: Collection[str], heads
         "config_groups": groups,
         "ignore": sorted(ignored),
     }
+
+
+def _unread_kind(scheme: Json) -> str | None:
+    """Name a scheme that the format allows, and that qrepack does not read."""
+    bits = scheme.get("num_bits", 8)
+    kind = "float" if scheme.get("type") == "float" else "int"
+    if type(bits) is int and 0 < bits <= 16 and bits not in ((8,) if kind == "float" else (2, 4, 8)):
+        return f"{bits}-bit {kind}"
+    if scheme.get("strategy") in ("tensor_group", "attn_head"):
+        return str(scheme["strategy"])
+    return None
 
 
 def _fitted(scheme: Json, shape: tuple[int, ...], parts: Mapping[str, Header]) -> _Layer | None:

@@ -1,10 +1,10 @@
 """The formats without scales: plain floats, and floats that were merely cast to float8."""
 
-import math
 import re
 from collections.abc import Container
 
 import torch
+from torch import Tensor
 
 from .._weight.scheme import Scheme
 from .checkpoint import Checkpoint
@@ -12,7 +12,11 @@ from .interface import BYTE_QTYPES, ForeignFormat, Format, StoredWeight, foreign
 from .lazy import Lazy, LazyTensor, LazyWeight
 
 # Scaling stretches the codes to the end of their range, which the true values of a layer never come near.
-_SCALED_CODE = 128
+# The end is 448, or 240 for AMD's float8, and some writers keep a margin.
+_SCALED_CODE = 224
+# Among some thousands of scaled codes, one is at least this large even if the scale was chosen for an outlier.
+_SUSPICIOUS_CODE = 4
+_SAMPLE_BYTES = 8192
 _EMBEDDING = re.compile(r"(^|\.)(shared|w[tp]e|relative_attention_bias|\w*embed(?!der)\w*|\w*emb)\.weight$")
 
 
@@ -41,11 +45,11 @@ class UnscaledFloat8Format(ForeignFormat):
 
     def weights(self) -> dict[str, StoredWeight]:
         found = unscaled_weights(self.checkpoint)
-        # One weight with true values clears the file, so a sound file costs the reading of its smallest.
-        keys = [key for key in found if not is_likely_embedding(key, self.checkpoint)]
-        keys.sort(key=lambda key: math.prod(found[key].shape))
-        if keys and all(has_scaled_codes(self.tensor(key)) for key in keys):
+        layers = [key for key in found if not is_likely_embedding(key, self.checkpoint)]
+        if layers and all(_has_scaled_codes(self.tensor(key)) for key in layers):
             raise self.inconsistent("its weights hold scaled codes, and have no scales")
+        for key in found:
+            refuse_lost_scale(self, key)
         return found
 
     def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> Lazy:
@@ -65,9 +69,27 @@ def is_likely_embedding(key: str, keys: Container[str]) -> bool:
     return bool(_EMBEDDING.search(key)) and f"{key.removesuffix('weight')}bias" not in keys
 
 
-def has_scaled_codes(codes: LazyTensor) -> bool:
-    """Tell a layer that has lost its scale. It does not hold for embeddings, since T5's true values are as large."""
-    return bool(codes.read().to(torch.bfloat16).abs().amax() >= _SCALED_CODE)
+def refuse_lost_scale(format: Format, key: str) -> None:
+    """Refuse float8 that has lost its scale. An embedding cannot be judged, since T5's true values are as large."""
+    if not is_likely_embedding(key, format.checkpoint) and _has_scaled_codes(format.tensor(key)):
+        raise format.inconsistent(f"{key} holds scaled codes, and has no scale")
+
+
+def _has_scaled_codes(codes: LazyTensor) -> bool:
+    """Three samples clear nearly every sound weight, so that a load does not read its file twice."""
+    read = codes.byte_reader()
+    length = min(_SAMPLE_BYTES, codes.nbytes)
+    starts = (0, (codes.nbytes - length) // 2, codes.nbytes - length)
+    sample = torch.cat([read(start, start + length) for start in starts])
+    if _largest_magnitude(sample, codes.dtype) < _SUSPICIOUS_CODE:
+        return False
+    return _largest_magnitude(codes.read(), codes.dtype) >= _SCALED_CODE
+
+
+def _largest_magnitude(codes: Tensor, dtype: torch.dtype) -> float:
+    """Without their sign bits, the bytes of float8 have the order of their values."""
+    magnitudes = codes.view(torch.uint8).bitwise_and_(0x7F)
+    return float(magnitudes.max().view(dtype))
 
 
 def with_scale_of_one(codes: LazyTensor, dtype: torch.dtype) -> LazyWeight:

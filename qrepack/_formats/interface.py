@@ -20,17 +20,20 @@ from .lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .writer import Writer
 
 BYTE_QTYPES = {codes.dtype: name for name, codes in CODE_TYPES.items() if not codes.is_packed}
+SCALED = "scaled float8 or int8"
 # Each of these shows that a checkpoint is not plain floats. The first that matches names its format.
 _MARKS = {
-    "NVFP4": r"\.(weight_scale_2|weight_global_scale)$",
+    "NVFP4": r"[._](weight_scale_2|weight_global_scale)$",
+    "MXFP4": r"experts\.\w+_proj_blocks$",
     "SVDQuant": r"\.wscales$",
     "GPTQ or AWQ": r"\.(qweight|qzeros|g_idx)$",
     "bitsandbytes": r"\.(absmax|SCB|quant_state\.bitsandbytes__\w+)$",
     "torchao": r"(\._weight_|\.weight:)(qdata|scale|data)$",
     "HQQ": r"\.W_q$",
-    "block-scaled float8": r"\.weight_scale_inv$",
+    "block-scaled float8": r"\.weight_scale_inv$|experts\.\w+_proj_(weight_)?scale_inv$",
+    "FBGEMM float8": r"experts\.\w+_proj_scale$",
     "compressed-tensors": r"\.weight_packed$",
-    "scaled float8 or int8": r"\.(weight_scale|scale_weight|comfy_quant)$",
+    SCALED: r"\.(weight_scale|scale_weight|comfy_quant)$|experts\.\w+_weight_scale$",
 }
 _ANY_MARK = re.compile("|".join(_MARKS.values()))
 # A tensor of such a name beside a quantized weight changes what the codes mean.
@@ -152,9 +155,19 @@ class ForeignFormat(Format):
         """Refuse tensors that may change what the codes mean. A load would only warn that it skips them."""
         if mark := foreign_mark_in(self.dense_keys):
             raise not_read(self.checkpoint, mark[0], f"it has {mark[1]}")
+        # A stack of experts is no `weight`, and may be in float8 though this format does not list it.
+        coded = {key for key in self.dense_keys if self.checkpoint.headers[key].dtype in BYTE_QTYPES}
+        coded.update(self.stored_weights)
         for key in self.dense_keys:
             layer, _, name = key.replace(".weight.", ".weight_").rpartition(".")
-            if f"{layer}.weight" in self.stored_weights and _MODIFIER.search(name):
+            is_beside_codes = f"{layer}.weight" in self.stored_weights and _MODIFIER.search(name)
+            if is_beside_codes or _modifies_one_of(key, coded):
                 raise not_read(self.checkpoint, f"{self.name}-like", f"it has {key}, whose meaning is unknown")
-            if name == "weight" and not self.tensor(key).dtype.is_floating_point:
+            if name == "weight" and not self.checkpoint.headers[key].dtype.is_floating_point:
                 raise self.inconsistent(f"{key} holds integers, and has no scale")
+
+
+def _modifies_one_of(key: str, coded: Collection[str]) -> bool:
+    """Tell whether a key is that of some codes with a word such as "scale" after it."""
+    cuts = (separator.start() for separator in re.finditer("[._]", key))
+    return any(key[:cut] in coded and _MODIFIER.search(key[cut + 1 :]) for cut in cuts)

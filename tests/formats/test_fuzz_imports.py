@@ -1,13 +1,14 @@
-"""Whatever is in another format's declarations or headers, each use of it succeeds or raises CheckpointError."""
+"""Whatever is in another format's declarations or headers, a load is refused or gives the right values."""
 
 import json
 import shutil
 import warnings
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -18,7 +19,7 @@ from qrepack._formats.checkpoint import Checkpoint
 from qrepack._save.survey import inspect
 from qrepack._save.verify import verify
 from tests.support.checkpoints import write_json, write_weights
-from tests.support.foreign_files import comfy_state, net, write_compressed, write_gguf
+from tests.support.foreign_files import assert_values, comfy_state, declaration, net, write_compressed, write_gguf
 from tests.support.libraries import seeded_llama
 
 WORDS = st.sampled_from(
@@ -76,17 +77,26 @@ def with_tensor(state, key, tensor):
     return {name: value for name, value in (state | {key: tensor}).items() if value is not None}
 
 
-def use(source, model):
-    for step in (
-        lambda: inspect(Checkpoint(Source(source).locate())),
-        lambda: verify(Checkpoint(Source(source).locate())),
-        lambda: qrepack.load(model, source),
-        lambda: qrepack.load(model, source, weights="qfloat8"),
-    ):
-        # Damaged scales may decode to values that cannot be quantized.
-        with warnings.catch_warnings(), suppress(qrepack.CheckpointError, qrepack.LayoutError):
-            warnings.simplefilter("ignore")
-            step()
+def use(source, build, expected):
+    """Return whether a load succeeded. `expected` gives the right values, and raises if the file has none."""
+    for command in (inspect, verify):
+        with suppress(qrepack.CheckpointError):
+            command(Checkpoint(Source(source).locate()))
+    has_loaded = False
+    for weights, tolerance in ((None, 1e-6), ("qint8", 0.02)):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                qrepack.load(model := build(), source, weights=weights)
+        except (qrepack.CheckpointError, qrepack.LayoutError):  # Damaged scales may give values that are not finite.
+            continue
+        assert_values(model.requires_grad_(False), expected(), tolerance)
+        has_loaded = True
+    return has_loaded
+
+
+def empty_net():
+    return net(torch.float32, "meta")
 
 
 @pytest.fixture(scope="module")
@@ -94,50 +104,79 @@ def root(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz")
 
 
+ROTATED = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
+NO_EDIT = ([], "unused", None)
+
+
 @pytest.fixture(scope="module")
 def comfy():
-    return comfy_state(net().state_dict(), ["0", "2"], "rotated")[0]
+    state, values = comfy_state(net(torch.float32).state_dict(), ["0", "2"], "rotated")
+    return state | {f"{name}.comfy_quant": declaration(**ROTATED) for name in "02"}, values
+
+
+@given(edit=EDITS)
+@example(edit=NO_EDIT)
+def test_comfys_declarations(root, comfy, edit):
+    """The tensors declare the layers too, so no note can change what they mean."""
+    state, values = comfy
+    notes = {"_quantization_metadata": json.dumps(edited({"layers": dict.fromkeys("02", ROTATED)}, edit))}
+    has_loaded = use(write_weights(root / "comfy.safetensors", state, notes), empty_net, lambda: values)
+    assert has_loaded or edit != NO_EDIT
+
+
+@given(suffix=st.sampled_from(SUFFIXES[:3]), tensor=TENSORS)
+@example(suffix="weight_scale", tensor=torch.ones(()))
+@example(suffix="weight", tensor=torch.ones(512, 256, dtype=torch.int8))
+def test_comfys_tensors(root, comfy, suffix, tensor):
+    state = with_tensor(comfy[0], f"0.{suffix}", tensor)
+
+    def expected():
+        layout = pytest.importorskip("comfy_kitchen.tensor").TensorWiseINT8Layout
+        codes, scale = state["0.weight"], state["0.weight_scale"]
+        assert (codes.dtype, scale.dtype, suffix != "comfy_quant") == (torch.int8, torch.float32, True)
+        params = layout.Params(scale=scale.view(-1, 1), orig_dtype=torch.float32, orig_shape=(512, 256), convrot=True)
+        return comfy[1] | {"0.weight": layout.dequantize(codes, params)}
+
+    use(write_weights(root / "comfy.safetensors", state), empty_net, expected)
 
 
 @pytest.fixture(scope="module")
-def gguf_bytes(root):
-    write_gguf(root / "sound.gguf", net().state_dict(), reshaped=["2.weight"])
-    return (root / "sound.gguf").read_bytes()
+def gguf_file(root):
+    values = write_gguf(root / "sound.gguf", net().state_dict(), reshaped=["2.weight"])
+    data_start = pytest.importorskip("gguf").GGUFReader(root / "sound.gguf").data_offset
+    content = (root / "sound.gguf").read_bytes()
+    return SimpleNamespace(header=content[:data_start], data=content[data_start:], values=values)
+
+
+@settings(max_examples=200)
+@given(start=st.integers(0, 450), insert=st.binary(min_size=1, max_size=4), shift=st.sampled_from([0, 0, 0, 1, -1]))
+@example(start=0, insert=b"G", shift=0)
+def test_a_gguf_header(root, gguf_file, start, insert, shift):
+    sound = gguf_file.header
+    start %= len(sound) - len(insert)
+    header = sound[:start] + insert + sound[start + len(insert) + shift :]
+    (root / "damaged.gguf").write_bytes(header + gguf_file.data)
+    assert use(root / "damaged.gguf", empty_net, lambda: gguf_file.values) or header != sound
 
 
 @pytest.fixture(scope="module")
 def compressed(root):
     scheme = {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False}
-    write_compressed(root / "sound", seeded_llama(), scheme)
+    values = write_compressed(root / "sound", seeded_llama(), scheme)
+    config = seeded_llama().config
 
-    def attempt(damage):
+    def attempt(damage, changed=dict):
         damage(folder := shutil.copytree(root / "sound", root / "damaged", dirs_exist_ok=True))
-        use(folder, AutoModelForCausalLM.from_config(seeded_llama().config))
+        return use(folder, lambda: AutoModelForCausalLM.from_config(config), lambda: values | changed())
 
     return attempt
 
 
-@given(edit=EDITS)
-def test_comfys_declarations(root, comfy, edit):
-    layers = {"layers": {name: {"format": "int8_tensorwise", "convrot": True} for name in "02"}}
-    notes = {"_quantization_metadata": json.dumps(edited(layers, edit))}
-    use(write_weights(root / "comfy.safetensors", comfy, notes), net(device="meta"))
-
-
-@given(suffix=st.sampled_from(SUFFIXES[:3]), tensor=TENSORS)
-def test_comfys_tensors(root, comfy, suffix, tensor):
-    use(write_weights(root / "comfy.safetensors", with_tensor(comfy, f"0.{suffix}", tensor)), net(device="meta"))
-
-
-@settings(max_examples=300)
-@given(start=st.integers(0, 450), insert=st.binary(min_size=1, max_size=4), shift=st.sampled_from([0, 0, 0, 1, -1]))
-def test_a_gguf_header(root, gguf_bytes, start, insert, shift):
-    (root / "damaged.gguf").write_bytes(gguf_bytes[:start] + insert + gguf_bytes[start + len(insert) + shift :])
-    use(root / "damaged.gguf", net(device="meta"))
-
-
 @given(edit=EDITS, is_inside=st.booleans())
+@example(edit=NO_EDIT, is_inside=True)
 def test_the_config_of_compressed_tensors(compressed, edit, is_inside):
+    """The tensors' shapes allow only one scheme, so no config can change what they mean."""
+
     def damage(folder):
         config = json.loads((folder / "config.json").read_text())
         group = config["quantization_config"]["config_groups"]["group_0"]
@@ -145,13 +184,29 @@ def test_the_config_of_compressed_tensors(compressed, edit, is_inside):
         parent[name] = edited(parent[name], edit)
         write_json(folder / "config.json", config)
 
-    compressed(damage)
+    assert compressed(damage) or edit != NO_EDIT
+
+
+def nibbles(words):
+    return torch.stack([(words >> shift) & 15 for shift in range(0, 32, 4)], dim=-1).flatten(1)
 
 
 @given(suffix=st.sampled_from(SUFFIXES), tensor=TENSORS)
+@example(suffix="weight_g_idx", tensor=torch.ones(64, dtype=torch.int32))
+@example(suffix="weight_scale", tensor=torch.ones(64, 2))
 def test_the_tensors_of_compressed_tensors(compressed, suffix, tensor):
-    def damage(folder):
-        state = load_file(file := folder / "model.safetensors")
-        write_weights(file, with_tensor(state, f"model.layers.0.self_attn.q_proj.{suffix}", tensor))
+    layer = "model.layers.0.self_attn.q_proj"
+    state = {}
 
-    compressed(damage)
+    def damage(folder):
+        stored = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+        state.update(with_tensor(stored, f"{layer}.{suffix}", tensor))
+        write_weights(folder / "model.safetensors", state)
+
+    def decoded():
+        codes = nibbles(state[f"{layer}.weight_packed"])
+        zero_points = nibbles(state[f"{layer}.weight_zero_point"].T).T
+        groups = state.get(f"{layer}.weight_g_idx", torch.arange(codes.shape[1]) // 32)
+        return {f"{layer}.weight": (codes - zero_points[:, groups]) * state[f"{layer}.weight_scale"][:, groups]}
+
+    compressed(damage, decoded)
