@@ -11,9 +11,6 @@ from .._tensor.cell import keeping_updates, weight_of, why_unreadable
 from .._tensor.tensor import adopt, replace_weight
 from .merging import warn_of_growth
 
-# A layer that an adapter's start has widened keeps the qtype that it was loaded with under this name.
-FIRST_QTYPE = "first_qtype"
-
 
 @contextmanager
 def keeping_rewritten_bases(model: nn.Module) -> Iterator[None]:
@@ -34,7 +31,6 @@ def keeping_rewritten_bases(model: nn.Module) -> Iterator[None]:
             activations = quantization_of(layer).activations
             replace_weight(layer.weight, replace(weight_of(layer.weight), activation_qtype=activations))
             set_weight_qtype(layer, "qint8")
-            vars(layer).setdefault(FIRST_QTYPE, qtypes[layer])
     for qtype in {qtypes[layer] for layer in widened}:
         warn_of_growth(qtype, "This initialisation", "To keep the size, use one that leaves the base as it is.")
 

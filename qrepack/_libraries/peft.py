@@ -8,8 +8,10 @@ from torch import nn
 from .classes import is_instance_of
 
 MODEL_PATH = "base_model.model"  # This leads from a `PeftModel` to the model inside.
-ADAPTED_PARTS = ("base_layer", "original_module")
-_ADAPTER_KEY = re.compile(r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|modules_to_save)\.|\.(hada|lokr|ia3)_\w+\.")
+ADAPTED_PARTS = ("base_layer", "original_module", "token_adapter")
+_ADAPTER_KEY = re.compile(
+    r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|modules_to_save)\.|\.(hada|lokr|ia3|trainable_tokens)_\w+\."
+)
 
 
 def wrapped_part(module: nn.Module) -> str | None:
@@ -23,7 +25,7 @@ def adapted_part(module: nn.Module) -> str | None:
     """Name the original layer, if this one adds adapters to it."""
     if not (hasattr(type(module), "adapter_layer_names") or is_instance_of(module, "peft", "AuxiliaryTrainingWrapper")):
         return None
-    return next((part for part in ADAPTED_PARTS if part in module._modules), None)
+    return next((part for part in ADAPTED_PARTS if module._modules.get(part) is not None), None)
 
 
 def adapter_modules(modules: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -2,18 +2,18 @@
 
 import math
 import re
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._adapters.outline import outline_in
 from .._errors import CheckpointError
 from .._files.file_names import ADAPTER_CONFIG
 from .._files.json_files import read_json
-from .._files.plain_copies import plain_folder
 from .._files.sources import Source
+from .._files.stored_tensors import StoredTensors
 from .._libraries.classes import is_instance_of
 from .._libraries.configs import CONFIG
 from .._libraries.peft import adapter_modules, is_adapter_key
@@ -35,6 +35,7 @@ ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin
 class Adapter(NamedTuple):
     folder: Path
     name: str | None = None
+    is_added_by_caller: bool = False  # The load then gives only the base that the adapter needs.
 
 
 def base_and_adapter(source: Source) -> tuple[Source, Adapter | None]:
@@ -49,9 +50,12 @@ def base_and_adapter(source: Source) -> tuple[Source, Adapter | None]:
     return source, Adapter(folder)
 
 
-def skip_adapter_keys(model: nn.Module, reader: StateReader, is_allowed: bool, strict: bool) -> None:
+def skip_adapter_keys(
+    model: nn.Module, reader: StateReader, files: StoredTensors, is_allowed: bool, strict: bool
+) -> None:
     """Refuse to load a checkpoint without its adapters, unless they are loaded from their own files afterwards."""
-    keys = [key for key in reader.origins if is_adapter_key(key)]
+    listed = outline_in(files).get("keys", ())
+    keys = [key for key, stored in reader.origins.items() if is_adapter_key(key) or stored in listed]
     places = {name for name, _ in model.named_parameters(remove_duplicate=False)} if keys else set()
     if (keys := [key for key in keys if key not in places]) and is_allowed:
         reader.skip(keys)
@@ -60,12 +64,6 @@ def skip_adapter_keys(model: nn.Module, reader: StateReader, is_allowed: bool, s
             f"The checkpoint has adapters, such as {keys[0]}, and the model has none. Add the same adapters first and "
             "call qrepack.load, or pass strict=False for the base model alone."
         )
-
-
-def load_adapter(model: Any, adapter: Adapter) -> None:
-    if find_spec("peft") is None:
-        raise CheckpointError(f"{adapter.folder} holds an adapter, and loading it needs PEFT. Run `pip install peft`.")
-    model.load_adapter(str(plain_folder(Path(adapter.folder))), adapter_name=adapter.name)
 
 
 def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], reader: StateReader) -> set[Slot]:

@@ -31,12 +31,13 @@ from .._runtime.devices import DeviceLike
 from .._runtime.scoped import without_collections
 from .._weight.packings import Layout
 from .._weight.scheme import Weights
-from .adapters import Adapter, load_adapter, skip_adapter_keys
+from .adapters import Adapter, skip_adapter_keys
 from .device_map import choose_placement
 from .empty_models import build_empty, default_dtype, record_source
 from .options import DeviceMap, LoadOptions, MaxMemory, quantizations_for
 from .plans import Placement
 from .requantize import LoadReport, fill_model
+from .saved_adapters import add_adapters, for_adapters_base, holds_adapters
 
 # This has the folder that each model came from, for a save to copy its tokenizer. It is kept out of the model, which
 # may be pickled, because a source may hold a token.
@@ -119,6 +120,7 @@ def load_checkpoint(
     has_adapter: bool = False,
 ) -> LoadReport:
     """Fill a model from an opened checkpoint. `has_adapter` says that the caller loads an adapter's own files next."""
+    files = checkpoint
     # Adapters are floats too, and load into a quantized model as they are.
     may_be_adapters = not options.strict and options.weights is None and any(map(is_qmodule, model.modules()))
     if not isinstance(checkpoint, View) and not (may_be_adapters and UnscaledFloat8Format.claims(checkpoint)):
@@ -127,7 +129,7 @@ def load_checkpoint(
     reader = StateReader(checkpoint, Names(model), is_float)
     quantizations = quantizations_for(model, checkpoint, reader, options)
     if not _libraries.peft.has_adapters(model):
-        skip_adapter_keys(model, reader, is_allowed=has_adapter, strict=options.strict)
+        skip_adapter_keys(model, reader, files, is_allowed=has_adapter, strict=options.strict)
     with requested_layout(options.layout):
         report = fill_model(model, reader, quantizations, placement, options.strict, started, options.dtype, is_float)
     if options.layout is not None:
@@ -166,6 +168,8 @@ def build_and_load(
 ) -> tuple[nn.Module, LoadReport]:
     """Build the model that a checkpoint's config describes, load it, and return it in eval mode."""
     origin = source.around(checkpoint.location)
+    options = for_adapters_base(options, checkpoint, adapter)
+    has_adapter = adapter is not None or holds_adapters(checkpoint)
     with checkpoint.location.blaming_changes():
         if isinstance(format := format_of(checkpoint), ForeignFormat):
             options = replace(options, dtype=options.dtype or dtype_of(format))
@@ -174,13 +178,12 @@ def build_and_load(
         remote = RemoteCode(origin.name, origin.subfolder or None, source.hub._asdict()) if trusts_code else None
         model = build_empty(model_class, checkpoint, options.dtype, overrides, remote)
         placement = choose_placement(model, options)
-        report = load_checkpoint(model, checkpoint, options, placement, time.perf_counter(), adapter is not None)
+        report = load_checkpoint(model, checkpoint, options, placement, time.perf_counter(), has_adapter)
     ORIGINS[model] = origin
-    if adapter is not None:
-        load_adapter(model, adapter)
     if report.notes:  # The caller gets only the model.
         _LOG.warning("%s: %s", checkpoint.location.path, " ".join(report.notes))
     if options.layout is not None:
         warn_of_refusals(report.layout_refusals, options.layout)
     record_source(model, source.name)
+    add_adapters(model, checkpoint, adapter, strict=options.strict)
     return model.eval(), report

@@ -27,6 +27,7 @@ from .device_map import STRATEGIES
 from .empty_models import build_empty, record_source
 from .load import build_and_load
 from .options import LoadOptions, one_dtype
+from .saved_adapters import holds_adapters
 
 
 class SavedPipeline:
@@ -134,14 +135,14 @@ def load_pipeline(
         classes = {
             name: library.component_class(name, *saved.classes[name])
             for name, checkpoint in checkpoints.items()
-            if own_settings[name]["weights"] is not None or needs_qrepack(checkpoint)
+            if own_settings[name]["weights"] is not None or needs_qrepack(checkpoint) or holds_adapters(checkpoint)
         }
         _share_out_patterns(settings, own_settings, lambda name: build_empty(classes[name], checkpoints[name]))
         components, dtypes = {}, {"default": _settings_of("default", settings)["dtype"]}
         for name, checkpoint in checkpoints.items():
             if (own := own_settings[name])["weights"] is None:
                 own |= {"include": None, "exclude": None}
-            if own["weights"] is not None or needs_qrepack(checkpoint):
+            if own["weights"] is not None or needs_qrepack(checkpoint) or holds_adapters(checkpoint):
                 options = LoadOptions.among({**arguments, **own, "torch_dtype": None})
                 folder = Source(checkpoint.location.folder.path)
                 components[name], _ = build_and_load(classes[name], folder, checkpoint, options, {})

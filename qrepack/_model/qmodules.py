@@ -18,8 +18,9 @@ from .._weight.scheme import CODE_TYPES, Quantization, Scheme, group_size_for
 from .subclasses import ON_REQUEST, adds_forward, quantized_class
 from .unfolding import Expert, TransposedLinear, conv1d_for, linear_for, orient_adapters
 
-_QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks"
+_QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks first_qtype"
 REMOVED_HOOKS = "unquantized_activations"  # Checkpoints list them under this name, in the module's metadata.
+FIRST_QTYPE = "first_qtype"  # A module whose qtype has changed keeps the name of its first one here.
 OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
 _QUANTOS_OWN = {nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm, nn.Linear: QLinear}
 
@@ -128,6 +129,7 @@ def with_own_code(module: nn.Module, qmodule: QModuleMixin) -> nn.Module:
 
 def set_weight_qtype(module: QModuleMixin, qtype: str, group_size: int | None = None) -> None:
     """Update a module whose weight has been replaced by one of another qtype."""
+    vars(module).setdefault(FIRST_QTYPE, module.weight_qtype.name)
     optimizer = MaxOptimizer() if CODE_TYPES[qtype].has_offsets else AbsmaxOptimizer()
     vars(module).update(weight_qtype=qtypes[qtype], weight_group_size=group_size, optimizer=optimizer)
 

@@ -6,12 +6,14 @@ words for what is wrong. If the library then reads quanto's keys after all, its 
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .._adapters.base_record import recorded_base
 from .._errors import CheckpointError, warn
-from .._files.file_names import library_entries
+from .._files.file_names import ADAPTER_CONFIG, library_entries
 from .._files.plain_copies import plain_file
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
@@ -26,10 +28,15 @@ from .._load.adapters import Adapter, base_and_adapter
 from .._load.load import build_and_load
 from .._load.options import LoadOptions
 from .._load.pipelines import SavedPipeline, saved_dtype, without_saves
+from .._load.saved_adapters import holds_adapters
+from .._runtime.scoped import set_to
 
 _Method = Callable[..., Any]
 _FINDERS = (*HubOptions._fields, "subfolder", "variant", "trust_remote_code", "output_loading_info")
 _PLACING = ("dtype", "torch_dtype", "device_map", "max_memory", "offload_folder")
+_OTHER_QUANTIZERS = ("quantization_config", "load_in_4bit", "load_in_8bit")
+# While an `AutoPeftModel` loads its base, this is the adapter that it will add.
+_coming_adapter = ContextVar[Adapter | None]("qrepack_coming_adapter", default=None)
 
 
 def load_transformers_model(
@@ -43,23 +50,43 @@ def load_transformers_model(
     with suppress(CheckpointError):
         if not options.get("gguf_file") and (source := _source(name, options)):
             source, adapter = base_and_adapter(source)
-    if source is None or (checkpoint := _quantized_checkpoint("transformers", source, options)) is None:
+            if followed:
+                source, adapter = _followed(followed, source)
+    if (coming := _coming_adapter.get()) is not None:
+        adapter = coming
+    if source is None or (checkpoint := _own_checkpoint("transformers", source, options, adapter)) is None:
         if "config" in options:
             options["config"] = without_marker(options["config"])
         return _by_the_library(original, cls, name, args, options)
     if args:
         raise TypeError(f"qrepack loads {name} without positional arguments. Leave that out.")
-    if followed:
-        adapter = base_and_adapter(Source(followed, source.subfolder, source.hub))[1] or Adapter(followed)
     adapter_name = rest.pop("adapter_name", None)
     return _load(cls, source, checkpoint, rest, adapter and adapter._replace(name=adapter_name))
+
+
+def _followed(name: PathLike, base: Source) -> tuple[Source, Adapter | None]:
+    """Find the adapter that an Auto class has followed. transformers 4 leaves its folder even if the base is there."""
+    own = Source(name, base.subfolder, base.hub)
+    source, adapter = base_and_adapter(own)
+    return own if source is own else base, adapter
+
+
+def load_peft_model(
+    original: _Method, cls: type, /, pretrained_model_name_or_path: PathLike, *args: object, **options: Any
+) -> object:
+    adapter = None
+    with suppress(CheckpointError):
+        if (source := _source(pretrained_model_name_or_path, options)) and ADAPTER_CONFIG in source.names():
+            adapter = Adapter(source.fetch([ADAPTER_CONFIG]), is_added_by_caller=True)
+    with set_to(_coming_adapter, adapter):
+        return original(cls, pretrained_model_name_or_path, *args, **options)
 
 
 def load_diffusers_model(
     original: _Method, cls: type, /, pretrained_model_name_or_path: PathLike | None, **options: Any
 ) -> object:
     source = _source(pretrained_model_name_or_path, options)
-    if source is None or (checkpoint := _quantized_checkpoint("diffusers", source, options)) is None:
+    if source is None or (checkpoint := _own_checkpoint("diffusers", source, options)) is None:
         return _by_the_library(original, cls, pretrained_model_name_or_path, (), options)
     return _load(cls, source, checkpoint, dict(options))
 
@@ -107,11 +134,23 @@ def _source(name: PathLike | None, options: Mapping[str, Any]) -> Source | None:
     return None
 
 
-def _quantized_checkpoint(library: str, source: Source, options: Mapping[str, Any]) -> Checkpoint | None:
-    entries, is_quantos = library_entries(library, options.get("variant"), options.get("use_safetensors")), False
+def _own_checkpoint(
+    library: str, source: Source, options: Mapping[str, Any], adapter: Adapter | None = None
+) -> Checkpoint | None:
+    """Open a checkpoint that is quantized, is the base of an adapter that wants it so, or has adapters inside."""
+    entries = library_entries(library, options.get("variant"), options.get("use_safetensors"))
+    is_quantos, floats = False, None
     with suppress(CheckpointError):
         is_quantos = first_is_quantos(source, entries)
-    return first_checkpoint(source, entries) if is_quantos else None
+    if is_quantos:
+        return first_checkpoint(source, entries)
+    if any(options.get(name) for name in _OTHER_QUANTIZERS):
+        return None
+    wants_quantized = adapter is not None and recorded_base(adapter.folder) is not None
+    with suppress(CheckpointError):
+        if wants_quantized or source.is_local:
+            floats = first_checkpoint(source, entries)
+    return floats if floats is not None and (wants_quantized or holds_adapters(floats)) else None
 
 
 def _by_the_library(

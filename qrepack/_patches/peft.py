@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._adapters import merging
+from .._adapters.base_record import FIELD, forget_base, record_base
 from .._adapters.injecting import keeping_rewritten_bases
 from .._errors import QRepackError, abridged, warn
 from .._libraries.peft import adapter_modules
@@ -43,9 +44,12 @@ def adapt_with_float_layers(original: Callable[..., None], layer: Any, *args: An
 
 
 def adapt_like_the_float_model(
-    original: Callable[..., object], tuner: object, model: nn.Module, *args: object, **options: object
+    original: Callable[..., object], tuner: Any, model: nn.Module, *args: object, **options: object
 ) -> object:
     """Keep single experts out of PEFT's sight, so that a config gives the same adapter as on the float model."""
+    if not any(map(is_qmodule, model.modules())):
+        for config in tuner.peft_config.values():
+            forget_base(config)
     holders = [module for module in model.modules() if lists_in(module)]
     try:
         for module in holders:
@@ -102,3 +106,14 @@ def run_on_floats(original: Callable[..., object], layer: nn.Module, *args: obje
         return original(layer, *args, **options)
     with merging.holding_floats(base, weight_of(base.weight).dequantize()):
         return original(layer, *args, **options)
+
+
+def save_with_base_record(original: Callable[..., None], model: nn.Module, *args: object, **options: object) -> None:
+    record_base(model)
+    original(model, *args, **options)
+
+
+def keep_base_record(original: Callable[..., None], config: Any, *args: object, **options: Any) -> None:
+    if FIELD in (config.auto_mapping or {}) and options.get("auto_mapping_dict"):
+        options["auto_mapping_dict"] = options["auto_mapping_dict"] | {FIELD: config.auto_mapping[FIELD]}
+    original(config, *args, **options)

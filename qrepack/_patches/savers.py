@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from .._adapters.base_record import record_base
 from .._destination.new_model import ADAPTER_STEM, NewModel, Staging
 from .._destination.record import add_notes
 from .._destination.saving import save_folder
@@ -72,6 +73,7 @@ def save_model(original: _Method, model: Any, /, *args: Any, **kwargs: Any) -> o
     else:
         if is_quantized and not saves_adapters and transformers.is_model(model):
             given["state_dict"] = folded_state(model, model.state_dict() if state is None else state)
+        record_base(model)
         _have_library_write(original, model, folder, given, options, saves_adapters)
     _upload(folder, given, before)
     return None

@@ -100,6 +100,9 @@ ALWAYS = [
     # These write their update into the weight, or into a copy of it, in each forward pass, where it would be rounded.
     Change("peft.tuners.shira.layer:Linear.forward", "self", peft.run_on_floats),
     Change("peft.tuners.paca.layer:PacaLayer._get_weight_for_matmul", "self", peft.run_on_floats),
+    # An adapter would name its float base, and not say how that was quantized.
+    Change("peft.peft_model:PeftModel.save_pretrained", "self", peft.save_with_base_record),
+    Change("peft.config:PeftConfigMixin.save_pretrained", "self", peft.keep_base_record),
     # FSDP2 would dequantize a weight in order to shard it.
     Change("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.__init__", "self", fsdp.shard_quantized),
 ]
@@ -109,6 +112,8 @@ UNDER_PATCH = [
     # The library would skip quanto's keys, and return random weights.
     Change(f"{_MODEL}.from_pretrained", "pretrained_model_name_or_path", loaders.load_transformers_model),
     Change(f"{_DIFFUSION_MODEL}.from_pretrained", "pretrained_model_name_or_path", loaders.load_diffusers_model),
+    # PEFT would load the float base of an adapter that was trained on a quantized one.
+    Change("peft.auto:_BaseAutoPeftModel.from_pretrained", "pretrained_model_name_or_path", loaders.load_peft_model),
     # diffusers would skip the scales or the codes of a quantized single file, and leave a `QuantoConfig`'s on `meta`.
     Change(f"{_SINGLE_FILE}.from_single_file", "pretrained_model_link_or_path_or_dict", single_files.load_single_file),
     # diffusers would leave the components' maps on the hub, and cast the float components to float32.

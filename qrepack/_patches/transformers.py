@@ -8,8 +8,7 @@ from optimum.quanto import QTensor
 from optimum.quanto.nn import QModuleMixin
 from torch import nn
 
-from .._errors import CheckpointError
-from .._libraries.accelerate import offloaded_tensors
+from .._adapters.restoring import refuse_if_offloaded
 from .._libraries.transformers import is_version_5
 from .._model.inventory import modules_in
 from .._model.module_methods import freeze, give_methods
@@ -44,11 +43,7 @@ def keep_frozen(original: Callable[..., object], model: nn.Module, *args: object
 def refuse_adapter_if_offloaded(
     original: Callable[..., object], model: nn.Module, *args: object, **options: object
 ) -> object:
-    if any(map(offloaded_tensors, model.modules())) and any(map(cell_of, model.parameters())):
-        raise CheckpointError(
-            "An adapter cannot be loaded into a model that a device_map offloads. Load both without a device_map and "
-            "call qrepack.offload, or merge the adapter into the model first."
-        )
+    refuse_if_offloaded(model)
     return original(model, *args, **options)
 
 

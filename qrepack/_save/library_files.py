@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from .. import _libraries
+from .._adapters.base_record import record_base
 from .._files.file_names import DIFFUSERS_STEM, TRANSFORMERS_STEM
-from .._libraries.peft import MODEL_PATH, adapted_part
+from .._libraries.peft import MODEL_PATH
 from .._model.qmodules import is_known_to_quanto, is_qmodule
 from .._tensor.tensor import whole_weights
 from .._tensor.views import values_of
@@ -33,20 +34,16 @@ def write_config(model: Any, folder: Path, is_untied: bool) -> bool:
     return False
 
 
-def write_adapter(model: Any, folder: Path) -> bool:
-    """Write the one adapter that changes a model's outputs as PEFT's own files, and tell whether it has such a one."""
-    configs = getattr(model, "peft_config", {})
-    layers = [module for module in model.modules() if adapted_part(module) == "base_layer"]
-    if len(configs) != 1 or not layers or any(layer.merged or layer.disable_adapters for layer in layers):
-        return False
+def write_adapter(model: Any, folder: Path) -> None:
+    """Write a model's one adapter as PEFT's own files."""
     from peft import get_peft_model_state_dict
     from safetensors.torch import save_file
 
-    ((name, config),) = configs.items()
+    ((name, config),) = model.peft_config.items()
     with whole_weights():
         state = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     prefix = "" if _libraries.peft.wrapped_part(model) else f"{MODEL_PATH}."
     tensors = {prefix + key: values_of(value).detach().cpu().clone().contiguous() for key, value in state.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    record_base(model)
     config.save_pretrained(str(folder))
-    return True

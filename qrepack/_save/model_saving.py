@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .. import _libraries
+from .._adapters.outline import as_notes, outline_of
 from .._destination.new_model import NewModel, Staging
 from .._errors import CheckpointError, warn
 from .._files.file_names import OWN_MAP, QUANTO_MAP, index_name
@@ -44,10 +45,11 @@ class ModelSave:
         state: Mapping[str, object] | None = None,
     ) -> None:
         self._model, self._inner, self._options = model, unwrapped(model), options
+        self._adapters = outline_of(model)
         copies = fused_copies(model)
         qmodules = {name: layer for name, layer in model.named_modules() if is_qmodule(layer) and name not in copies}
         self._quantizations = {bare_name(name, model): quantization_of(module) for name, module in qmodules.items()}
-        self._contents = _Contents(model, fetchers, state, is_float=not qmodules, left_out=copies)
+        self._contents = _Contents(model, fetchers, state, is_float=not (qmodules or self._adapters), left_out=copies)
         self._stem = ".".join(filter(None, [weights_stem(self._inner), options.variant]))
         self._has_adapters = _libraries.peft.has_adapters(model)
         self._is_known_to_quanto = all(map(is_known_to_quanto, qmodules.values())) and not self._has_adapters
@@ -71,13 +73,16 @@ class ModelSave:
             # quanto's wrapper would tie the weights as the config says, and so replace a head that is not tied.
             name = QUANTO_MAP if self._is_known_to_quanto and not (is_untied and has_ties) else OWN_MAP
             write_map(staging.path / (f"{self._stem}_map.json" if self._options.variant else name), self._quantizations)
-        is_language_model = _libraries.transformers.is_model(self._inner)
-        if self._has_adapters and not (is_language_model and write_adapter(self._model, staging.path)):
+        if self._adapters is not None and "configs" not in self._adapters:
+            write_adapter(self._model, staging.path)
+        elif self._adapters is None and self._has_adapters:
             warn(
                 "The model has adapters. Their tensors are saved, but load only into a model that has the same "
                 "adapters already. For a model of its own, merge them first."
             )
-        self._contents.write(staging.path, self._stem, self._options.shard_bytes, staging.notes)
+        self._contents.write(
+            staging.path, self._stem, self._options.shard_bytes, {**staging.notes, **as_notes(self._adapters)}
+        )
 
 
 class _Contents:

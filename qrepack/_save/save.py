@@ -20,6 +20,7 @@ from .._load.load import ORIGINS
 from .._model.qmodules import is_qmodule
 from .._sizes import parse_size
 from .model_saving import ModelSave, SaveOptions
+from .sentence_models import is_sentence_model, taken_apart
 from .state import Fetchers
 
 
@@ -40,8 +41,12 @@ def save(
     options = SaveOptions(parse_size(max_shard_size, "max_shard_size"), overwrite)
     if _libraries.diffusers_pipelines.is_pipeline_class(type(model)):
         save_pipeline(model, folder, options)
+        return
+    module = module_inside(model, "save takes a torch.nn.Module or a pipeline")
+    if is_sentence_model(module):
+        with taken_apart(module) as (inner, rest):
+            save_model(inner, folder, options._replace(source=rest))
     else:
-        module = module_inside(model, "save takes a torch.nn.Module or a pipeline")
         save_model(module, folder, options._replace(source=source_of(module)))
 
 

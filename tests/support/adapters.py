@@ -57,7 +57,11 @@ def config_for(method, **options):
 
 
 def base_model(dtype=torch.float32, **config):
-    return seeded_llama(attention_bias=True, **config).to(dtype)
+    """As after a load, the rotary buffers stay float32."""
+    model = seeded_llama(attention_bias=True, **config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
 
 
 @torch.no_grad()

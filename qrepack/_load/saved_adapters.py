@@ -1,0 +1,39 @@
+"""The steps of `from_pretrained` for a source that comes with adapters. See Note [Saved adapters]."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from .._adapters.base_record import recorded_base
+from .._adapters.outline import outline_in
+from .._adapters.restoring import add_from_folder, add_from_outline
+from .._formats.checkpoint import Checkpoint
+from .._formats.detection import is_quantized
+from .adapters import Adapter
+from .options import LoadOptions
+
+
+def holds_adapters(checkpoint: Checkpoint) -> bool:
+    """Tell whether a checkpoint has adapters that only qrepack can add."""
+    return "configs" in outline_in(checkpoint)
+
+
+def for_adapters_base(options: LoadOptions, checkpoint: Checkpoint, adapter: Adapter | None) -> LoadOptions:
+    """Have a float base quantized as it was when the adapter was trained, unless the caller has chosen."""
+    if options.takes_floats or not (adapter or holds_adapters(checkpoint)) or is_quantized(checkpoint):
+        return options
+    if adapter is None:  # The model was saved as floats, and stays so.
+        checkpoint.given_map = {}
+        return replace(options, quantization_map={})
+    if (base := recorded_base(adapter.folder)) is None:
+        return options
+    checkpoint.given_map = base.quantization_map
+    return replace(options, quantization_map=base.quantization_map, dtype=options.dtype or base.dtype)
+
+
+def add_adapters(model: nn.Module, checkpoint: Checkpoint, adapter: Adapter | None, *, strict: bool) -> None:
+    if adapter is None and holds_adapters(checkpoint):
+        with checkpoint.location.blaming_changes():
+            add_from_outline(model, outline_in(checkpoint), checkpoint)
+    elif adapter is not None and not adapter.is_added_by_caller:
+        add_from_folder(model, adapter.folder, adapter.name or "default", checkpoint, strict=strict)
