@@ -23,6 +23,7 @@ from .._model.qmodules import FIRST_QTYPE, is_qmodule, quantization_of
 from .._weight.scheme import QTYPE_NAMES, SCALE_DTYPES
 
 FIELD = "qrepack_base"
+_FIRST_EXPERTS = "_qrepack_first_experts"
 
 
 class Base(NamedTuple):
@@ -37,6 +38,13 @@ def record_base(model: nn.Module) -> None:
         forget_base(config)
         if record is not None:
             config.auto_mapping = (config.auto_mapping or {}) | {FIELD: record}
+
+
+def remember_experts(module: nn.Module, name: str, experts: nn.Module) -> None:
+    """Note the qtypes of a stack that an adapter is about to turn into floats, which keep the rounded values."""
+    layers = {number: layer for number, layer in experts.named_children() if is_qmodule(layer)}
+    qtypes = {f"{name}.{number}": quantization_of(layer).weights for number, layer in layers.items()}
+    vars(module).setdefault(_FIRST_EXPERTS, {}).update(qtypes)
 
 
 def forget_base(config: Any) -> None:
@@ -70,5 +78,8 @@ def _record_of(model: nn.Module) -> Json | None:
     for name, layer in layers.items():
         if qtype := vars(layer).get(FIRST_QTYPE) or quantization_of(layer).weights:
             weights.setdefault(qtype, []).append(bare_name(name, model))
+    for path, module in modules.items():
+        for name, qtype in vars(module).get(_FIRST_EXPERTS, {}).items():
+            weights.setdefault(qtype, []).append(f"{bare_name(path, model)}.{name}")
     ((dtype, _),) = Counter(layer.weight.dtype for layer in layers.values()).most_common(1)
     return {"dtype": str(dtype).removeprefix("torch."), "weights": weights}

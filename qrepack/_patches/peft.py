@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._adapters import merging
-from .._adapters.base_record import FIELD, forget_base, record_base
+from .._adapters.base_record import FIELD, forget_base, record_base, remember_experts
 from .._adapters.injecting import keeping_rewritten_bases
 from .._errors import QRepackError, abridged, warn
 from .._libraries.peft import adapter_modules
@@ -75,6 +75,7 @@ def adapt_stacks_as_floats(
                 reveal_lists(module)
                 if any(weight.is_meta or is_offloaded(weight) for weight in experts.parameters()):
                     raise QRepackError(f"{key[1:]} is offloaded. Add an adapter for it before offloading the model.")
+                remember_experts(module, name, experts)
                 widen(experts, "float")
                 fold_stacks(module)
                 disguise_lists(module)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 import qrepack
 from tests.support import architectures
 from tests.support.adapters import base_model, config_for, nudge, tuned
-from tests.support.libraries import logits_of, saved_to
+from tests.support.libraries import IS_VERSION_5, logits_of, saved_to
 from tests.support.weights import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*into qint8, about")
@@ -62,6 +62,17 @@ def test_unfolded_layers_are_recorded(tmp_path, kind, target):
     floats = saved_to(tmp_path / "float", architectures.build(kind))
     model = tuned(qrepack.from_pretrained(AutoModelForCausalLM, floats, weights="qint4"), target_modules=[target])
     assert_comes_back(saved_to(tmp_path / "adapter", model), model, [AutoModelForCausalLM])
+
+
+@pytest.mark.skipif(not IS_VERSION_5, reason="version 4 has no stacks")
+@pytest.mark.filterwarnings("ignore:PEFT adapts only float stacks")
+def test_an_adapter_on_stacks_gets_their_rounded_values_back(tmp_path):
+    floats = saved_to(tmp_path / "float", architectures.build("mixtral"))
+    base = qrepack.from_pretrained(AutoModelForCausalLM, floats, weights="qint4")
+    model = tuned(base, target_modules=["q_proj"], target_parameters=["experts.down_proj", "experts.gate_up_proj"])
+    assert_comes_back(saved_to(tmp_path / "adapter", model), model, [AutoModelForCausalLM])
+    qrepack.save(model, tmp_path / "out")
+    assert_comes_back(tmp_path / "out", model, [])
 
 
 def test_an_adapter_that_is_saved_while_merged_records_the_first_qtype(tmp_path, floats):
