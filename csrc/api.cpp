@@ -109,4 +109,16 @@ void matmul(Buffer input, Index rows, Stored codes, const Scales& scales, Buffer
                          launch);
 }
 
+void PreparedMatmul::run(Byte* input, Index rows, Byte* codes_at, Byte* scale_at, Byte* shift_at, Byte* bias,
+                         Byte* target, const Launch& launch) const {
+  check_shape({rows, shape.k});
+  check_shape({rows, shape.n});
+  Scales placed = scales;
+  placed.scale.buffer.data = scale_at;
+  if (placed.shift) placed.shift->buffer.data = shift_at;
+  const Index size = size_of(scales.type);
+  matmul({input, rows * shape.k * size}, rows, {{codes_at, codes.buffer.bytes}, codes.packing}, placed,
+         {bias, bias ? shape.n * size : 0}, {target, rows * shape.n * size}, shape, groups, launch);
+}
+
 }  // namespace qrepack

@@ -46,8 +46,20 @@ void quantize(Buffer source, FloatType type, Stored target, Buffer scale, Buffer
 
 // target = input @ weight.T + bias, for a row-major [rows, k] input and an optional bias, both of the scales' type.
 // The codes are plain and packed as quanto packs them, with one row for each group. On the CPU they may also be
-// tinygemm_cpu, with its pairs as the scales and no shifts. It suits a few rows.
+// tinygemm_cpu, with its pairs as the scales and no shifts.
 void matmul(Buffer input, Index rows, Stored codes, const Scales& scales, Buffer bias, Buffer target, Shape shape,
             Index groups, const Launch& launch);
+
+// A matmul that keeps what is the same in every call, since converting arguments takes longer than a small product.
+// Its buffers give only their sizes. Each call gives the addresses, because a tensor's memory can move.
+struct PreparedMatmul {
+  void run(Byte* input, Index rows, Byte* codes_at, Byte* scale_at, Byte* shift_at, Byte* bias, Byte* target,
+           const Launch& launch) const;
+
+  Stored codes;
+  Scales scales;
+  Shape shape;
+  Index groups;
+};
 
 }  // namespace qrepack

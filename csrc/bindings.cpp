@@ -89,6 +89,14 @@ PYBIND11_MODULE(_native, module) {
   module.def("dequantize_panel", &dequantize_panel, without_gil);
   module.def("quantize", &quantize, without_gil);
   module.def("matmul", &matmul, without_gil);
+  py::class_<PreparedMatmul>(module, "PreparedMatmul")
+      .def(py::init<Stored, Scales, Shape, Index>())
+      .def(
+          "run",
+          [](const PreparedMatmul& self, Address input, Index rows, Address codes, Address scale, Address shift,
+             Address bias, Address target,
+             const Launch& launch) { self.run(input, rows, codes, scale, shift, bias, target, launch); },
+          without_gil);
   module.def("prefault", &cpu::prefault, without_gil);
   py::class_<cpu::ReadOutcome>(module, "ReadOutcome")
       .def_readonly("failed_file", &cpu::ReadOutcome::failed_file)

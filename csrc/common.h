@@ -23,6 +23,7 @@ namespace qrepack {
 
 using Index = std::int64_t;
 using Byte = std::uint8_t;
+using Short = std::int16_t;
 
 // n output features by k input features.
 struct Shape {

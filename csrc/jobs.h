@@ -82,6 +82,7 @@ struct MatmulJob {
     return in_part < features_per_part() ? lesser(part * features_per_part() + in_part, shape.n) : shape.n;
   }
 
+  QREPACK_INLINE int parts() const { return 1 << log2_of_parts(); }
   QREPACK_INLINE int log2_of_parts() const { return packing.bits == 8 ? 0 : packing.bits == 4 ? 1 : 2; }
   QREPACK_INLINE Index features_per_part() const { return (shape.n + (1 << log2_of_parts()) - 1) >> log2_of_parts(); }
 };

@@ -33,6 +33,12 @@ FilePlace: TypeAlias = tuple[int, int]
 TensorRead: TypeAlias = tuple[FilePlace, Buffer]
 WeightRead: TypeAlias = tuple[FilePlace, FilePlace | None, Stored, Buffer, Buffer, FloatType, Shape, int]
 
+class PreparedMatmul:
+    def __init__(self, codes: Stored, scales: Scales, shape: Shape, groups: int, /) -> None: ...
+    def run(
+        self, input: int, rows: int, codes: int, scale: int, shift: int, bias: int, target: int, launch: Launch, /
+    ) -> None: ...
+
 class ReadOutcome:
     failed_file: int
     error: int

@@ -1,5 +1,7 @@
 #include "cpu/parallel.h"
 
+#include <atomic>
+
 #if !defined(_OPENMP)
 #include <system_error>
 #include <thread>
@@ -15,9 +17,14 @@ constexpr Index kBytesPerThread = 64 << 10;
 constexpr Index kBytesPerThread = 1 << 20;
 #endif
 
+Index workers_for(Index count, Index bytes, int threads) {
+  const Index workers = lesser(lesser(threads, count), bytes / kBytesPerThread);
+  return workers > 1 ? workers : 1;
+}
+
 void run_ranges(Index count, Index bytes, int threads, RangeTask task, const void* context) {
-  const Index parts = lesser(lesser(threads, count), bytes / kBytesPerThread);
-  if (parts <= 1) return task(context, 0, count);
+  const Index parts = workers_for(count, bytes, threads);
+  if (parts == 1) return task(context, 0, count);
   const auto run_part = [&](Index part) { task(context, count * part / parts, count * (part + 1) / parts); };
 
 #if defined(_OPENMP)
@@ -37,6 +44,13 @@ void run_ranges(Index count, Index bytes, int threads, RangeTask task, const voi
   run_part(0);
   for (std::thread& worker : workers) worker.join();
 #endif
+}
+
+void run_tasks(Index count, Index workers, int threads, WorkerTask task, const void* context) {
+  std::atomic<Index> next = 0;
+  parallel_for(workers, workers * kBytesPerThread, threads, [&](Index worker, Index) {
+    for (Index index = next++; index < count; index = next++) task(context, worker, index);
+  });
 }
 
 }  // namespace qrepack::cpu

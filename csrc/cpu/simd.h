@@ -26,11 +26,23 @@
 //   kVectorRegisters, multiply_add, sum_of
 //   numbers_of<Code>  two Floats of 8-bit codes, as the numbers that they stand for, divided by factor_of<Code>()
 //   GroupValues       two Floats of 2-bit or 4-bit codes, as scale * code - shift
+//   Shorts            kSize signed 16-bit integers
+//     pairs_of        on x86: the same two in each pair of lanes
+//   add_products      of two Shorts, to Words. On x86 each word gets the two products of its own pair of lanes.
+//   converted         Words, to the nearest floats
+//   store_shorts      Words that fit into 16 bits
 //
 // AVX-512 has only what quantizing and the matmul use.
 #pragma once
 
-#if defined(QREPACK_ISA_AVX512)
+// An array of vectors stays in registers only if every loop over it is unrolled.
+#if defined(__GNUC__)
+#define QREPACK_UNROLLED _Pragma("GCC unroll 32")
+#else
+#define QREPACK_UNROLLED
+#endif
+
+#if defined(QREPACK_ISA_AVX512) || defined(QREPACK_ISA_AVX512_VNNI)
 #include "cpu/simd/avx512.h"
 #elif defined(QREPACK_ISA_AVX2)
 #include "cpu/simd/avx2_sums.h"

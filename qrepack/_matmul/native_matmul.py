@@ -1,4 +1,4 @@
-"""Calls qrepack's own matmul, which reads the codes directly and sums in float32. It suits a few rows."""
+"""Calls qrepack's own matmul, which reads the codes directly. See Note [Integer matmuls]."""
 
 from torch import Tensor
 
@@ -7,8 +7,8 @@ from .._weight import ops
 from .._weight.weight import Weight
 from .trust import is_sound
 
-# The first-use check stops here. The kernels take up to eight rows at a time, so more would test nothing new.
-_CHECKED_ROWS = 24
+# The first-use check stops here, since more rows would reach no other kernel.
+_CHECKED_ROWS = 100
 
 
 def native_matmul(input: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:

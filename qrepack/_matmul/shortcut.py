@@ -1,68 +1,133 @@
-"""Calls qrepack's own matmul for one weight with as little Python as possible.
+"""Multiplies by one form of weight with as little Python as possible.
 
 Decoding calls hundreds of small layers for each token, and `multiply` with its checks then takes longer than the
-kernels. A shortcut remembers the table's choice. It takes only a call with ordinary tensors and no autocast or tracing,
-and gives exactly what `multiply` would.
+kernels. A shortcut remembers the table's choice, and has the arguments of each kernel prepared. It takes only a call
+with ordinary tensors that nothing traces, and gives exactly what `multiply` would.
 """
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .._runtime import native
-from .._runtime.native import FLOAT_TYPES, buffer, lib
-from .._runtime.torch_private import is_any_autocast_on, is_watched
+from .._runtime.native import FLOAT_TYPES, buffer, cpu_launch, cuda_launch, lib
+from .._runtime.torch_private import is_watched
 from .._weight.capabilities import describe
 from .._weight.ops import CUDA_ALIGNMENT
 from .._weight.weight import Weight
+from .gpu_matmuls import MAX_ELEMENTS
 from .native_matmul import can_run, native_matmul
 from .preference import is_fastest
-from .table import matmuls_for
+from .table import Matmul, matmuls_for
 
+# This takes the input, its number of rows, the weight's `tensors()` and the bias. It may decline by returning None.
+_Prepared = Callable[[Tensor, int, Sequence[Tensor], Tensor | None], Tensor | None]
 _PLAIN = (Tensor, nn.Parameter)
+_STRIDED = torch.strided
 
 
 class Shortcut:
-    """The shortcut of one weight. It is made after `multiply` has run that weight, and so has checked the kernel."""
+    """The shortcut of every weight with the same fields, and with tensors of the same shapes, dtypes and device.
+
+    It holds none of the tensors. It is made after `multiply` has run such a weight, and so has checked the kernel.
+    """
 
     def __init__(self, weight: Weight) -> None:
-        self.weight, self._dtype, self._device = weight, weight.dtype, weight.device
-        most_rows, first = matmuls_for(weight.layout, weight.traits(), describe(weight.device), True)[0]
-        is_plain = all(type(part) is Tensor and _is_readable(part) for part in weight.tensors())
-        is_taken = first.call is native_matmul and is_plain and can_run(weight)
-        self._shape = n, k = weight.shape
-        self._most_values, self._bias_shape = int(most_rows * k) if is_taken else -1, (n,)
-        self._packing, self._groups = weight.packing.native, weight.groups()
-        self._type, self._has_zero_points = FLOAT_TYPES.get(weight.dtype), weight.scheme.has_zero_points
+        self.packing, self.dtype, self._device = weight.packing, weight.dtype, weight.device
+        self._bias_shape, self._columns = weight.shape[:1], weight.shape[1]
+        self._is_on_cpu = weight.device.type == "cpu"
+        matmuls = matmuls_for(weight.layout, weight.traits(), describe(weight.device), True)
+        is_usable = all(weight.shape) and are_readable(weight.tensors())
+        # The dense matmul has no layout, and takes too long for its Python to matter.
+        self._calls = [(rows, _prepared(matmul, weight)) for rows, matmul in matmuls if is_usable and matmul.layout]
 
-    def __call__(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
+    def multiply(self, input: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         """Return the product, or None if the call has to go through `multiply`. No gradient is recorded."""
-        (n, k), weight, shape = self._shape, self.weight, input.shape
-        if (count := input.numel()) > self._most_values or not shape or shape[-1] != k or not self._takes(input):
+        if not (self._calls and self._takes(input) and input.ndim and input.shape[-1] == self._columns):
             return None
         if bias is not None and not (type(bias) in _PLAIN and bias.shape == self._bias_shape and self._takes(bias)):
             return None
-        if not is_fastest() or is_watched() or is_any_autocast_on():
+        if not is_fastest() or is_watched():
             return None
-        if input.is_cpu:
-            launch = native.cpu_launch()
-        elif torch.cuda.current_device() == self._device.index:
-            launch = native.cuda_launch(self._device)
-        else:
+        rows = input.numel() // self._columns
+        for most_rows, call in self._calls:
+            if rows <= most_rows:
+                return call(input, rows, parts, bias)
+        return None
+
+    def multiply_lowered(self, input: Tensor, parts: Sequence[Tensor], lowered: torch.dtype) -> Tensor | None:
+        """Do the same as under autocast to `lowered`, without a bias."""
+        dtype = self.dtype
+        if dtype is lowered:
+            return self.multiply(input if input.dtype is dtype else input.to(dtype), parts, None)
+        if dtype is torch.float16:  # Its kernels would overflow where bfloat16 does not.
             return None
-        assert self._type is not None
-        output, packing = input.new_empty((*shape[:-1], n)), self._packing
-        shift = None if weight.shift is None else (buffer(weight.shift), packing)
-        codes, scales = (
-            (buffer(weight.data), packing),
-            ((buffer(weight.scale), packing), shift, self._type, self._has_zero_points),
-        )
-        lib.matmul(buffer(input), count // k, codes, scales, buffer(bias), buffer(output), (n, k), self._groups, launch)
-        return output
+        output = self.multiply(input.to(lowered).to(dtype), parts, None)
+        return None if output is None else output.to(lowered)
 
     def _takes(self, tensor: Tensor) -> bool:
-        return tensor.dtype is self._dtype and tensor.device == self._device and _is_readable(tensor)
+        if tensor.dtype is not self.dtype or tensor.layout is not _STRIDED:
+            return False
+        if not tensor.is_contiguous() or tensor.is_neg():
+            return False
+        if self._is_on_cpu:
+            return tensor.is_cpu
+        return tensor.device == self._device and tensor.data_ptr() % CUDA_ALIGNMENT == 0
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_neg()
-    return is_dense and (tensor.is_cpu or tensor.data_ptr() % CUDA_ALIGNMENT == 0)
+def are_readable(parts: Sequence[Tensor]) -> bool:
+    """Tell whether a kernel can read these tensors of a weight from their addresses alone."""
+    for part in parts:
+        if type(part) is not Tensor or not part.is_contiguous() or part.is_neg():
+            return False
+        if not part.is_cpu and (not part.is_cuda or part.data_ptr() % CUDA_ALIGNMENT):
+            return False
+    return True
+
+
+def _prepared(matmul: Matmul, weight: Weight) -> _Prepared:
+    if matmul.call is native_matmul and can_run(weight):
+        return _prepared_native(weight)
+    if matmul.layout == "tinygemm_cuda":
+        return _prepared_tinygemm(weight)
+    rebuild = weight.rebuilder()
+    return lambda input, rows, parts, bias: matmul.call(input, rebuild(parts), bias)
+
+
+def _prepared_native(weight: Weight) -> _Prepared:
+    (n, k), packing, device, has_shift = weight.shape, weight.packing.native, weight.device, weight.shift is not None
+    shift = (buffer(weight.shift), packing) if has_shift else None
+    scales = (buffer(weight.scale), packing), shift, FLOAT_TYPES[weight.dtype], weight.scheme.has_zero_points
+    run = lib.PreparedMatmul((buffer(weight.data), packing), scales, (n, k), weight.groups()).run
+    gpu = None if device.type == "cpu" else device.index
+
+    def call(input: Tensor, rows: int, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
+        if gpu is not None and torch.cuda.current_device() != gpu:
+            return None
+        output = input.new_empty((*input.shape[:-1], n))
+        run(
+            input.data_ptr(),
+            rows,
+            parts[0].data_ptr(),
+            parts[1].data_ptr(),
+            parts[2].data_ptr() if has_shift else 0,
+            0 if bias is None else bias.data_ptr(),
+            output.data_ptr(),
+            cpu_launch() if gpu is None else cuda_launch(device),
+        )
+        return output
+
+    return call
+
+
+def _prepared_tinygemm(weight: Weight) -> _Prepared:
+    (n, k), group_size = weight.shape, weight.group_size or weight.shape[1]
+    most_rows = MAX_ELEMENTS // max(n, k)
+
+    def call(input: Tensor, rows: int, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
+        if not 0 < rows <= most_rows:
+            return None
+        output = torch._weight_int4pack_mm(input.view(rows, k), parts[0], group_size, parts[1])
+        return (output if bias is None else output + bias).view(*input.shape[:-1], n)
+
+    return call

@@ -2,7 +2,7 @@
 
 The choice depends on the device, the weight and the number of input rows, and never on a timing, so results repeat.
 A kernel that reads the codes directly wins while reading the weight takes most of the time. With more rows the
-arithmetic dominates, and nothing beats torch's dense matmul. docs/benchmarks.md has the measurements.
+arithmetic dominates, and only integer products beat torch's dense matmul. docs/benchmarks.md has the measurements.
 """
 
 import math
@@ -29,8 +29,12 @@ from .gpu_matmuls import MAX_ELEMENTS, gpu_matmul
 from .native_matmul import native_matmul
 from .preference import is_fastest
 
-_GPU_ROWS = 64
-_CPU_ROWS, _CPU_ROWS_WITH_AVX512, _CPU_ROWS_WITH_BFLOAT16 = 48, 64, 16
+# qrepack's CUDA matmul uses no tensor cores, so it stops sooner than those of torch and quanto.
+_GPU_ROWS, _OWN_GPU_ROWS = 64, 16
+_CPU_ROWS, _CPU_ROWS_WITH_BFLOAT16 = 48, 16
+# csrc/cpu/matmul/choice.h has an integer kernel for many rows with these, if the groups are of these sizes.
+_ISAS_WITH_PANELS = ("avx2", "avx512", "avx512_vnni")
+_INTEGER_GROUP_SIZES = (None, *range(32, 257, 32))
 _TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
 
 Call = Callable[[Tensor, Weight, Tensor | None], Tensor | None]
@@ -51,7 +55,18 @@ def _few_rows(weight: WeightTraits, device: DeviceTraits) -> int:
         return _GPU_ROWS
     if weight.dtype.itemsize == 2 and not is_slow_on_cpu(weight.dtype):
         return _CPU_ROWS_WITH_BFLOAT16
-    return _CPU_ROWS_WITH_AVX512 if current_isa() == "avx512" and weight.scheme.qtype == "qint8" else _CPU_ROWS
+    return _CPU_ROWS
+
+
+def _own_rows(weight: WeightTraits, device: DeviceTraits) -> float:
+    if device.kind != "cpu":
+        return _OWN_GPU_ROWS
+    scheme = weight.scheme
+    has_one_group = scheme.group_size == math.prod(weight.shape[1:])
+    suits_integers = scheme.qtype.startswith("qint") and (has_one_group or scheme.group_size in _INTEGER_GROUP_SIZES)
+    if suits_integers and is_slow_on_cpu(weight.dtype) and current_isa() in _ISAS_WITH_PANELS:
+        return math.inf
+    return _few_rows(weight, device)
 
 
 def _why_not_native(weight: WeightTraits, device: DeviceTraits) -> str | None:
@@ -109,7 +124,7 @@ _why_not_tinygemm_cpu = partial(_why_not_tinygemm, "tinygemm_cpu")
 _ON_GPU = _on_matrix(gpu_matmul)
 # A call goes to the first matmul that can run its weight and its number of rows, and does not decline it.
 MATMULS = [
-    Matmul("qrepack's own matmul", "plain", _why_not_native, _few_rows, native_matmul, is_quantos=False),
+    Matmul("qrepack's own matmul", "plain", _why_not_native, _own_rows, native_matmul, is_quantos=False),
     Matmul("torch's int8 matmul", "plain", _why_not_int8, lambda *_: 0, _on_matrix(int8_matmul)),
     Matmul(
         "qrepack's own matmul", "tinygemm_cpu", _why_not_tinygemm_cpu, lambda *_: 1, native_matmul, is_quantos=False

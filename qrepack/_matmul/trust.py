@@ -13,7 +13,6 @@ from .._runtime import native
 from .._runtime.toolchain import bounded_lock_waits, why_no_toolchain
 from .._runtime.torch_private import inference, is_recording, real_tensors
 from .._weight.first_use import text_of, why_failing
-from .._weight.packings import Packing
 from .._weight.weight import Weight
 
 Kernel = Callable[[Tensor, Weight], Tensor]
@@ -25,20 +24,23 @@ _ROW_COUNTS = (1, 3, 7, 24, 100, 150, 300)
 _TOLERANCE = 0.02
 
 _lock = threading.RLock()
-_verdicts: dict[tuple[Packing, torch.dtype, torch.device, str | bool], bool] = {}
+_verdicts: dict[tuple[object, ...], bool] = {}
 _reported: set[str] = set()
 
 
 def is_sound(kernel: Kernel, weight: Weight, most_rows: int, is_own: bool = False) -> bool:
     """Tell whether `kernel` can run weights like this one. The first call checks that, and warns if it cannot."""
-    key = weight.packing, weight.dtype, weight.device, is_own and native.current_isa()
+    # qrepack's own matmul has variants for each instruction set, for short groups and for zero-points.
+    variant = (native.current_isa(), weight.scheme) if is_own else None
+    key = weight.packing, weight.dtype, weight.device, variant
     if (verdict := _verdicts.get(key)) is not None:
         return verdict
     if weight.data.is_cuda and is_recording():  # The check synchronises, so it waits for a later call.
         return False
     with _lock, real_tensors(), inference(False), torch.no_grad():
         name = f"qrepack's {weight.qtype}" if is_own else f"quanto's {weight.layout}"
-        problem = (None if is_own else _why_not_loaded()) or _why_wrong(name, kernel, _sample_like(weight), most_rows)
+        problem = None if is_own else _why_not_loaded()
+        problem = problem or _why_wrong(name, kernel, _sample_like(weight), most_rows)
         _verdicts[key] = problem is None
         if problem is not None and problem not in _reported:
             _reported.add(problem)
@@ -61,16 +63,17 @@ def _why_not_loaded() -> str | None:
 def _sample_like(weight: Weight) -> Weight:
     """Make a small weight with the same packing, dtype and device. The user's own may be all zeros, or hold a NaN."""
     packing, (n, k), random = weight.packing, _SHAPE, torch.Generator().manual_seed(0)
-    rows, columns = (n * k // _GROUP_SIZE, _GROUP_SIZE) if packing.codes.has_groups else (n, k)
+    own_size = weight.group_size
+    size = own_size if own_size is not None and k % own_size == 0 else _GROUP_SIZE
+    rows, columns = (n * k // size, size) if packing.codes.has_groups else (n, k)
     scale = (torch.rand(rows, 1, generator=random) + 0.5).div(16).to(weight.dtype)
     if not packing.codes.has_offsets:
         data, shift, group_size = torch.randn(n, k, generator=random).mul(20).to(packing.codes.dtype), None, None
     else:
         data = torch.randint(256, (rows * packing.bits // 8, columns), generator=random, dtype=torch.uint8)
-        shift, group_size = (
-            (scale * 2**packing.bits * (0.25 + torch.rand(rows, 1, generator=random) / 2)).to(weight.dtype),
-            _GROUP_SIZE,
-        )
+        middle = 2**packing.bits * (0.25 + torch.rand(rows, 1, generator=random) / 2)
+        shift = middle.to(torch.uint8) if weight.scheme.has_zero_points else (scale * middle).to(weight.dtype)
+        group_size = size
     return Weight(data, scale, shift, _SHAPE, group_size, packing.plain, (k, 1)).converted(packing, weight.device)
 
 

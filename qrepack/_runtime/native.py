@@ -3,7 +3,7 @@
 import os
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 
 import torch  # This comes before the native module, which then finds torch's OpenMP runtime already loaded.
 
@@ -80,9 +80,12 @@ def cpu_launch() -> lib.Launch:
     return _cpu_launch(current_isa(), threads())
 
 
+_cuda_launch = lru_cache(maxsize=256)(lib.Launch.cuda)
+
+
 def cuda_launch(device: torch.device) -> lib.Launch:
     """Describe a kernel launch on a GPU's current stream."""
-    return lib.Launch.cuda(device.index, current_raw_stream(device.index))
+    return _cuda_launch(device.index, current_raw_stream(device.index))
 
 
 def why_cuda_unavailable(device: torch.device) -> str:

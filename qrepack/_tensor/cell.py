@@ -46,7 +46,7 @@ class Cell:
         self._attributes: dict[str, Any] | None = None  # quanto's attributes are derived when someone first asks.
         # This becomes a weak reference to the views' mirror. See Note [Views].
         self.mirror: Callable[[], Any] = lambda: None
-        self.shortcut: Shortcut | None = None
+        self.shortcut: tuple[Shortcut, list[Tensor]] | None = None  # It comes with the weight's tensors.
         self.is_compiled = False
         # This is set once a caller holds `_scale`, `_data` or another inner tensor, and so could write to it unnoticed.
         self.has_lent_tensors = False

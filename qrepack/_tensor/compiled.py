@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from .._matmul.dense import input_gradient, product
+from .._matmul.shortcut import Shortcut, are_readable
 from .._runtime.torch_private import Context, without_autocast, without_torch_function
 from .._weight.weight import Weight
-from .linear import is_foreign, quanto_function, unrecorded_linear
+from .linear import deserves_shortcut, is_foreign, quanto_function, unrecorded_linear
 from .tensor import tensor_for
 
 
@@ -59,13 +60,18 @@ def _differentiate(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
 _whole_matmul.register_autograd(_differentiate, setup_context=_save_operands)
 
 
-# torch 2.6 cannot infer this schema. Any new argument needs a default, since inductor's cache outlives an upgrade.
-@torch.library.custom_op(
-    "qrepack::packed_matmul",
-    mutates_args=(),
-    schema="(Tensor input, Tensor[] inner, str signature, bool backward, Tensor? bias=None, "
+# `custom_op` would wrap this operator in more Python than a small layer takes. Any new argument needs a default, since
+# inductor's cache outlives an upgrade.
+_library = torch.library.Library("qrepack", "FRAGMENT")
+_library.define(
+    "packed_matmul(Tensor input, Tensor[] inner, str signature, bool backward, Tensor? bias=None, "
     "ScalarType? autocast=None) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
 )
+# A graph has no cell in which to keep a shortcut, so they are found by the form of the weight.
+_shortcuts: dict[tuple[object, ...], Shortcut] = {}
+
+
 def _packed_matmul(
     input: Tensor,
     inner: list[Tensor],
@@ -74,8 +80,27 @@ def _packed_matmul(
     bias: Tensor | None = None,
     autocast: torch.dtype | None = None,
 ) -> Tensor:
-    weight, dtype = Weight.from_signature(signature, inner), autocast or input.dtype
-    function = quanto_function(weight.packing)
+    if backward or type(input) is not Tensor or not are_readable(inner):
+        return _general_matmul(input, Weight.from_signature(signature, inner), backward, bias, autocast)
+    form = signature, *[(part.dtype, part.nbytes, part.device) for part in inner]
+    shortcut, output = _shortcuts.get(form), None
+    if shortcut is not None and not is_foreign(quanto_function(shortcut.packing).forward):
+        if autocast is None:
+            output = shortcut.multiply(input, inner, bias)
+        elif bias is None:
+            output = shortcut.multiply_lowered(input, inner, autocast)
+    if output is None:
+        weight = Weight.from_signature(signature, inner)
+        output = _general_matmul(input, weight, backward, bias, autocast)
+        if shortcut is None and deserves_shortcut(weight, output):
+            _shortcuts[form] = Shortcut(weight)
+    return output
+
+
+def _general_matmul(
+    input: Tensor, weight: Weight, backward: bool, bias: Tensor | None, autocast: torch.dtype | None
+) -> Tensor:
+    dtype, function = autocast or input.dtype, quanto_function(weight.packing)
     with (
         without_autocast(),
         torch.autocast(input.device.type, autocast) if autocast else nullcontext(),
@@ -93,8 +118,7 @@ def _packed_matmul(
         return cast(Tensor, output if bias is None else output + bias).to(dtype).contiguous()
 
 
-@_packed_matmul.register_fake
-def _(
+def _packed_outline(
     input: Tensor,
     inner: list[Tensor],
     signature: str,
@@ -103,3 +127,7 @@ def _(
     autocast: torch.dtype | None = None,
 ) -> Tensor:
     return input.new_empty(*input.shape[:-1], Weight.from_signature(signature, inner).shape[backward], dtype=autocast)
+
+
+_library.impl("packed_matmul", _packed_matmul, "CompositeExplicitAutograd")
+torch.library.register_fake("qrepack::packed_matmul", _packed_outline, lib=_library)

@@ -21,7 +21,14 @@ from .._matmul.dense import input_gradient, weight_gradient
 from .._matmul.preference import is_fastest
 from .._matmul.shortcut import Shortcut
 from .._matmul.table import autocast_dtype, multiply
-from .._runtime.torch_private import Context, is_traced, is_watched, without_torch_function
+from .._runtime.torch_private import (
+    Context,
+    is_any_autocast_on,
+    is_traced,
+    is_watched,
+    without_autocast,
+    without_torch_function,
+)
 from .._weight.packings import Packing
 from .._weight.weight import RemoteTensor, Weight
 from .cell import cell_of, weight_of
@@ -51,13 +58,9 @@ def is_foreign(function: Callable[..., object]) -> bool:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Do `functional.linear` when any of its arguments is qrepack's."""
-    if type(input) is Tensor and not torch.compiler.is_dynamo_compiling() and not torch.is_grad_enabled():
-        shortcut = (cell := cell_of(weight)) and cell.shortcut
-        if (
-            shortcut
-            and not is_foreign(quanto_function(shortcut.weight.packing).forward)
-            and (product := shortcut(input, bias)) is not None
-        ):
+    if type(input) is Tensor and not torch.compiler.is_dynamo_compiling():
+        product = _by_shortcut(input, weight, bias)
+        if product is not None:
             return product
     if is_traced(input) and not isinstance(input, QTensor) and isinstance(weight, QTensor):
         return traced_linear(input, weight, bias)
@@ -78,18 +81,36 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not torch.is_grad_enabled() or not any(t is not None and t.requires_grad for t in (input, weight, fused)):
             output = unrecorded_linear(input, packed, fused)
             # Whoever has been lent the weight's tensors may change them in ways that a shortcut would not notice.
-            if (
-                cell.shortcut is None
-                and is_fastest()
-                and not (cell.has_lent_tensors or is_watched())
-                and output.numel() <= _DECODED_ROWS * packed.shape[0]
-            ):
-                cell.shortcut = Shortcut(packed)
+            if cell.shortcut is None and not cell.has_lent_tensors and deserves_shortcut(packed, output):
+                cell.shortcut = Shortcut(packed), packed.tensors()
         elif is_foreign(function.backward):
             output, late = _ForeignBackward.apply(input, weight, None), bias
         else:
             output = _Matmul.apply(input, _Link.apply(weight) if weight.requires_grad else None, packed, fused)
     return output if late is None else output + late
+
+
+def deserves_shortcut(weight: Weight, output: Tensor) -> bool:
+    """Tell whether the call that gave this output was small, and has checked the kernel that a shortcut would use."""
+    return output.numel() <= _DECODED_ROWS * weight.shape[0] and is_fastest() and not is_watched()
+
+
+def _by_shortcut(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    cell = cell_of(weight)
+    if cell is None or cell.shortcut is None:
+        return None
+    shortcut, parts = cell.shortcut
+    if is_foreign(quanto_function(shortcut.packing).forward):
+        return None
+    if torch.is_grad_enabled():
+        with without_torch_function():
+            if input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad):
+                return None
+    if not is_any_autocast_on() or (lowered := autocast_dtype(input, shortcut.dtype)) is None:
+        return shortcut.multiply(input, parts, bias)
+    with without_autocast():
+        output = shortcut.multiply_lowered(input, parts, lowered)
+    return output if output is None or bias is None else output + bias
 
 
 def _split_bias(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

@@ -237,7 +237,7 @@ def _fill_product(launch: lib.Launch, output: Tensor, input: Tensor, data: Tenso
     lib.matmul(buffer(input), input.numel() // k, codes, scales, buffer(bias), buffer(output), (n, k), groups, launch)
 
 
-# This gives `input @ weight.T + bias` straight from the codes, summed in float32. It suits a few rows.
+# This gives `input @ weight.T + bias` straight from the codes, summed in float32.
 multiply_codes = _define(
     "multiply_codes(Tensor input, Tensor data, str packing, Tensor scale, Tensor? shift, Tensor? bias, SymInt n, "
     "SymInt groups) -> Tensor",

@@ -115,7 +115,7 @@ class Weight:
         """Return `with_tensors` in a form that keeps none of this weight's tensors alive."""
         return self.with_tensors([_NO_TENSOR] * len(self.tensors())).with_tensors
 
-    @property
+    @cached_property
     def signature(self) -> str:
         """Every field but the tensors, as text, which is the only form in which a compiled graph can hold them."""
         fields = [field for field in TENSOR_FIELDS if getattr(self, field) is not None]

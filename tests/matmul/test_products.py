@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import qrepack
 from qrepack._matmul import dense, table, trust
 from qrepack._matmul.layout_choice import placed
-from qrepack._tensor import linear
+from qrepack._runtime.native import current_isa
+from qrepack._tensor import compiled, linear
 from qrepack._tensor.tensor import tensor_for
 from qrepack._weight import ops
 from qrepack._weight.quantizing import quantized
@@ -55,6 +56,7 @@ def calls(monkeypatch):
         return matmul._replace(call=call)
 
     monkeypatch.setattr(table, "MATMULS", list(map(spied, table.MATMULS)))
+    monkeypatch.setattr(compiled, "_shortcuts", {})
     table.matmuls_for.cache_clear()
     yield names
     table.matmuls_for.cache_clear()
@@ -65,11 +67,13 @@ def layer_of(qtype, dtype=torch.bfloat16):
 
 
 OWN, INT4, DENSE = "qrepack's own matmul", "torch's int4 matmul", "dequantize and a dense matmul"
+# Integer codes keep qrepack's matmul for many rows on x86, unless the CPU has instructions for bfloat16.
+MANY = OWN if current_isa().startswith("avx") and dense.is_slow_on_cpu(torch.bfloat16) else DENSE
 
 
 @pytest.mark.parametrize(
     ("qtype", "names"),
-    [("qint8", [OWN, OWN, DENSE]), ("qfloat8", [OWN, OWN, DENSE]), ("qint4", [OWN, INT4, DENSE])],
+    [("qint8", [OWN, OWN, MANY]), ("qfloat8", [OWN, OWN, DENSE]), ("qint4", [OWN, INT4, DENSE])],
 )
 @pytest.mark.parametrize("way", ["eager", "with gradients", "compiled", "offloaded", "autocast"])
 def test_every_way_of_calling_takes_the_same_choice(calls, qtype, names, way):

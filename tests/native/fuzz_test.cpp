@@ -117,16 +117,25 @@ void fuzz_quantize(int bits, Shape shape, const Launch& launch) {
   quantize(values.buffer, type, {codes.buffer, packing}, scale.buffer, shift.buffer, shape, launch);
 }
 
+// Random bits have every exponent, so the integer kernels would take no row of them. This makes most floats near 1.
+void tame(Buffer floats) {
+  for (Index index = 1; floats.data && index < floats.bytes; index += 2) {
+    if (!one_in(2000)) floats.data[index] = Byte((floats.data[index] & 0x80) | 0x3F);
+  }
+}
+
 void fuzz_matmul(int bits, Shape shape, Index groups, const Launch& launch) {
   Packing packing = random_packing(bits);
   if (packing.layout != Layout::kTinyGemmCpu && !one_in(10)) packing.layout = Layout::kPlain;
   if (bits == 8 && !one_in(10)) groups = 1;
   const auto type = FloatType(below(3));
-  const Index width = type == FloatType::kFloat32 ? 32 : 16, rows = one_in(30) ? random_size() : below(11);
+  const Index width = type == FloatType::kFloat32 ? 32 : 16,
+              rows = one_in(30) ? random_size() : below(one_in(4) ? 40 : 11);
   const bool zero_points = one_in(3), is_grouped = is_small(shape.n) && is_small(groups) && groups > 0;
   const Memory codes(is_grouped ? shape.n * groups : shape.n, is_grouped ? shape.k / groups : shape.k, bits);
   const Memory scale(shape.n, groups, width), shift(shape.n, groups, zero_points ? 8 : width);
   const Memory input(rows, shape.k, width), bias(shape.n, below(2), width), target(rows, shape.n, width);
+  if (!one_in(4)) tame(input.buffer);
   const Packing plain{Layout::kPlain, bits, CodeType::kUnsigned, 0, false, 0};
   Scales scales{{scale.buffer, plain}, {}, type, zero_points};
   if (bits < 8 || one_in(20)) scales.shift = Stored{shift.buffer, plain};

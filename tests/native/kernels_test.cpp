@@ -313,6 +313,45 @@ void test_all_matmuls(const Packing& packing) {
   }
 }
 
+// Each size of run, on both sides of the row counts at which the integer kernels change. The shapes also have several
+// panels of features, of columns and of rows, and short last ones.
+void test_integer_matmuls(const Packing& packing) {
+  const std::pair<Shape, Index> cases[] = {{{52, 96}, 3},  {{21, 128}, 2}, {{50, 576}, 6},  {{7, 1152}, 9},
+                                           {{12, 512}, 2}, {{11, 75}, 1},  {{20, 1100}, 1}, {{5, 480}, 3}};
+  for (const auto& [shape, groups] : cases) {
+    for (const Index rows : {1, 6, 13, 14, 18, 25, 26, 43}) {
+      const Index count = packing.bits == 8 ? 1 : groups;
+      if (generator() % 2) {
+        test_matmul<BFloat16>(FloatType::kBFloat16, packing, shape, count, rows);
+      } else {
+        test_matmul<Float16>(FloatType::kFloat16, packing, shape, count, rows);
+      }
+    }
+  }
+  test_matmul<BFloat16>(FloatType::kBFloat16, packing, {100, 64}, packing.bits == 8 ? 1 : 2, 530);
+}
+
+// The largest codes times the largest inputs, in the longest runs, give the largest sums that int32 has to hold.
+void test_integer_matmul_at_its_limits(const Packing& packing, Index rows) {
+  const Shape shape = {4, 512};
+  const Index groups = packing.bits == 8 ? 1 : 2;
+  const float code = packing.bits == 8 ? -128 : float((1 << packing.bits) - 1), largest = 2047.0f / 1024;
+  Bytes packed(shape.n * shape.k * packing.bits / 8, packing.bits == 8 ? 0x80 : 0xFF);
+  Bytes scale(2 * shape.n * groups), shift(scale.size()), input(2 * rows * shape.k);
+  for (Index i = 0; i < shape.n * groups; ++i) store_element(scale.data(), i, Float16::narrow(0x1p-8f));
+  for (Index i = 0; i < rows * shape.k; ++i) store_element(input.data(), i, Float16::narrow(-largest));
+  Scales scales = {{buffer(scale), plain(4)}, {}, FloatType::kFloat16, false};
+  if (packing.bits < 8) scales.shift = {buffer(shift), plain(4)};
+  const auto expected = Float16::narrow(-largest * code * 0x1p-8f * float(shape.k));
+  for (const Backend& backend : backends) {
+    Bytes target(2 * rows * shape.n, backend.poison);
+    matmul(buffer(input), rows, {buffer(packed), packing}, scales, {}, buffer(target), shape, groups, backend.launch);
+    bool all = true;
+    for (Index i = 0; i < rows * shape.n; ++i) all &= load_element<std::uint16_t>(target.data(), i) == expected;
+    expect(all, "the largest sums of " + name_of(packing) + name_of(shape) + backend.name);
+  }
+}
+
 // Inputs of one sign, as after a ReLU, add up any error that the values of a group share, while the values cancel.
 void test_float32_matmul_of_one_sign(int bits) {
   const Shape shape = {128, 512}, grouped = {512, 128};
@@ -499,7 +538,8 @@ void test_cuda_indexes_with_64_bits(const Packing& from, const Packing& to) {
 // GCC's runtime reads CPUID and XCR0 with code of its own.
 void test_instruction_sets() {
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 12
-  const std::string expected = __builtin_cpu_supports("x86-64-v4")   ? "avx512"
+  const std::string avx512 = __builtin_cpu_supports("avx512vnni") ? "avx512_vnni" : "avx512";
+  const std::string expected = __builtin_cpu_supports("x86-64-v4")   ? avx512
                                : __builtin_cpu_supports("x86-64-v3") ? "avx2"
                                                                      : "portable";
   expect(cpu::supported_isas().front() == expected, "choosing " + expected);
@@ -567,6 +607,10 @@ int main() {
       test_matmul<BFloat16>(FloatType::kBFloat16, packing, {n, 256}, 2, 1);
       test_matmul<Float16>(FloatType::kFloat16, packing, {n, 96}, 3, 4);
     }
+  }
+  for (const Packing& packing : {plain(8, CodeType::kInt8), plain(4), plain(2)}) {
+    test_integer_matmuls(packing);
+    for (const Index rows : {1, 32}) test_integer_matmul_at_its_limits(packing, rows);
   }
   for (const int bits : {2, 4}) test_float32_matmul_of_one_sign(bits);
   test_all_scales();

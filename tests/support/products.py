@@ -1,5 +1,7 @@
 """The products of a quantized layer, on any device. A subclass's module provides the fixture `device`."""
 
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -40,7 +42,8 @@ def weight_named(name, dtype, device, spread=4):
 
 def row_counts(weight):
     """Those on both sides of each threshold."""
-    limits = [rows for rows, _ in matmuls_for(weight.layout, weight.traits(), describe(weight.device), True)][:-1]
+    matmuls = matmuls_for(weight.layout, weight.traits(), describe(weight.device), True)
+    limits = [min(rows, 24) if rows == math.inf else rows for rows, _ in matmuls[:-1]]
     return sorted({1, 2, 3, 5, *limits, *(rows + 1 for rows in limits)})
 
 
@@ -100,6 +103,22 @@ class ProductsOnADevice:
         for rows in (1, 3, 70):
             input = torch.randn(rows, weight.shape[1]).mul(5e37).to(dtype)
             input[1:2] *= 1e-37
+            found, expected = functional.linear(input.to(device), tensor_for(weight)).cpu(), exact(input, weight)
+            errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+            assert errors.max() < TOLERANCES[dtype], rows
+
+    @pytest.mark.parametrize("name", ["qint8", "qint4, zero-points"])
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+    @pytest.mark.parametrize("factor", [10, 100, 1000, 10_000])
+    def test_an_outlier_does_not_drown_the_other_inputs(self, device, name, dtype, factor):
+        qtype, shape, group_size, zero_points = WEIGHTS[name]
+        values = torch.randn(shape)
+        values[:, 5] = 0  # The outlier then adds nothing, and cannot hide an error in the rest.
+        weight = placed(quantized(values.to(dtype), qtype, group_size, zero_points), device)
+        for rows in (1, 3, 70):
+            input = torch.randn(rows, shape[1])
+            input[::2, 5] = factor
+            input = input.to(dtype)
             found, expected = functional.linear(input.to(device), tensor_for(weight)).cpu(), exact(input, weight)
             errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
             assert errors.max() < TOLERANCES[dtype], rows

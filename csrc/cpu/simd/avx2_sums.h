@@ -53,4 +53,37 @@ class GroupValues {
   __m256 scale_, shift_;
 };
 
+// Left to itself, GCC puts off the additions of a tile until all its products exist, and then runs out of registers.
+QREPACK_INLINE __m256i in_register(__m256i sums) {
+#if defined(__GNUC__)
+  __asm__("" : "+x"(sums));
+#endif
+  return sums;
+}
+
+struct Shorts {
+  static constexpr int kSize = 16;
+  __m256i v;
+
+  static QREPACK_INLINE Shorts load(const Short* from) { return {Bytes::load(reinterpret_cast<const Byte*>(from)).v}; }
+  static QREPACK_INLINE Shorts from_int8(const Byte* from) { return {_mm256_cvtepi8_epi16(load_lane(from))}; }
+  static QREPACK_INLINE Shorts from_uint8(const Byte* from) { return {_mm256_cvtepu8_epi16(load_lane(from))}; }
+  static QREPACK_INLINE Shorts pairs_of(const Short* pair) {
+    return {_mm256_set1_epi32(load_element<std::int32_t>(reinterpret_cast<const Byte*>(pair), 0))};
+  }
+  QREPACK_INLINE Shorts masked(Short mask) const { return {_mm256_and_si256(v, _mm256_set1_epi16(mask))}; }
+  QREPACK_INLINE Shorts shifted_right(int count) const { return {_mm256_srli_epi16(v, count)}; }
+  QREPACK_INLINE void store(Short* to) const { Bytes{v}.store(reinterpret_cast<Byte*>(to)); }
+};
+
+QREPACK_INLINE Words add_products(Words sums, Shorts a, Shorts b) {
+  return {in_register(_mm256_add_epi32(sums.v, _mm256_madd_epi16(a.v, b.v)))};
+}
+QREPACK_INLINE Words operator-(Words a, Words b) { return {_mm256_sub_epi32(a.v, b.v)}; }
+QREPACK_INLINE Floats converted(Words words) { return {_mm256_cvtepi32_ps(words.v)}; }
+QREPACK_INLINE void store_shorts(Words words, Short* to) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(words.v), _mm256_extracti128_si256(words.v, 1));
+  store_lane(reinterpret_cast<Byte*>(to), shorts);
+}
+
 }  // namespace qrepack::cpu::avx2

@@ -13,7 +13,7 @@
 
 #include "cpu/simd/x86_extremes.h"
 
-namespace qrepack::cpu::avx512 {
+namespace qrepack::cpu::QREPACK_ISA {
 
 constexpr int kVectorRegisters = 32;
 
@@ -162,4 +162,40 @@ class GroupValues {
   __m512i first_bit_;
 };
 
-}  // namespace qrepack::cpu::avx512
+// Left to itself, GCC puts off the additions of a tile until all its products exist, and then runs out of registers.
+QREPACK_INLINE __m512i in_register(__m512i sums) {
+#if defined(__GNUC__)
+  __asm__("" : "+v"(sums));
+#endif
+  return sums;
+}
+
+struct Shorts {
+  static constexpr int kSize = 32;
+  __m512i v;
+
+  static QREPACK_INLINE Shorts load(const Short* from) { return {_mm512_loadu_si512(from)}; }
+  static QREPACK_INLINE Shorts from_int8(const Byte* from) { return {_mm512_cvtepi8_epi16(load_32(from))}; }
+  static QREPACK_INLINE Shorts from_uint8(const Byte* from) { return {_mm512_cvtepu8_epi16(load_32(from))}; }
+  static QREPACK_INLINE Shorts pairs_of(const Short* pair) {
+    return {_mm512_set1_epi32(load_element<std::int32_t>(reinterpret_cast<const Byte*>(pair), 0))};
+  }
+  QREPACK_INLINE Shorts masked(Short mask) const { return {_mm512_and_si512(v, _mm512_set1_epi16(mask))}; }
+  QREPACK_INLINE Shorts shifted_right(int count) const { return {_mm512_srl_epi16(v, _mm_cvtsi32_si128(count))}; }
+  QREPACK_INLINE void store(Short* to) const { _mm512_storeu_si512(to, v); }
+};
+
+QREPACK_INLINE Words add_products(Words sums, Shorts a, Shorts b) {
+#if defined(QREPACK_ISA_AVX512_VNNI)
+  return {in_register(_mm512_dpwssd_epi32(sums.v, a.v, b.v))};
+#else
+  return {in_register(_mm512_add_epi32(sums.v, _mm512_madd_epi16(a.v, b.v)))};
+#endif
+}
+QREPACK_INLINE Words operator-(Words a, Words b) { return {_mm512_sub_epi32(a.v, b.v)}; }
+QREPACK_INLINE Floats converted(Words words) { return {_mm512_cvtepi32_ps(words.v)}; }
+QREPACK_INLINE void store_shorts(Words words, Short* to) {
+  Bytes{_mm512_cvtepi32_epi16(words.v)}.store(reinterpret_cast<Byte*>(to));
+}
+
+}  // namespace qrepack::cpu::QREPACK_ISA

@@ -47,4 +47,21 @@ class GroupValues {
   float32x4_t scale_, offset_;
 };
 
+struct Shorts {
+  static constexpr int kSize = 8;
+  int16x8_t v;
+
+  static QREPACK_INLINE Shorts load(const Short* from) { return {vld1q_s16(from)}; }
+  static QREPACK_INLINE Shorts from_int8(const Byte* from) { return {vmovl_s8(vreinterpret_s8_u8(vld1_u8(from)))}; }
+  static QREPACK_INLINE Shorts from_uint8(const Byte* from) { return {vreinterpretq_s16_u16(vmovl_u8(vld1_u8(from)))}; }
+  QREPACK_INLINE Shorts masked(Short mask) const { return {vandq_s16(v, vdupq_n_s16(mask))}; }
+};
+
+QREPACK_INLINE Words add_products(Words sums, Shorts a, Shorts b) {
+  return {vmlal_high_s16(vmlal_s16(sums.v, vget_low_s16(a.v), vget_low_s16(b.v)), a.v, b.v)};
+}
+QREPACK_INLINE Words operator-(Words a, Words b) { return {vsubq_s32(a.v, b.v)}; }
+QREPACK_INLINE Floats converted(Words words) { return {vcvtq_f32_s32(words.v)}; }
+QREPACK_INLINE void store_shorts(Words words, Short* to) { vst1_s16(to, vmovn_s32(words.v)); }
+
 }  // namespace qrepack::cpu::neon

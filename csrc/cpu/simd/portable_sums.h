@@ -50,4 +50,37 @@ class GroupValues {
   int first_bit_;
 };
 
+// Compilers know the loop of add_products as a dot product, and vectorise it if it is this long.
+struct Shorts {
+  static constexpr int kSize = 32;
+  Short v[kSize];
+
+  static QREPACK_INLINE Shorts load(const Short* from) {
+    return load_element<Shorts>(reinterpret_cast<const Byte*>(from), 0);
+  }
+  static QREPACK_INLINE Shorts from_int8(const Byte* from) {
+    Shorts result;
+    for (int i = 0; i < kSize; ++i) result.v[i] = std::int8_t(from[i]);
+    return result;
+  }
+  static QREPACK_INLINE Shorts from_uint8(const Byte* from) {
+    Shorts result;
+    for (int i = 0; i < kSize; ++i) result.v[i] = from[i];
+    return result;
+  }
+  QREPACK_INLINE Shorts masked(Short mask) const {
+    Shorts result;
+    for (int i = 0; i < kSize; ++i) result.v[i] = v[i] & mask;
+    return result;
+  }
+};
+
+QREPACK_INLINE Words add_products(Words sums, const Shorts& a, const Shorts& b) {
+  for (int i = 0; i < Shorts::kSize; ++i) sums.v += a.v[i] * b.v[i];
+  return sums;
+}
+QREPACK_INLINE Words operator-(Words a, Words b) { return {a.v - b.v}; }
+QREPACK_INLINE Floats converted(Words words) { return {float(words.v)}; }
+QREPACK_INLINE void store_shorts(Words words, Short* to) { *to = Short(words.v); }
+
 }  // namespace qrepack::cpu::portable

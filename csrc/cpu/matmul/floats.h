@@ -1,11 +1,11 @@
-// Multiplies a few rows by plain codes, and sums in float32.
+// Multiplies a few rows by plain codes, each converted to float32. It takes what the integer kernels cannot.
 //
 // A few features and a few rows are taken together, as many as have room for their sums in the registers. Each code is
 // decoded there and never stored, so the memory is read once, and at the size of the codes.
 #pragma once
 
-#include "cpu/matmul_sides.h"
-#include "cpu/matmul_tinygemm.h"
+#include "cpu/matmul/sides.h"
+#include "cpu/matmul/tinygemm.h"
 #include "cpu/parallel.h"
 #include "kernels.h"
 
@@ -154,7 +154,7 @@ void multiply_bands(const MatmulJob& job, int threads) {
                });
 }
 
-inline void multiply_codes(const MatmulJob& job, const Launch& launch) {
+void multiply_floats(const MatmulJob& job, const Launch& launch) {
   if (job.packing.layout == Layout::kTinyGemmCpu) return multiply_tinygemm(job, launch);
   if (job.packing.bits == 4 && job.shape.n % 2 == 0) return multiply_bands<PairedNibbles>(job, launch.threads);
   visit_code_type(job.packing.type, [&](auto code) { multiply_bands<decltype(code)>(job, launch.threads); });

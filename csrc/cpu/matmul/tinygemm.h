@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cpu/isas.h"
-#include "cpu/matmul_sides.h"
+#include "cpu/matmul/sides.h"
 #include "cpu/parallel.h"
 
 namespace qrepack::cpu::QREPACK_ISA {

@@ -1,10 +1,31 @@
-// What the CPU's matmuls share: their input as float32, and the rounding of their output.
+// What the CPU's matmuls share: temporary memory, their input as float32, and the rounding of their output.
 #pragma once
 
 #include "cpu/simd.h"
 #include "jobs.h"
 
 namespace qrepack::cpu::QREPACK_ISA {
+
+// Temporary memory that starts at a cache line. See Note [Inlining across instruction sets] for why it is no vector.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(Index count) : memory_(new Byte[count * sizeof(T) + kCacheLine]) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { delete[] memory_; }
+
+  QREPACK_INLINE T* at(Index index) const {
+    return reinterpret_cast<T*>(memory_ + kCacheLine - address_of(memory_) % kCacheLine) + index;
+  }
+
+ private:
+  Byte* const memory_;
+};
+
+QREPACK_INLINE Floats load_floats(const float* from) {
+  return Floats::load<Float32>(reinterpret_cast<const Byte*>(from));
+}
+QREPACK_INLINE void store_floats(Floats floats, float* to) { floats.store<Float32>(reinterpret_cast<Byte*>(to)); }
 
 inline void widen_array(FloatType type, const Byte* from, Index count, float* to) {
   visit_float_type(type, [&](auto tag) {
@@ -36,15 +57,13 @@ inline float shrink_if_huge(float* values, Index count) {
 class WideInput {
  public:
   explicit WideInput(const MatmulJob& job, Index room_per_row = 0)
-      : stride(round_up(job.shape.k + room_per_row, 2 * kLine) + kLine), memory_(new float[job.rows * stride + kLine]) {
-    values = memory_ + (kCacheLine - address_of(reinterpret_cast<Byte*>(memory_)) % kCacheLine) / sizeof(float);
+      : stride(round_up(job.shape.k + room_per_row, 2 * kLine) + kLine), memory_(job.rows * stride) {
+    values = memory_.at(0);
     for (Index row = 0; row < job.rows; ++row) {
       widen_array(job.type, job.input + row * job.shape.k * size_of(job.type), job.shape.k, values + row * stride);
       values[(row + 1) * stride - 1] = shrink_if_huge(values + row * stride, job.shape.k);
     }
   }
-  WideInput(const WideInput&) = delete;
-  ~WideInput() { delete[] memory_; }
 
   // What a row was divided by. It lies in the padding after the row.
   float divisor(Index row) const { return values[(row + 1) * stride - 1]; }
@@ -54,7 +73,7 @@ class WideInput {
 
  private:
   static constexpr Index kLine = kCacheLine / sizeof(float);
-  float* const memory_;
+  const Scratch<float> memory_;
 };
 
 // Rounds the sum of one feature and one row, with its bias, into the target.
