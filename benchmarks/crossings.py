@@ -1,4 +1,4 @@
-"""Every matmul of a GPU from 1 to 4,608 rows, beside the dense one, and where each stops being the fastest way.
+"""The GPU matmuls that need no compiler, from 1 to 4,608 rows beside the dense one, and where each stops winning.
 
 The figures are the time that the GPU takes. Launches are queued ahead, so the Python around them does not count.
 """
@@ -11,22 +11,18 @@ from torch.nn import functional
 
 from qrepack._bench.rows import Row, time_beside
 from qrepack._matmul.table import matmuls_for
-from qrepack._runtime.toolchain import why_no_toolchain
 from qrepack._weight.capabilities import describe
 from qrepack._weight.quantizing import quantized
 
 from . import Options
 
 DEVICES = ("cuda",)
-_ROWS = (1, 4, 8, 16, 32, 64, 128, 256, 1024, 4608)
+_ROWS = (1, 4, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4608)
 _CASES = [
     ("qint8", torch.bfloat16, "plain"),
     ("qfloat8_e4m3fn", torch.bfloat16, "plain"),
     ("qint4", torch.float16, "plain"),
     ("qint4", torch.bfloat16, "tinygemm_cuda"),
-    ("qint4", torch.float16, "awq"),
-    ("qint4", torch.float16, "marlin"),
-    ("qfloat8_e4m3fn", torch.bfloat16, "marlin8"),
 ]
 _COPIES, _QUEUEING_CYCLES = 12, 6_000_000  # The copies exceed the cache of a GPU.
 
@@ -75,8 +71,11 @@ def _compare(
 
 
 @torch.no_grad()
-def run(options: Options) -> Iterator[Row]:
+def compare_all(cases: list[tuple[str, torch.dtype, str]], options: Options) -> Iterator[Row]:
     is_small = options.scale <= 0.05  # A rehearsal's stand-in runs the kernels on the CPU.
-    for qtype, dtype, layout in _CASES:
-        if layout in ("plain", "tinygemm_cuda") or why_no_toolchain() is None:
-            yield from _compare(qtype, dtype, layout, *((256, [1, 80]) if is_small else (3072, _ROWS)), options)
+    for qtype, dtype, layout in cases:
+        yield from _compare(qtype, dtype, layout, *((256, [1, 80]) if is_small else (3072, _ROWS)), options)
+
+
+def run(options: Options) -> Iterator[Row]:
+    yield from compare_all(_CASES, options)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -35,6 +36,9 @@ if not any(path.stat().st_mtime >= newest for path in modules) or subprocess.cal
     subprocess.check_call([sys.executable, "setup.py", "build_ext", "--inplace"])
 """
 BUILD_QUANTO = "import torch, optimum.quanto; torch.ops.quanto.unpack(torch.zeros(1, 1).byte().to({!r}), 4)"
+SUMMARY_CHARACTERS = 7900
+# The summary has room for only some of the figures. Those that decide a threshold or bound decoding come first.
+KEY_FIGURES = re.compile("beats dequantizing|the host's cost")
 NO_NVCC = {"CUDA_HOME": str(WORK / "no-toolkit")}
 
 
@@ -60,10 +64,11 @@ _SUITES = {name: f"tests/gpu/test_{name}.py" for name in ("kernels", "without_co
 _SCENARIOS = [
     path.stem for path in sorted(ROOT.glob("benchmarks/*.py")) if re.search("DEVICES =.*cuda", path.read_text())
 ]
+_EARLY_SCENARIOS = ("crossings", "calls", "kernels")
 # The steps of one stage run side by side.
 FIRST_STAGES = [
     [tests("kernels", _SUITES["kernels"]), tests("no-compiler", _SUITES["without_compiler"], PATH="", **NO_NVCC)],
-    [Step("time-kernels", [*BENCHMARKS, "--only=kernels"])],
+    *([Step(f"time-{name}", [*BENCHMARKS, f"--only={name}"])] for name in _EARLY_SCENARIOS),
     [sanitized("memcheck"), sanitized("racecheck")],
 ]
 QUANTO_BUILDS = [Step(f"quanto-{device}", [PYTHON, "-c", BUILD_QUANTO.format(device)]) for device in ("cuda", "cpu")]
@@ -72,7 +77,7 @@ LAST_STAGES = [
         tests("models", "tests/gpu", *(f"--ignore={path}" for path in _SUITES.values())),
         *(tests(name, _SUITES[name]) for name in ("behaviour", "offload")),
     ],
-    [Step("time-models", [*BENCHMARKS, *(f"--only={name}" for name in _SCENARIOS if name != "kernels")])],
+    [Step("time-models", [*BENCHMARKS, *(f"--only={name}" for name in _SCENARIOS if name not in _EARLY_SCENARIOS)])],
 ]
 
 
@@ -99,11 +104,21 @@ def results_of(report: Path) -> Iterator[str]:
     yield from dict.fromkeys(f"{name.partition('[')[0]}: {reason}" for name, reason in skips)
 
 
+def last_words(log: Path) -> list[str]:
+    """Picks the lines of a failed step's log that say most: pytest's list of failures, or else the end."""
+    lines = [line.strip()[:160] for line in log.read_text().splitlines() if line.strip()]
+    return [line for line in lines if line.startswith(("FAILED", "ERROR"))][:3] or lines[-3:]
+
+
 class Check:
-    def __init__(self, wanted: list[str], seconds: float, architecture: str) -> None:
+    def __init__(self, wanted: list[str], seconds: float, architecture: str, out: Path | None = None) -> None:
         self.wanted, self.deadline, self.failed = wanted, time.monotonic() + seconds, False
         self.processes: list[subprocess.Popen[str]] = []
-        self.table = (WORK / "table.md").open("w", buffering=1)
+        self.out = out or WORK
+        self.table = (self.out / "table.md").open("w", buffering=1)
+        self.outcomes: list[str] = []
+        self.failures: list[str] = []
+        self.figures: list[str] = []
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
         self.environment = os.environ | {
             "PATH": os.pathsep.join(map(str, [Path(PYTHON).parent, SITE / "bin", os.environ["PATH"], toolkit])),
@@ -128,17 +143,22 @@ class Check:
             return True
         if step.needs_hardware and IS_REHEARSAL:
             self.row(step.name, "skipped", "it needs real hardware")
+            self.outcomes.append(f"{step.name}: skipped, since it needs real hardware")
             return True
-        started, log, report = time.monotonic(), WORK / f"{step.name}.log", WORK / f"{step.name}.xml"
+        started, log, report = time.monotonic(), self.out / f"{step.name}.log", WORK / f"{step.name}.xml"
         report.unlink(missing_ok=True)
         failure = self.execute(step, log)
         counts, *skips = results_of(report) if report.exists() else [failure]
-        self.row(step.name, "FAILED" if failure else "ok", counts, f"{time.monotonic() - started:.0f} s")
+        result, duration = "FAILED" if failure else "ok", f"{time.monotonic() - started:.0f} s"
+        self.row(step.name, result, counts, duration)
+        skipped = f"{len(skips)} kinds of test skipped" if skips else ""
+        self.outcomes.append(f"{step.name}: " + ", ".join(filter(None, [result, counts, skipped, duration])))
         for skip in skips:
             name, _, reason = skip.partition(": ")
             self.row(f"  {name}", "skipped", reason)
         if failure:
             self.failed = True
+            self.failures += [f"{step.name}: {line}" for line in last_words(log)]
             print(*log.read_text().splitlines()[-40:], sep="\n", file=sys.stderr, flush=True)
         return not failure
 
@@ -159,6 +179,7 @@ class Check:
                     file.write(line)
                     if step.name.startswith("time-") and re.match(r"\| (?!what |--- )", line):
                         self.write(line.rstrip())
+                        self.figures.append(" | ".join(filter(None, map(str.strip, line.split("|")))))
             finally:
                 alarm.cancel()
         if not process.wait():
@@ -190,6 +211,18 @@ class Check:
         for stage in LAST_STAGES:
             list(pool.map(self.run, stage))
 
+    def summary(self, heading: str) -> str:
+        """Gives every step's outcome, and then as much of the rest as fits, for a reader who sees only the end."""
+        key_figures = [line for line in self.figures if KEY_FIGURES.search(line)]
+        # The single row counts of the crossings are many, and the key figures sum them up.
+        others = [line for line in self.figures if line not in key_figures]
+        others.sort(key=lambda line: " rows, " in line)
+        lines = [f"Summary. {heading}", *self.outcomes, *key_figures, *self.failures, *others]
+        ending = "Left out: {} lines. table.md has every row."
+        room = SUMMARY_CHARACTERS - len(ending) - 10
+        count = sum(end <= room for end in accumulate(len(line) + 1 for line in lines))
+        return "\n".join(lines if count == len(lines) else [*lines[:count], ending.format(len(lines) - count)])
+
     def stop(self) -> None:
         self.deadline = 0
         for process in self.processes:
@@ -202,6 +235,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"run only these: {', '.join(names)}")
     parser.add_argument("--seconds", type=float, default=1800 if IS_REHEARSAL else 470, help="when to give up")
+    parser.add_argument("--out", type=Path, default=WORK, metavar="FOLDER", help="where the table and the logs go")
     options = parser.parse_args()
     if unknown := set(options.steps) - set(names):
         parser.error(f"there is no step {unknown.pop()!r}; the steps are {', '.join(names)}")
@@ -211,19 +245,26 @@ def main() -> int:
     if not torch.cuda.is_available():
         print("gpu-check needs an NVIDIA GPU and a CUDA build of torch, and found no CUDA device.", file=sys.stderr)
         return 1
-    WORK.mkdir(parents=True, exist_ok=True)
-    check = Check(options.steps, options.seconds, "{}.{}".format(*torch.cuda.get_device_capability()))
-    check.write(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. The logs are in build/gpu-check.\n")
+    for folder in (WORK, options.out):
+        folder.mkdir(parents=True, exist_ok=True)
+    check = Check(options.steps, options.seconds, "{}.{}".format(*torch.cuda.get_device_capability()), options.out)
+    heading = f"{torch.cuda.get_device_name()}, torch {torch.__version__}. The table and logs are in {options.out}."
     if IS_REHEARSAL:
-        check.write("This is a rehearsal on the CPU, and its times say nothing of a GPU.\n")
+        heading += " This is a rehearsal on the CPU, and its times say nothing of a GPU."
+    check.write(f"{heading}\n")
     check.row("what", "qrepack", "beside", "ratio")
     check.row(*["---"] * 4)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with ThreadPoolExecutor(1 if IS_REHEARSAL else 8) as pool:
-        try:
-            check.run_all(pool)
-        finally:
-            check.stop()
+    try:
+        with ThreadPoolExecutor(1 if IS_REHEARSAL else 8) as pool:
+            try:
+                check.run_all(pool)
+            finally:
+                check.stop()
+    finally:
+        summary = check.summary(heading)
+        (options.out / "summary.txt").write_text(f"{summary}\n")
+        print(f"\n{summary}", flush=True)
     return int(check.failed)
 
 

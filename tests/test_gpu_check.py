@@ -68,5 +68,24 @@ def test_the_other_steps_go_on_after_a_failure_or_run_alone(tmp_path, monkeypatc
     assert check.failed == (not wanted)
 
 
+def test_the_summary_is_short_and_keeps_what_matters_most(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    figures = 'for i in $(seq 900); do echo "| figure $i    |  1 ms | copy: 1 ms | 1.00x |"; done'
+    check = Check([], 60, "9.0", out)
+    check.run(shell("time-x", f"{figures}; echo '| qint8 beats dequantizing up to | 8 rows | | |'"))
+    check.run(shell("models", "echo 'FAILED test_a - wrong'; seq 50; exit 1"))
+    summary = check.summary("A GPU.")
+    assert 7000 < len(summary) < 8000
+    for words in ("time-x: ok", "models: FAILED", "test_a - wrong", "dequantizing up to | 8 rows", "Left out: "):
+        assert words in summary
+    assert "figure 900" in results_in(out)
+    assert sorted(path.name for path in out.iterdir()) == ["models.log", "table.md", "time-x.log"]
+
+
+def test_the_crossings_and_the_hosts_cost_follow_the_kernels_tests():
+    names = [stage[0].name for stage in gpu_check.FIRST_STAGES]
+    assert names[:3] == ["kernels", "time-crossings", "time-calls"]
+
+
 def test_the_script_needs_only_the_standard_library_to_start():
     assert "memcheck" in assert_succeeds("-S", "scripts/gpu_check.py", "--help")

@@ -6,7 +6,10 @@ import torch
 from qrepack import PackedWeight
 from qrepack._weight import capabilities, ops
 from qrepack._weight.packings import PLAIN
+from qrepack._weight.quantizing import quantized
 from qrepack._weight.torch_quantize import quantize_rows
+from tests.support.libraries import relative_error
+from tests.support.products import TOLERANCES, exact
 from tests.support.weights import (
     FOUR_BIT_FORMATS,
     assert_every_target_packs_sample,
@@ -69,6 +72,35 @@ def test_small_quantize_equals_torchs_operators(gpu, qtype, dtype):
         values = (torch.randn(shape) * torch.rand(shape[0], 1)).to(gpu, dtype)
         for found, expected in zip(ops.quantize(values, format.key), quantize_rows(values, format), strict=True):
             assert_same_bits(found, expected)
+
+
+def own_product(input, weight, bias):
+    """Call the kernel itself, so that no fallback can hide a fault of it."""
+    sides = weight.scale, weight.shift, bias.to(weight.device)
+    arguments = weight.data, weight.packing.key, *sides, weight.shape[0], weight.groups()
+    return ops.multiply_codes(input.to(weight.device), *arguments).cpu()
+
+
+# A team has 32 threads under 2048 columns, then 64, and 128 from 4096. With 75 columns each thread takes single codes.
+@pytest.mark.parametrize("columns", [75, 256, 3072, 12288])
+@pytest.mark.parametrize(
+    ("qtype", "zero_points"),
+    [("qint8", False), ("qfloat8_e4m3fn", False), ("qint4", False), ("qint4", True), ("qint2", True)],
+)
+@pytest.mark.parametrize("dtype", list(TOLERANCES), ids=str)
+def test_small_matmul(gpu, columns, qtype, zero_points, dtype):
+    group_size = 128 if qtype in ("qint4", "qint2") and columns % 128 == 0 else None
+    weight = quantized(torch.randn(22, columns).to(dtype), qtype, group_size, zero_points).plain_on(gpu)
+    for rows in (1, 3, 11):
+        input, bias = torch.randn(rows, columns).to(dtype), torch.randn(22).mul(columns**0.5).to(dtype)
+        assert relative_error(own_product(input, weight, bias), exact(input, weight, bias)) < TOLERANCES[dtype], rows
+
+
+@pytest.mark.parametrize("columns", [3072, 12288])
+def test_small_matmul_sums_again_after_an_overflow(gpu, columns):
+    weight = quantized(torch.randn(6, columns).mul(2**-12).bfloat16(), "qint8", None).plain_on(gpu)
+    input, bias = torch.randn(3, columns).mul(5e37).bfloat16(), torch.randn(6).mul(1e36).bfloat16()
+    assert relative_error(own_product(input, weight, bias).double(), exact(input, weight, bias)) < 8e-3
 
 
 def test_small_unaligned_and_strided_codes(gpu):

@@ -6,6 +6,7 @@ from optimum.quanto.library.extensions.extension import Extension
 from torch.nn import functional
 
 from qrepack._matmul import trust
+from qrepack._tensor import linear
 from qrepack._tensor.tensor import tensor_for
 from tests.support.libraries import relative_error
 from tests.support.products import ProductsOnADevice, exact, weight_named
@@ -29,6 +30,19 @@ def test_many_rows_never_make_quanto_compile(gpu, monkeypatch, layout):
     monkeypatch.setattr(Extension, "lib", property(lambda self: pytest.fail(f"{self.name} was asked for.")))
     weight, input = weight_in(layout, gpu), torch.randn(300, 512).half()
     assert relative_error(functional.linear(input.to(gpu), weight.to_quanto()).cpu(), exact(input, weight)) < 1e-3
+
+
+@pytest.mark.parametrize("layout", ["plain", "tinygemm_cuda", "awq", "marlin", "marlin8"])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_every_layout_gets_the_shortcut(gpu, request, monkeypatch, layout, rows):
+    if layout not in ("plain", "tinygemm_cuda"):
+        request.getfixturevalue("quanto_kernels")
+    weight = weight_in(layout, gpu)
+    tensor, (n, k) = weight.to_quanto(), weight.shape
+    input, bias = torch.randn(1, rows, k).to(gpu, weight.dtype), torch.randn(n).to(gpu, weight.dtype)
+    first = functional.linear(input, tensor, bias)
+    monkeypatch.setattr(linear, "multiply", None)
+    assert torch.equal(functional.linear(input, tensor, bias), first)
 
 
 def test_decoding_makes_no_dequantized_copy(gpu):
