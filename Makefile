@@ -10,6 +10,8 @@ PINNED_VENV ?= .venv-pinned
 PINNED := transformers==4.54.0 diffusers==0.36.0 peft==0.17.0
 PYTEST := python -m pytest -q --numprocesses $(JOBS) --dist loadfile
 export PATH := $(BIN):$(PATH)
+# Many checks start a Python of their own, and each would compile qrepack and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := $(shell find csrc -type f)
 FORMATTED_SOURCES := $(NATIVE_SOURCES) $(wildcard tests/native/* tests/stand_in/*.cpp tests/stand_in/*.h)
@@ -108,7 +110,7 @@ gpu-check:
 # The same script on the CUDA build of torch, over a stand-in for the GPU. RUN gives that Python other arguments.
 RUN ?= scripts/gpu_check.py $(STEPS)
 gpu-rehearsal: $(CUDA_VENV)/installed build/stand_in/libcuda.so.1 | $(VENV)/installed
-	QREPACK_REHEARSAL=1 LD_PRELOAD=$(abspath build/stand_in/libcuda.so.1) PYTHONDONTWRITEBYTECODE= \
+	QREPACK_REHEARSAL=1 LD_PRELOAD=$(abspath build/stand_in/libcuda.so.1) \
 		PYTHONPATH=$(CURDIR):$(CURDIR)/tests/stand_in/site $(CUDA_VENV)/bin/python $(RUN)
 
 build/stand_in/libcuda.so.1: $(addprefix build/stand_in/,driver.o memory.o runtime.o)
@@ -134,18 +136,24 @@ $(VENV)/quanto-compiled: $(VENV)/installed
 	$(BIN)/python -c "import torch, optimum.quanto; torch.ops.quanto.unpack(torch.zeros(1, 1, dtype=torch.uint8), 4)"
 	touch $@
 
+# Without a GPU, the install would compile the kernels for every architecture. One is enough for the rehearsal.
+ifeq ($(shell command -v nvidia-smi),)
+$(VENV)/installed: export TORCH_CUDA_ARCH_LIST ?= 9.0
+endif
 $(VENV)/installed: pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/*) $(NATIVE_SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# It takes qrepack from the tree, with the native module that was built for $(VENV).
+# It takes qrepack from the tree, and torch from $(VENV). The other packages are its own, because the newer libraries
+# bring some that the pinned ones would use if they found them.
 $(PINNED_VENV)/installed: pyproject.toml | $(VENV)/installed
-	$(PYTHON) -m venv $(PINNED_VENV)
-	$(PINNED_VENV)/bin/python -m pip install --quiet '$(TORCH)'
+	$(PYTHON) -m venv --clear $(PINNED_VENV)
+	ln -s $(addprefix $(abspath $(VENV))/lib/python3*/site-packages/,torch torch-* torchgen functorch) \
+		$(PINNED_VENV)/lib/python3*/site-packages
 	$(BIN)/python scripts/requirements.py dev > $(PINNED_VENV)/requirements.txt
-	$(PINNED_VENV)/bin/python -m pip install --quiet $(PINNED) --requirement $(PINNED_VENV)/requirements.txt
+	$(PINNED_VENV)/bin/python -m pip install --quiet --no-compile $(PINNED) --requirement $(PINNED_VENV)/requirements.txt
 	echo $(CURDIR) > $$(echo $(PINNED_VENV)/lib/python3*/site-packages)/qrepack.pth
 	touch $@
 

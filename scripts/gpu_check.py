@@ -141,6 +141,9 @@ class Check:
         """Runs a step if it is wanted, and writes its rows. Returns False if it failed."""
         if self.wanted and step.name not in self.wanted and not always:
             return True
+        if IS_REHEARSAL and step.name.startswith("time-") and not self.wanted:
+            self.row(step.name, "skipped", "name it to rehearse it")  # It is slow, and its times would mean nothing.
+            return True
         if step.needs_hardware and IS_REHEARSAL:
             self.row(step.name, "skipped", "it needs real hardware")
             self.outcomes.append(f"{step.name}: skipped, since it needs real hardware")

@@ -1,53 +1,68 @@
-"""Runs quanto's own tests with and without `patch()`, and fails unless every test ends the same way in both runs."""
+"""Runs quanto's own tests under `patch()`. A test that does not pass must end the same way without the patch."""
 
+import json
 import subprocess
 import sys
 import tarfile
 import tempfile
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
-from xml.etree import ElementTree
 
 RELEASE = "optimum-quanto==0.2.7"
+TESTS = Path(__file__).resolve().parents[1] / "build" / RELEASE.replace("==", "-")
 SUITES = ["tensor/weights", "tensor/ops", "tensor/test_packed_tensor.py", "nn", "quantize"]
-# quanto's tests draw unseeded random numbers, and a few compare with tolerances that some draws exceed.
 PLUGIN = """
-import pytest, torch
+import json, pathlib, pytest, torch
+
+outcomes = {}
 
 @pytest.fixture(autouse=True)
-def seed():
+def seed():  # quanto's tests draw unseeded random numbers, and a few compare with tolerances that some draws exceed.
     torch.manual_seed(0)
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if ONLY is None or item.nodeid in ONLY]
+
+def pytest_runtest_logreport(report):
+    if outcomes.get(report.nodeid, "passed") == "passed":
+        outcomes[report.nodeid] = report.outcome
+
+def pytest_sessionfinish():
+    pathlib.Path(__file__).with_suffix(".json").write_text(json.dumps(outcomes))
 """
 
 
-def fetch_tests(folder: Path) -> Path:
-    download = ["download", "--quiet", "--no-deps", "--no-binary=optimum-quanto", f"--dest={folder}", RELEASE]
-    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        archive.extractall(folder, [member for member in archive if "/test/" in member.name], filter="data")
-    return next(folder.glob("*/test"))
+def fetch_tests() -> None:
+    TESTS.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=TESTS.parent) as folder:
+        download = ["download", "--quiet", "--no-deps", "--no-binary=optimum-quanto", f"--dest={folder}", RELEASE]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+            archive.extractall(folder, [member for member in archive if "/test/" in member.name], filter="data")
+        next(Path(folder).glob("*/test")).rename(TESTS)
 
 
-def outcomes(tests: Path, name: str, setup: str) -> dict[str, str]:
-    (tests / f"{name}.py").write_text(setup + PLUGIN)
-    report = tests / f"{name}.xml"
-    subprocess.run([sys.executable, "-m", "pytest", "-qq", "-p", name, f"--junitxml={report}", *SUITES], cwd=tests)
-    return {
-        f"{case.get('classname')}::{case.get('name')}": case[0].tag if len(case) else "passed"
-        for case in ElementTree.parse(report).iter("testcase")
-    }
+def outcomes(name: str, setup: str, only: Collection[str] | None = None) -> dict[str, str]:
+    (TESTS / f"{name}.py").write_text(f"{setup}\nONLY = {only!r}\n{PLUGIN}")
+    (TESTS / "pytest.ini").touch()  # Otherwise pytest would take this project's settings.
+    command = [sys.executable, "-m", "pytest", "-qq", "--tb=line", "--disable-warnings", "-p", name, *SUITES]
+    status = subprocess.run(command, cwd=TESTS).returncode
+    if status not in (0, 1):  # Only with these have all tests been collected and run.
+        sys.exit(f"pytest ended with status {status}.")
+    return json.loads((TESTS / f"{name}.json").read_text())
 
 
 def main() -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        tests = fetch_tests(Path(folder))
-        stock = outcomes(tests, "stock", "")
-        patched = outcomes(tests, "patched", "import qrepack; qrepack.patch()")
-    print(f"quanto's tests without patch(): {dict(Counter(stock.values()))}")
-    print(f"quanto's tests with patch():    {dict(Counter(patched.values()))}")
-    changed = sorted(name for name in stock.keys() | patched.keys() if stock.get(name) != patched.get(name))
+    if not TESTS.exists():
+        fetch_tests()
+    patched = outcomes("patched", "import qrepack; qrepack.patch()")
+    doubtful = {name for name, outcome in patched.items() if outcome != "passed"}
+    stock = outcomes("stock", "", only=doubtful) if doubtful else {}
+    print(f"quanto's tests with patch(): {dict(Counter(patched.values()))}")
+    changed = sorted(name for name in doubtful if stock.get(name) != patched[name])
     for name in changed:
-        print(f"{name}: {stock.get(name)} -> {patched.get(name)}")
+        print(f"{name}: {stock.get(name)} -> {patched[name]}")
     return 1 if changed or "passed" not in patched.values() else 0
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -18,6 +19,11 @@ os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ["PATH"]])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The libraries' objects live for good, and every full collection would walk them again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

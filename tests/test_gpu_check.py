@@ -87,5 +87,12 @@ def test_the_crossings_and_the_hosts_cost_follow_the_kernels_tests():
     assert names[:3] == ["kernels", "time-crossings", "time-calls"]
 
 
+@pytest.mark.parametrize(("wanted", "result"), [([], "skipped name it to rehearse it"), (["time-x"], "ok")])
+def test_a_rehearsal_times_only_what_is_named(tmp_path, monkeypatch, wanted, result):
+    monkeypatch.setattr(gpu_check, "IS_REHEARSAL", True)
+    assert Check(wanted, 60, "9.0").run(shell("time-x", "true"))
+    assert results_in(tmp_path) == {"time-x": result}
+
+
 def test_the_script_needs_only_the_standard_library_to_start():
     assert "memcheck" in assert_succeeds("-S", "scripts/gpu_check.py", "--help")
