@@ -52,7 +52,7 @@ def require_peft(source: object) -> Any:
 
 def read_adapter(folder: Path, model: nn.Module) -> tuple[Any, dict[str, Tensor]]:
     """Read the config and the tensors of PEFT's folder."""
-    config = _config_from(read_json(folder / ADAPTER_CONFIG), folder)
+    config = _config_from(read_json(folder / ADAPTER_CONFIG), folder / ADAPTER_CONFIG)
     # transformers 4 renames the layers of older multimodal models like this. For version 5, PEFT does it by itself.
     is_old = _libraries.transformers.is_model(model) and not _libraries.transformers.is_version_5()
     renames = getattr(model, "_checkpoint_conversion_mapping", None) if is_old else None
@@ -69,7 +69,13 @@ def add_from_folder(model: Any, folder: Path, name: str, base: StoredTensors, *,
         config.init_lora_weights = True  # Earlier versions wrote PEFT's files beside the rewritten base.
     refuse_if_offloaded(model)
     with _tied_as_in_training(model, outline_in(base) if folder == base.location.folder.path else {}):
-        tuner = inject(model, config, name)
+        try:
+            tuner = inject(model, config, name)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"PEFT cannot add the adapter of {folder / ADAPTER_CONFIG} to this model ({error!s:.300}). Correct "
+                "that file, or move it away to load the base model alone."
+            ) from error
     if any(tensor.dtype == torch.float32 for tensor in state.values()):
         tuner._cast_adapter_dtype(name, autocast_adapter_dtype=True)
     fill(tuner, state, name, folder, strict=strict)

@@ -104,3 +104,11 @@ def test_a_pipeline_loads_and_saves(tmp_path, monkeypatch, encoding, has_links, 
     assert (loaded.name_or_path, loaded.vae.config._name_or_path) == (str(folder), str(folder / "vae"))
     qrepack.save(loaded, folder)
     assert_is_plain(folder)
+
+
+@pytest.mark.parametrize("damage", [('"r": 4', '"r": "4"'), ('"LORA"', '"lora "'), ("}", ",}")])
+def test_a_mistake_in_an_adapters_config_names_the_file(source, damage):
+    file = source / "adapter_config.json"
+    file.write_text(file.read_text().replace(*damage))
+    with pytest.raises(qrepack.CheckpointError, match=r"adapter_config\.json"):
+        qrepack.from_pretrained(AutoModelForCausalLM, source, weights="qint8")
