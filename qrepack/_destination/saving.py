@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._files.pipeline_recovery import finish_pipeline_save
 from .._files.replacing import refuse_files_in_use, replace_files
 from .._files.sources import PathLike
@@ -55,6 +55,7 @@ def _save(
             scene.look_at_staged(staging / subfolder)
         if any(scene.new_weights is None for scene in scenes.values()):
             return None  # The libraries write no weights on a rank above 0.
+        scenes = {subfolder: _with_true_source(scene) for subfolder, scene in scenes.items()}
         if write_rest is not None:
             write_rest(staging)
         changes = decide(path, scenes, staging, overwrite=overwrite)
@@ -63,6 +64,17 @@ def _save(
         return changes.removed
 
     replace_files(path, stage, subfolders=scene_makers.keys() - {""})
+
+
+def _with_true_source(scene: Scene) -> Scene:
+    if not scene.has_lost_its_source():
+        return scene
+    if scene.offer:
+        warn(
+            f"{scene.new.source} holds another model than when this one was loaded from it, so its tokenizer and its "
+            "other files were not copied. Save this model's own into the folder."
+        )
+    return scene.without_source()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -43,6 +44,23 @@ class Scene:
         self.staged = Folder(staging)
         written = [found for found in weight_sets_in(self.staged) if found.is_adapter == self.is_adapter_alone]
         self.new_weights = max(written, key=lambda found: found.stem == self.new.stem, default=None)
+
+    def has_lost_its_source(self) -> bool:
+        """Tell whether another model has taken this one's place, in the folder that it was loaded from."""
+        stamp = None if self.new.source is None or self.new.is_conversion else self.new.source.weights_stamp
+        if stamp is None or self.source_folder is None or self.new_weights is None or self.is_adapter_alone:
+            return False
+        entry, stamp_at_load = stamp
+        if Folder(self.source_folder).stamps.get(entry) == stamp_at_load:
+            return False
+        # Users delete floats to make room, and save a model back into its folder. Neither changes the tokenizer.
+        has_weights = any(not found.is_adapter for found in self.source_checkpoints)
+        return has_weights and not self.is_source_like(self.new_weights)
+
+    def without_source(self) -> "Scene":
+        scene = Scene(self.path, replace(self.new, source=None), has_companions=self.has_companions)
+        scene.staged, scene.new_weights = self.staged, self.new_weights
+        return scene
 
     @property
     def staged_files(self) -> dict[str, Path]:

@@ -149,6 +149,7 @@ class Source:
             )
         self.name, self.subfolder, self.hub = os.fspath(name), subfolder or "", hub or HubOptions()
         self.is_local, self._root = not is_hub_id(name), Path(os.path.expanduser(name))
+        self.weights_stamp: tuple[str, object] | None = None  # The file that was found here, as it was then.
         self._repository = None if self.is_local else _Repository(self.name, self.hub)
         if self._repository is not None and self._repository.paths is None:  # Only the cache can answer.
             self._root, self._repository = self._repository.cached(), None
@@ -203,4 +204,8 @@ class Source:
 
     def around(self, location: Location) -> "Source":
         """Return the folder of a checkpoint that was found here, in a form that outlasts a change of directory."""
-        return Source(location.folder.path.absolute()) if self.is_local else self
+        if not self.is_local:
+            return self
+        source = Source(location.folder.path.absolute())
+        source.weights_stamp = (location.entry, location.folder.stamps.get(location.entry))
+        return source

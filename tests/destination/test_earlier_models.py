@@ -1,13 +1,12 @@
 """A save loses no float checkpoint, and leaves nothing of an earlier model in effect."""
 
-import diffusers
 import pytest
 import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qrepack
-from tests.support.folders import by_command, contents, latent_pipeline, rename_shards, with_lora
+from tests.support.folders import RenamedPipeline, by_command, contents, latent_pipeline, rename_shards, with_lora
 from tests.support.libraries import logits_of, relative_error, saved_to, seeded_llama
 from tests.support.pipelines import tiny_tokenizer
 
@@ -40,12 +39,8 @@ def test_float_shards_of_any_name_go_only_with_overwrite(tmp_path, pattern):
 
 
 def test_a_quantized_pipeline_spares_another_float_pipeline(tmp_path):
-    class Renamed(diffusers.DiffusionPipeline):  # As FLUX's denoiser has another name than Stable Diffusion's.
-        def __init__(self, vqvae, transformer):
-            self.register_modules(vqvae=vqvae, transformer=transformer)
-
     other = latent_pipeline(1)
-    pipeline = Renamed(other.vqvae, qrepack.quantize(other.unet, "qint8"))
+    pipeline = RenamedPipeline(other.vqvae, qrepack.quantize(other.unet, "qint8"), other.scheduler)
     assert_refused(saved_to(tmp_path, latent_pipeline()), lambda: qrepack.save(pipeline, tmp_path))
 
 
@@ -109,3 +104,28 @@ def test_another_model_does_not_get_the_earlier_tokenizer(tmp_path):
         by_command(source, tmp_path / "out")
         found = AutoTokenizer.from_pretrained(tmp_path / "out")
         assert (found.get_vocab(), found.chat_template) == (tokenizer.get_vocab(), template)
+
+
+@pytest.mark.parametrize("destination", ["shared", "out"])
+def test_a_model_does_not_get_the_tokenizer_of_its_sources_next_model(tmp_path, destination):
+    first = saved_to(saved_to(tmp_path / "first", seeded_llama(0)), tiny_tokenizer(["a", "cat"]))
+    second = saved_to(saved_to(tmp_path / "second", seeded_llama(1)), tiny_tokenizer(["cat", "a"]))
+    by_command(first, tmp_path / "shared")
+    model = loaded(tmp_path / "shared")
+    by_command(second, tmp_path / "shared")
+    with pytest.warns(qrepack.QRepackWarning, match="another model"):
+        qrepack.save(model, out := tmp_path / destination)
+    assert torch.equal(logits_of(loaded(out)), logits_of(model))
+    assert not list(out.glob("tokenizer*"))
+
+
+@pytest.mark.parametrize("change", ["saved back", "weights deleted"])
+def test_a_source_that_changed_for_the_same_model_still_gives_its_tokenizer(tmp_path, change):
+    by_command(saved_to(saved_to(tmp_path / "float", seeded_llama()), tiny_tokenizer()), source := tmp_path / "source")
+    model = loaded(source)
+    if change == "saved back":
+        qrepack.save(model, source, max_shard_size="30KB")
+    else:
+        (source / "model.safetensors").unlink()
+    qrepack.save(model, tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("a cat").input_ids == [2, 3]

@@ -7,6 +7,7 @@ every float checkpoint and every file of the user's is intact. To add a way of s
 QREPACK_SEQUENCES=500 plays that many sequences, which differ from run to run, in place of the few seeded ones.
 """
 
+import json
 import os
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 import diffusers
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -25,13 +27,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qrepack
-from tests.support.folders import by_command, contents, latent_pipeline, rename_shards, with_lora
+from tests.support.folders import RenamedPipeline, by_command, contents, latent_pipeline, rename_shards, with_lora
 from tests.support.libraries import logits_of, relative_error, saved_to, seeded_llama
 from tests.support.pipelines import tiny_tokenizer
 
 LONG_RUN = int(os.environ.get("QREPACK_SEQUENCES", 0))
 ROUNDING = 0.05  # Quantizing to 8 bits, a few times over, moves the outputs by less. An adapter moves them by more.
 NOTES = ("notes.txt", "optimizer.pt", "runs/config.json")
+UNSTABLE_FIELDS = ("target_modules", "base_model_name_or_path")  # PEFT writes these anew, the first from a set.
 
 
 class Original(NamedTuple):
@@ -89,7 +92,7 @@ def model_in(folder, variant=None):
     """Load quantized weights with qrepack, and floats with the unpatched library. Return None if neither can."""
     if not (folder / "config.json").is_file():
         return None
-    with suppress(qrepack.QRepackError, RuntimeError):  # PEFT raises the second for another model's adapter.
+    with suppress(qrepack.QRepackError):
         return qrepack.from_pretrained(AutoModelForCausalLM, folder, variant=variant)
     with suppress(OSError, ValueError, RuntimeError):
         return AutoModelForCausalLM.from_pretrained(folder, variant=variant)
@@ -111,6 +114,21 @@ def assert_same_model(found, expected):
     assert found is not None, "The folder does not load."
     assert relative_error(found.logits, expected.logits) < ROUNDING
     assert found.max_new_tokens == expected.max_new_tokens
+
+
+def tensors_in(content):
+    return {(key, tensor.numpy().tobytes()) for key, tensor in safetensors.torch.load(content).items()}
+
+
+def is_lost(path, content, files):
+    """Tell whether a file that was replaced said anything that its folder no longer says."""
+    if path.suffix == ".safetensors":
+        successors = (files[other] for other in files if other.parent == path.parent and other.suffix == path.suffix)
+        return not tensors_in(content) <= set().union(*map(tensors_in, successors))
+    if path.suffix != ".json" or path not in files:
+        return True
+    old, new = json.loads(content), json.loads(files[path])
+    return any(new.get(name) != old[name] for name in old if not name.startswith("_") and name not in UNSTABLE_FIELDS)
 
 
 class Folders(RuleBasedStateMachine):
@@ -144,6 +162,7 @@ class Folders(RuleBasedStateMachine):
     def attempt(self, save, folder, overwrite):
         """Save, check what must be intact, and tell whether the save was made."""
         folder, before = folder.resolve(), self.files()
+        times = {path: path.stat().st_mtime_ns for path in self.users_files}
         try:
             save(overwrite=overwrite)
         except qrepack.QRepackError:
@@ -155,14 +174,13 @@ class Folders(RuleBasedStateMachine):
         changed = {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}
         assert all(folder in path.parents for path in changed)
         assert changed.isdisjoint(folder / name for name in NOTES)
-        assert overwrite or not self.losses(changed & self.users_files, before, after)
+        assert overwrite or not [path for path in changed & self.users_files if is_lost(path, before[path], after)]
         assert not list(folder.rglob(".qrepack*"))
         self.users_files -= changed
+        if overwrite:  # The user has also given up the files that were written again with the same bytes.
+            self.users_files = {path for path in self.users_files if path.stat().st_mtime_ns == times[path]}
         self.outcomes["saved"] += 1
         return True
-
-    def losses(self, changed, before, after):
-        return changed
 
     @rule(folder=folders)
     def user_keeps_notes(self, folder):
@@ -313,23 +331,27 @@ class LanguageModels(Folders):
         return file.read_text() if file.exists() else ""
 
 
-class Pipelines(Folders):
-    @staticmethod
-    def state_of(pipeline):
-        """Return the first weight of each model, and the scheduler's setting."""
-        weights = pipeline.unet.conv_in.weight, pipeline.vqvae.quant_conv.weight
-        values = [weight.detach().dequantize().flatten() for weight in weights]
-        return torch.cat(values), pipeline.scheduler.config.num_train_timesteps
+def pipeline_in(folder, quantized=()):
+    is_renamed = "transformer" in json.loads((folder / "model_index.json").read_text())
+    names = {"denoiser": "transformer" if is_renamed else "unet", "vqvae": "vqvae"}
+    weights = {names[part]: "qint8" for part in quantized if not any((folder / names[part]).glob("*map.json"))}
+    return qrepack.from_pretrained(RenamedPipeline if is_renamed else diffusers.LDMPipeline, folder, weights=weights)
 
-    def assert_holds(self, folder, pipeline, variant=None):
-        loaded = qrepack.from_pretrained(diffusers.DiffusionPipeline, folder, variant=variant)
-        (found, found_steps), (expected, steps) = self.state_of(loaded), self.state_of(pipeline)
-        assert relative_error(found, expected) < ROUNDING
-        assert found_steps == steps
+
+def first_weights_of(pipeline):
+    denoiser = pipeline.transformer if isinstance(pipeline, RenamedPipeline) else pipeline.unet
+    layers = denoiser.conv_in, pipeline.vqvae.quant_conv
+    return torch.cat([layer.weight.detach().dequantize().flatten() for layer in layers])
+
+
+class Pipelines(Folders):
+    @initialize()
+    def start_with_floats(self):
+        self.user_saves_floats(2, "one")
 
     @rule(
-        source=st.sampled_from(["0", "1"]) | folders,
-        quantized=st.sampled_from([["unet"], ["unet", "vqvae"], ["vqvae"], []]),
+        source=st.sampled_from(["plain", "renamed"]) | folders,
+        quantized=st.sampled_from([["denoiser"], ["denoiser", "vqvae"], ["vqvae"], []]),
         folder=folders,
         is_method=st.booleans(),
         size=st.sampled_from(["5GB", "10KB"]),
@@ -337,13 +359,12 @@ class Pipelines(Folders):
     )
     def save(self, source, quantized, folder, is_method, size, overwrite):
         source, folder = self.root / source, self.root / folder
-        if not (source / "model_index.json").exists():
-            source = self.root / "0"
-        weights = {name: "qint8" for name in quantized if not any((source / name).glob("*map.json"))}
-        pipeline = qrepack.from_pretrained(diffusers.DiffusionPipeline, source, weights=weights)
+        pipeline = pipeline_in(source if (source / "model_index.json").exists() else self.root / "renamed", quantized)
         save = pipeline.save_pretrained if is_method and quantized else partial(qrepack.save, pipeline)
         if self.attempt(partial(save, folder, max_shard_size=size), folder, overwrite):
-            self.assert_holds(folder, pipeline)
+            found = pipeline_in(folder)
+            assert relative_error(first_weights_of(found), first_weights_of(pipeline)) < ROUNDING
+            assert found.scheduler.config.num_train_timesteps == pipeline.scheduler.config.num_train_timesteps
 
     @rule(seed=st.sampled_from([0, 2]), folder=folders)
     def user_saves_floats(self, seed, folder):
@@ -357,8 +378,8 @@ def play(machine, samples, sequences):
     options = settings(
         max_examples=LONG_RUN or sequences,
         derandomize=not LONG_RUN,
-        stateful_step_count=10,
-        phases=[Phase.generate],  # Shrinking would take many minutes, and ten steps are few enough to read.
+        stateful_step_count=16,
+        phases=[Phase.generate],  # Shrinking would take many minutes, and a sequence is short enough to read.
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: machine(samples, outcomes), settings=options)
@@ -376,10 +397,11 @@ def test_sequences_of_language_models(tmp_path):
             plain = logits_of(model)
             saved_to(folder, adapted := with_lora(model))
             assert relative_error(logits_of(adapted), plain) > 2 * ROUNDING
-    play(LanguageModels, tmp_path / "samples", sequences=15)
+    play(LanguageModels, tmp_path / "samples", sequences=12)
 
 
 def test_sequences_of_pipelines(tmp_path):
-    for seed in range(2):
-        saved_to(tmp_path / "samples" / str(seed), latent_pipeline(seed))
-    play(Pipelines, tmp_path / "samples", sequences=6)
+    other = latent_pipeline(1)
+    saved_to(tmp_path / "samples" / "plain", latent_pipeline(0))
+    saved_to(tmp_path / "samples" / "renamed", RenamedPipeline(other.vqvae, other.unet, other.scheduler))
+    play(Pipelines, tmp_path / "samples", sequences=5)

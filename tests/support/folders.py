@@ -40,6 +40,13 @@ def with_lora(model, seed=0):
     return peft.get_peft_model(model, config).eval()
 
 
+class RenamedPipeline(diffusers.DiffusionPipeline):
+    """Its denoiser has another name than `latent_pipeline`'s, as FLUX's has beside Stable Diffusion's."""
+
+    def __init__(self, vqvae, transformer, scheduler):
+        self.register_modules(vqvae=vqvae, transformer=transformer, scheduler=scheduler)
+
+
 def latent_pipeline(seed=0):
     torch.manual_seed(seed)
     sizes = {"block_out_channels": [8], "norm_num_groups": 2}
