@@ -34,7 +34,8 @@ from tests.support.pipelines import tiny_tokenizer
 LONG_RUN = int(os.environ.get("QREPACK_SEQUENCES", 0))
 ROUNDING = 0.05  # Quantizing to 8 bits, a few times over, moves the outputs by less. An adapter moves them by more.
 NOTES = ("notes.txt", "optimizer.pt", "runs/config.json")
-UNSTABLE_FIELDS = ("target_modules", "base_model_name_or_path")  # PEFT writes these anew, the first from a set.
+# Each save of an adapter writes these anew: the first from a set, and the others from the model that it has now.
+UNSTABLE_FIELDS = ("target_modules", "base_model_name_or_path", "auto_mapping")
 
 
 class Original(NamedTuple):
@@ -94,8 +95,9 @@ def model_in(folder, variant=None):
         return None
     with suppress(qrepack.QRepackError):
         return qrepack.from_pretrained(AutoModelForCausalLM, folder, variant=variant)
-    with suppress(OSError, ValueError, RuntimeError):
-        return AutoModelForCausalLM.from_pretrained(folder, variant=variant)
+    if not is_quantized(folder):
+        with suppress(OSError, RuntimeError):
+            return AutoModelForCausalLM.from_pretrained(folder, variant=variant)
     return None
 
 
