@@ -45,7 +45,7 @@ test-python: $(VENV)/quanto-compiled
 UNPINNED := load/test_batched load/test_memory save/test_save patches/test_fsdp formats/test_fuzz formats/test_fuzz_imports
 test-pinned: $(PINNED_VENV)/installed
 	PATH=$(abspath $(PINNED_VENV))/bin:$$PATH $(PYTEST) $(UNPINNED:%=--ignore tests/%.py) tests/libraries tests/load \
-		tests/patches tests/destination tests/save tests/formats tests/stored tests/files/test_hub.py \
+		tests/patches tests/destination tests/save tests/convert tests/formats tests/stored tests/files/test_hub.py \
 		tests/test_architectures.py tests/test_docs.py
 
 # The sweep of tests/libraries/test_sweep.py, over every architecture that can be built small.

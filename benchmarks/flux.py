@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qrepack._bench import presets
-from qrepack._save.stand_in import Layer, stand_in
+from qrepack._bench.stand_in import Layer, stand_in
 
 # A rehearsal narrows the layers, since it runs a GPU's work on the CPU.
 WIDTH = int(os.environ.get("QREPACK_BENCHMARK_WIDTH", 3072))

@@ -7,9 +7,11 @@ from . import _old_paths
 from ._errors import CheckpointError, LayoutError, QRepackError, QRepackWarning
 
 if TYPE_CHECKING:
+    from ._convert.convert import convert
     from ._load.load import load
     from ._load.pretrained import from_pretrained
-    from ._load.requantize import LoadReport, requantize
+    from ._load.report import LoadReport
+    from ._load.requantize import requantize
     from ._matmul.preference import use_matmul
     from ._model.move import to_device
     from ._model.quantize import quantize
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from ._offload.offload import offload
     from ._patches.optimizations import disable_optimizations
     from ._patches.patch import patch, unpatch
-    from ._save.convert import convert
     from ._save.save import save
     from ._tensor.packed_weight import PackedWeight
 
@@ -26,9 +27,9 @@ __version__ = "0.1.0"
 
 # Imported on first use, since torch and quanto take seconds and the command line's help needs neither.
 _HOMES = {
-    "LoadReport": "._load.requantize",
+    "LoadReport": "._load.report",
     "PackedWeight": "._tensor.packed_weight",
-    "convert": "._save.convert",
+    "convert": "._convert.convert",
     "disable_optimizations": "._patches.optimizations",
     "from_pretrained": "._load.pretrained",
     "load": "._load.load",

@@ -15,8 +15,8 @@ from .._load.load import load
 from .._model.names import Names
 from .._model.selection import chosen_layers
 from .._save.save import save
-from .._save.stand_in import layers_among
 from .._weight.scheme import QTYPE_NAMES
+from .stand_in import layers_among
 from .subject import Subject, from_checkpoint
 
 

@@ -15,16 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from .._files.stored_tensors import StoredTensors
+from .._formats.quanto import spelled
 from .._runtime import memory, native
 from .._runtime.transfer import StagedUpload, Transfer
-from .._save.state import Entry, state_of
+from .._save.state import state_of
 from . import steps
 from .stock import LOAD_PHASES
 
 _PHASES = {
     "qrepack": [
         (StoredTensors, "__init__", "reading"),
-        (StoredTensors, "__getitem__", "reading"),
+        (StoredTensors, "take", "reading"),
         (native.lib, "prefault", "mapping new memory"),
         (native.lib, "read_batch", "reading and repacking in one pass"),
         (native.lib, "repack", "repacking"),
@@ -112,8 +113,9 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def checksums_of(result: nn.Module | dict[str, Tensor]) -> dict[str, int]:
-    entries = state_of(result)[0] if isinstance(result, nn.Module) else {key: Entry(t) for key, t in result.items()}
-    return {name: _checksum(part) for key, entry in entries.items() for name, part in entry.parts(key).items()}
+    if not isinstance(result, nn.Module):
+        return {key: _checksum(tensor) for key, tensor in result.items()}
+    return {key: _checksum(tensor.read()) for key, tensor in spelled(state_of(result).entries).items()}
 
 
 def sample_outputs(model: nn.Module) -> list[list[float]]:

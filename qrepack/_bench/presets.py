@@ -14,9 +14,9 @@ from .._files.file_contents import Header
 from .._files.file_names import QUANTO_MAP
 from .._files.json_files import write_json
 from .._formats.quanto_keys import ACTIVATION_SCALES, part_keys
-from .._save.stand_in import Layer
 from .._weight.packings import PLAIN
 from .._weight.scheme import QTYPE_NAMES, group_size_for
+from .stand_in import Layer
 from .subject import Subject
 
 Shapes = tuple[dict[str, Layer], dict[str, Header]]  # It has the quantized layers, and the other tensors.

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._files.places import Place
 from .._files.weight_files import open_weight_file
 from .._formats.quanto_keys import tensor_key
 from .._load.load import load
@@ -50,8 +51,13 @@ Step = Callable[[Task], Prepared]
 
 def read_files(files: list[Path]) -> dict[str, Tensor]:
     """Maps the files' tensors without reading them yet, as `load_file` does."""
-    opened = [open_weight_file(path) for path in files]
-    return {key: read(key) for file in opened for read in [file.open()] for key in file.headers}
+    tensors: dict[str, Tensor] = {}
+    for file in map(open_weight_file, files):
+        file.unchecked.clear()  # quanto's way checks nothing.
+        places = [Place.of(file, key) for key in file.extents]
+        tensors |= {p.key: p.mapped(is_writable=True) if p.can_be_mapped else p.read() for p in places}
+        tensors |= {key: file.objects[key] for key in file.headers if key not in file.extents}
+    return tensors
 
 
 def linears(model: nn.Module) -> list[Any]:

@@ -11,9 +11,9 @@ from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._files.sources import Location, PathLike
 from .._formats.checkpoint import Checkpoint
-from .._save.stand_in import Layer, stand_in
-from .._save.survey import Survey
+from .._inspect.survey import Survey
 from .._weight.scheme import Weights, group_size_for
+from .stand_in import Layer, stand_in
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,25 @@
 """`qrepack quantize`, `qrepack convert`, `qrepack inspect` and `qrepack verify`."""
 
 import json
-import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from .._convert.convert import convert as convert_checkpoint
 from .._errors import CheckpointError
-from .._files.file_names import PIPELINE_INDEX
+from .._files.file_names import ADAPTER_CONFIG, PIPELINE_INDEX
 from .._files.sources import HubOptions, Source
 from .._formats.checkpoint import Checkpoint
+from .._formats.detection import format_of
+from .._formats.floats import FloatFormat, UnscaledFloat8Format
 from .._formats.quanto import QuantoFormat
+from .._inspect import survey
+from .._inspect import verify as verification
+from .._inspect.pipeline_reports import inspect_pipeline, verify_pipeline
 from .._libraries.configs import Json
-from .._load.options import LoadOptions
 from .._load.pipelines import SavedPipeline
-from .._model.inventory import modules_in
-from .._model.selection import coverage_of
-from .._save import survey
-from .._save import verify as verification
-from .._save.convert import convert as convert_checkpoint
-from .._save.model_saving import SaveOptions
-from .._save.pipeline_reports import inspect_pipeline, verify_pipeline
-from .._save.streaming import quantize_checkpoint
-from .._sizes import parse_size
+from .._passes.bundles import main_model
 
 _DEVICES = {"cpu": "this CPU", "cuda": "an NVIDIA GPU (sm_80 or newer, Linux)", "other": "any other device"}
 _FAULTS_SHOWN = 20
@@ -111,25 +107,29 @@ def verify(options: Namespace) -> int:
     return 1 if faults else 0
 
 
+def quantize(options: Namespace) -> int:
+    """Convert, but refuse to round a model twice, which loses more than quantizing its floats."""
+    source = source_of(options)
+    if PIPELINE_INDEX not in source.names() and ADAPTER_CONFIG not in source.names():
+        checkpoint = main_model(Checkpoint(source.locate(options.variant)))
+        if not isinstance(format_of(checkpoint), FloatFormat | UnscaledFloat8Format):
+            raise CheckpointError(
+                f"{checkpoint.location.path} is quantized already. Name the float checkpoint, or run `qrepack convert`."
+            )
+    return convert(options)
+
+
 def convert(options: Namespace) -> int:
     arguments = {name: value for name, value in vars(options).items() if name != "command"}
     report = convert_checkpoint(**arguments)
-    layers = _count(len(report.layouts), "quantized layer")
-    print(
-        f"Wrote {options.destination} as {options.to}, with {layers}, in {report.seconds:.1f} s.",
-        *report.notes,
-        sep="\n",
-    )
-    return 0
-
-
-def quantize(options: Namespace) -> int:
-    started, loading = time.perf_counter(), LoadOptions.among(vars(options))
-    saving = SaveOptions(parse_size(options.max_shard_size, "--max-shard-size"), options.overwrite)
-    model, errors = quantize_checkpoint(source_of(options), options.variant, options.folder, loading, saving)
-    share, floats = coverage_of(modules_in(model))
-    seconds, worst = time.perf_counter() - started, max(errors, key=errors.__getitem__)
-    print(f"Quantized {len(errors)} layers to {loading.weights} into {options.folder}, in {seconds:.1f} s.")
-    print(f"That is {share:.1%} of the parameters' bytes.", *floats, sep="\n")
-    print(f"The largest relative error is {errors[worst]:.2%}, in {worst}.")
+    if options.command == "quantize":
+        layers = _count(len(report.layouts), "layer")
+        print(f"Quantized {layers} to {options.weights} into {options.destination}, in {report.seconds:.1f} s.")
+    else:
+        layers = _count(len(report.layouts), "quantized layer")
+        print(f"Wrote {options.destination} as {options.to}, with {layers}, in {report.seconds:.1f} s.")
+    if report.layouts:
+        print(f"That is {report.quantized_share:.1%} of the parameters' bytes.", *report.largest_floats, sep="\n")
+    for note in report.notes:
+        print(note)
     return 0

@@ -27,10 +27,9 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return positive
 
 
-def _add_source_options(command: argparse.ArgumentParser, has_map: bool = True) -> None:
+def _add_source_options(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("finding SOURCE's files")
-    if has_map:
-        group.add_argument("--quantization-map", metavar="FILE", help="by default it is found beside the weights")
+    group.add_argument("--quantization-map", metavar="FILE", help="by default it is found beside the weights")
     group.add_argument("--subfolder", help="a folder inside SOURCE, such as 'transformer'")
     group.add_argument("--variant", help="such as 'fp16', for model.fp16.safetensors")
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
@@ -69,31 +68,19 @@ def _add_bench_options(command: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw a chart, as .png, .svg or .pdf; needs matplotlib")
 
 
-def _add_quantize_options(command: argparse.ArgumentParser) -> None:
+def _add_convert_options(command: argparse.ArgumentParser, *, needs_weights: bool) -> None:
     add = command.add_argument
-    add("source", metavar="SOURCE", help=_SOURCE)
-    add("folder", metavar="FOLDER", help="where the quantized checkpoint goes")
-    add("--weights", required=True, metavar="QTYPE", help="qint2, qint4, qint8, qfloat8, or another float8 of quanto's")
-    add("--include", action="extend", nargs="+", metavar="PATTERN", help="the layers to quantize (default: all)")
-    add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="layers to leave float, such as lm_head")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="of the floats (default: the checkpoint's)")
-    add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
-    add("--overwrite", action="store_true", help="allow a float checkpoint in FOLDER to be replaced")
-    _add_source_options(command, has_map=False)
-
-
-def _add_convert_options(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("source", metavar="SOURCE", help=_SOURCE)
+    add("source", metavar="SOURCE", help=f"{_SOURCE}, or a pipeline's")
     add("destination", metavar="DESTINATION", help="a folder, or for comfy a .safetensors file")
     add("--to", default="quanto", choices=["quanto", "compressed-tensors", "comfy", "float"], help="(default: quanto)")
-    add("--weights", metavar="QTYPE", help="quantize to this qtype what is not in it (default: exact, or refused)")
+    add("--weights", required=needs_weights, metavar="QTYPE", help="qint2, qint4, qint8, qfloat8, or another float8")
     add("--include", action="extend", nargs="+", metavar="PATTERN", help="with --weights, the layers to quantize")
     add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="with --weights, layers to leave float")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="of the floats (default: the checkpoint's)")
     add("--config", metavar="FOLDER", help="or hub id with a single file's config, to give it diffusers' names")
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
     add("--overwrite", action="store_true", help="allow the source or a float checkpoint to be replaced")
+    add("--no-checksums", dest="checksums", action="store_false", help="take a file that was edited on purpose")
     _add_source_options(command)
 
 
@@ -103,8 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _SUMMARIES.items()}
     _add_bench_options(commands["bench"])
-    _add_quantize_options(commands["quantize"])
-    _add_convert_options(commands["convert"])
+    _add_convert_options(commands["quantize"], needs_weights=True)
+    _add_convert_options(commands["convert"], needs_weights=False)
     for name in ("inspect", "verify"):
         commands[name].add_argument("source", metavar="SOURCE", help=_SOURCE)
         commands[name].add_argument("--json", action="store_true", help="print JSON, with every layer and fault")

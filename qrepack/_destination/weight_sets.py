@@ -15,6 +15,7 @@ from .._files.file_contents import Header
 from .._files.file_names import PICKLE_SUFFIXES, is_index, is_weights, map_names, stem_of
 from .._files.folder import Folder
 from .._files.json_files import read_index
+from .._files.places import Place
 from .._files.weight_files import WeightFile, open_weight_file
 from .._formats.quanto_keys import is_codes, is_part, quantized_modules_in
 from .._libraries.wrappers import bare_name
@@ -90,7 +91,9 @@ class WeightSet:
         with FileReader() as reader:
             for name, (file, key) in self._homes.items():
                 if wanted(name):
-                    tensor = (file.read(key, reader) if key in file.extents else file.objects[key]).contiguous()
+                    tensor = (
+                        Place.of(file, key).read_with(reader) if key in file.extents else file.objects[key]
+                    ).contiguous()
                     digests[xxh3_64_hexdigest(memory_of(tensor, tensor.nbytes))] += 1
         return digests
 
@@ -120,7 +123,10 @@ class WeightSet:
 
     def _centered(self, name: str, rows: range) -> Tensor:
         file, key = self._homes[name]
-        values = torch.stack([file.read_slice(key, row).double() for row in rows])
+        place = Place.of(file, key)
+        row = Header(place.header.shape[1:], place.header.dtype)
+        with FileReader() as reader:
+            values = torch.stack([place.part(number * row.nbytes, row).read_with(reader).double() for number in rows])
         return (values - values.mean(dim=0)).flatten()
 
 

@@ -4,7 +4,7 @@ Note [Reading a checkpoint]
 Touching a mapped page of a file that has shrunk kills the process, so a load reads instead, and each byte once. The
 files are checked for changes after the last read.
 - Most tensors of a model on the CPU go into a `Batch`, which reads, repacks and quantizes them in one native pass.
-- Python takes the others one by one from a `ReadAhead`: those that are tied, cast, rearranged or uploaded. One that the
+- Python takes the others one by one from a `ReadAhead`: those that are cast, say, or uploaded. One that the
   model keeps goes straight into its final memory, and any other into staging memory, which is reused.
 A `ReadAhead` reads what the system has cached when it is taken, on the threads of the kernels. What must come from the
 disk is read ahead by a pool, as far as the staging memory allows.
@@ -17,7 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from io import FileIO
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -25,9 +25,9 @@ from typing_extensions import Self
 
 from .._runtime.native import buffer, cpu_launch, lib
 from .._runtime.scratch import Pool, in_whole_pages
+from .checksums import Check, refuse_damaged
 from .file_access import FileReader, changed, open_for_native, system_error, unreadable
-from .file_contents import Contents, Extent, Header
-from .weight_files import WeightFile
+from .places import Place
 
 _SMALL_BYTES = 256 << 10  # Up to here, handing a read to another thread takes longer than the read.
 _PIECE_BYTES = 8 << 20
@@ -42,28 +42,18 @@ _AHEAD_SHARE = 64  # Of what is staged. A float checkpoint may be eight times as
 Use = Literal["batch", "keep", "convert", "leave"]
 
 
-class Request(NamedTuple):
-    file: WeightFile
-    key: str  # As the file spells it.
-    use: Use
-
-    @property
-    def nbytes(self) -> int:
-        return self.file.extents[self.key].nbytes
-
-
 class ReadAhead:
-    """Gives each requested tensor once. It is fastest in the order of the requests."""
+    """Gives each announced tensor once. It is fastest in the order in which they were announced."""
 
-    def __init__(self, requests: Mapping[str, Request]) -> None:
-        self._requests = dict(requests)
-        self._waiting = deque(name for name, request in requests.items() if request.nbytes > _SMALL_BYTES)
-        self._started: dict[str, tuple[Tensor, list[Future[None]]]] = {}
+    def __init__(self, uses: Mapping[Place, Use]) -> None:
+        self._uses = dict(uses)
+        self._waiting = deque(place for place in uses if place.extent.nbytes > _SMALL_BYTES)
+        self._started: dict[Place, tuple[Tensor, list[Future[None]]]] = {}
         self._started_bytes = 0
-        staged = [in_whole_pages(requests[name].nbytes) for name in self._waiting if requests[name].use == "convert"]
+        staged = [in_whole_pages(place.extent.nbytes) for place in self._waiting if uses[place] == "convert"]
         ahead = min(max(sum(staged) // _AHEAD_SHARE, _AHEAD_BYTES[0]), _AHEAD_BYTES[1])
         self._staging = Pool(min(sum(staged), max(staged, default=0) + ahead))
-        self._is_cached: dict[str, bool] = {}  # Each is asked about once, since asking brings a page in.
+        self._is_cached: dict[Place, bool] = {}  # Each is asked about once, since asking brings a page in.
         # Two even on one core, so that the disk always has a request.
         self._pool = ThreadPoolExecutor(min(max(torch.get_num_threads(), 2), _MAX_THREADS), "qrepack-read")
         self._readers: dict[int, FileReader] = {}  # By thread.
@@ -76,54 +66,63 @@ class ReadAhead:
         for reader in self._readers.values():
             reader.close()
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._requests
+    def use_of(self, place: Place) -> Use | None:
+        return self._uses.get(place)
 
-    def take(self, name: str) -> Tensor:
+    def take(self, place: Place) -> Tensor:
         self._run_ahead()
-        request = self._requests.pop(name)
-        if request.nbytes <= _SMALL_BYTES:
-            return request.file.read(request.key, self._reader())
-        if name not in self._started:
-            self._waiting.remove(name)
-            if (tensor := self._place_for(request)) is None:  # The caller still holds the staging memory.
-                tensor = request.file.allocate(request.key)
-            if request.file.read_if_cached(request.key, tensor, self._reader()):
+        tensor = self._take(place)
+        del self._uses[place]
+        place.check(tensor)
+        return tensor
+
+    def _take(self, place: Place) -> Tensor:
+        if place.extent.nbytes <= _SMALL_BYTES:
+            return place.read_with(self._reader())
+        if place not in self._started:
+            self._waiting.remove(place)
+            tensor = self._memory_for(place)
+            if tensor is None:  # The caller still holds the staging memory.
+                tensor = place.allocate()
+            if place.read_if_cached(tensor, self._reader()):
                 return tensor
-            self._start(name, request, tensor)
-        tensor, pieces = self._started.pop(name)
-        self._started_bytes -= request.nbytes
+            self._start(place, tensor)
+        tensor, pieces = self._started.pop(place)
+        self._started_bytes -= place.extent.nbytes
         for piece in pieces:
             piece.result()
         return tensor
 
     def _run_ahead(self) -> None:
         while self._waiting and self._started_bytes < _AHEAD_BYTES[1]:
-            request = self._requests[name := self._waiting[0]]
-            if name not in self._is_cached:
-                self._is_cached[name] = request.file.seems_cached(request.key, self._reader())
-            if self._is_cached[name] or (tensor := self._place_for(request)) is None:
+            place = self._waiting[0]
+            if place not in self._is_cached:
+                self._is_cached[place] = place.seems_cached(self._reader())
+            if self._is_cached[place]:
                 return
-            self._start(self._waiting.popleft(), request, tensor)
+            tensor = self._memory_for(place)
+            if tensor is None:
+                return
+            self._start(self._waiting.popleft(), tensor)
 
-    def _place_for(self, request: Request) -> Tensor | None:
-        file, key, use = request
-        header = file.headers[key]
-        if use == "convert":
-            flat = self._staging.lend(request.nbytes, header.dtype)
-            return None if flat is None else file.shaped(key, flat)
-        return file.allocate(key)
+    def _memory_for(self, place: Place) -> Tensor | None:
+        if self._uses[place] != "convert":
+            return place.allocate()
+        flat = self._staging.lend(place.extent.nbytes, place.header.dtype)
+        return None if flat is None else place.shaped(flat)
 
-    def _start(self, name: str, request: Request, tensor: Tensor) -> None:
-        cuts = [*range(0, request.nbytes, _PIECE_BYTES), request.nbytes]
-        self._started[name] = tensor, [self._pool.submit(self._read, request, tensor, *cut) for cut in pairwise(cuts)]
-        self._started_bytes += request.nbytes
+    def _start(self, place: Place, tensor: Tensor) -> None:
+        nbytes = place.extent.nbytes
+        cuts = [*range(0, nbytes, _PIECE_BYTES), nbytes]
+        self._started[place] = tensor, [self._pool.submit(self._read, place, tensor, *cut) for cut in pairwise(cuts)]
+        self._started_bytes += nbytes
 
-    def _read(self, request: Request, tensor: Tensor, start: int, end: int) -> None:
-        request.file.read_piece(request.key, tensor, start, end, self._reader())
+    def _read(self, place: Place, tensor: Tensor, start: int, end: int) -> None:
+        place.read_piece(tensor, start, end, self._reader())
 
     def _reader(self) -> FileReader:
-        if (thread := threading.get_ident()) not in self._readers:
+        thread = threading.get_ident()
+        if thread not in self._readers:
             self._readers[thread] = FileReader()
         return self._readers[thread]
 
@@ -139,23 +138,27 @@ class Batch:
         self._files: dict[Path, tuple[FileIO, int]] = {}
         self._tensors: list[lib.TensorRead] = []
         self._weights: list[lib.WeightRead] = []
-        self._checks: list[Callable[[], None]] = []
+        self._if_not_finite: list[Callable[[], None]] = []
+        self._checks: list[Check] = []
         self._nbytes = 0
 
-    def place_of(self, file: WeightFile, key: str) -> "lib.FilePlace":
-        """Say where a tensor lies, for one of this batch's reads."""
-        if file.path not in self._files:
-            self._files[file.path] = open_for_native(file.path)
-        extent = file.extents[key]
-        self._nbytes += extent.nbytes
-        return self._files[file.path][1], extent.offset
-
-    def add_tensor(self, place: "lib.FilePlace", tensor: Tensor) -> None:
-        self._tensors.append((place, buffer(tensor)))
+    def add_tensor(self, place: Place, tensor: Tensor) -> None:
+        self._tensors.append((self.source(place, tensor), buffer(tensor)))
 
     def add_weight(self, read: "lib.WeightRead", if_not_finite: Callable[[], None]) -> None:
+        """Add a weight that is repacked or quantized. The places in `read` come from `source`."""
         self._weights.append(read)
-        self._checks.append(if_not_finite)
+        self._if_not_finite.append(if_not_finite)
+
+    def source(self, place: Place, copy: Tensor | None = None) -> "lib.FilePlace":
+        """Tell the native side where a tensor lies. `copy` is the memory that gets its bytes unchanged, if any does."""
+        file = place.file
+        if file.path not in self._files:
+            self._files[file.path] = open_for_native(file.path)
+        if place.key in file.unchecked:
+            self._checks.append(place.check_for(copy))
+        self._nbytes += place.extent.nbytes
+        return self._files[file.path][1], place.extent.offset
 
     def flush_if_full(self) -> None:
         if self._nbytes >= _BATCH_BYTES or len(self._files) >= _BATCH_FILES:
@@ -166,30 +169,18 @@ class Batch:
         if outcome.error:
             path = next(path for path, (_, handle) in self._files.items() if handle == outcome.failed_file)
             raise changed(path) if outcome.error < 0 else unreadable(path, system_error(outcome.error))
+        refuse_damaged(self._checks)
         for index in sorted(outcome.not_finite):
-            self._checks[index]()
+            self._if_not_finite[index]()
         self._on_progress(self._nbytes)
         self.discard()
 
     def discard(self) -> None:
         for file, _ in self._files.values():
             file.close()
-        self._files, self._tensors, self._weights, self._checks, self._nbytes = {}, [], [], [], 0
-
-
-def read_at(file: WeightFile, offset: int, header: Header) -> Tensor:
-    """Read any run of a file's bytes as a tensor."""
-    window = file.holding(Contents({"": header}, {"": Extent(offset, header.nbytes)}))
-    tensor = window.allocate("")
-    if header.nbytes < _PIECE_BYTES // 4:
-        with FileReader() as reader:
-            window.read_piece("", tensor, 0, header.nbytes, reader)
-    else:
-        batch = Batch(lambda _: None)
-        try:
-            batch.add_tensor(batch.place_of(window, ""), tensor)
-            batch.flush()
-        finally:
-            batch.discard()
-    file.check_unchanged()
-    return tensor
+        self._files = {}
+        self._tensors = []
+        self._weights = []
+        self._if_not_finite = []
+        self._checks = []
+        self._nbytes = 0

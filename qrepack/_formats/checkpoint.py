@@ -17,12 +17,13 @@ GivenMap = Mapping[str, object] | PathLike | None
 class Checkpoint(StoredTensors):
     """`given_map` is a quantization map, or its file, that stands in for the checkpoint's own."""
 
-    def __init__(self, location: Location, mmap: bool = False, given_map: GivenMap = None) -> None:
-        super().__init__(location, mmap)
+    def __init__(
+        self, location: Location, *, mmap: bool = False, checksums: bool = True, given_map: GivenMap = None
+    ) -> None:
+        super().__init__(location, mmap=mmap, checksums=checksums)
         self.given_map = given_map
         self.embedded_maps: dict[Path, object] = {}
         self.embedded_config: Json | None = None
-        self.ties: dict[str, str] = {}  # For each tensor that is tied to another, this has the key of that one.
         for file in self.files.values():
             self.embedded_config = self.embedded_config or mmgp_header.config_in(file)
             if (embedded := mmgp_header.map_in(file)) is not None:

@@ -16,6 +16,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from .._entries.lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
 from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._files.json_files import MAX_BYTES, parse_json
@@ -23,13 +24,12 @@ from .._libraries.configs import Json
 from .._runtime.devices import CPU
 from .._weight.scheme import SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
+from .bundles import DENOISER as PREFIX
 from .checkpoint import Checkpoint
 from .floats import is_likely_embedding, refuse_lost_scale, unscaled_weights, with_scale_of_one
 from .interface import BYTE_QTYPES, SCALED, ForeignFormat, StoredWeight, foreign_mark_in, is_float8, not_read
-from .lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
 from .writer import Export, is_matrix
 
-PREFIX = "model.diffusion_model."  # ComfyUI puts it before the keys of a denoiser.
 _DECLARATION = "comfy_quant"
 _NOTE = "_quantization_metadata"
 _OLD_MARKER = "scaled_fp8"
@@ -289,6 +289,14 @@ class ComfyFormat(ForeignFormat):
             for name, note in file.notes.items()
             if not _STORAGE_NOTE.search(name) and name not in source.aliases
         }
+        # The other models of the file are written as they are, and need their declarations.
+        for file in (file for file in source.files.values() if source.left_out and _NOTE in file.notes):
+            note = parse_json(file.notes[_NOTE].encode(errors="replace"), f"{_NOTE} in {file.path}")
+            layers = {
+                name: entry for name, entry in note.get("layers", {}).items() if f"{name}.weight" in source.left_out
+            }
+            if layers:
+                kept[_NOTE] = json.dumps(note | {"layers": layers})
         return kept | super().notes_for(source)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .. import _libraries
+from .._entries.lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
 from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._libraries.configs import CONFIG, Json
@@ -24,7 +25,6 @@ from .._weight.torch_quantize import packed, unpacked
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, not_read
-from .lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
 from .recoding import flip_signs, read_as_plain, with_neighbours
 from .writer import Export, is_matrix
 

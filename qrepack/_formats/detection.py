@@ -53,15 +53,23 @@ def needs_qrepack(checkpoint: Checkpoint) -> bool:
     return has_config and not checkpoint.whole_config().get("quantization_config")
 
 
-def first_checkpoint(source: Source, entries: Iterable[str], mmap: bool = False) -> Checkpoint | None:
+def first_checkpoint(
+    source: Source, entries: Iterable[str], *, mmap: bool = False, checksums: bool = True
+) -> Checkpoint | None:
     """Open the first of these weights files or indexes that the source has."""
     entry = next(filter(source.names().__contains__, entries), None)
-    return None if entry is None else Checkpoint(source.locate(entry=entry), mmap)
+    return None if entry is None else Checkpoint(source.locate(entry=entry), mmap=mmap, checksums=checksums)
 
 
-def first_is_quantos(source: Source, entries: Sequence[str]) -> bool:
-    """Tell whether the first of these weights files or indexes is in quanto's format, without fetching any shard."""
-    entry = next(filter((names := source.names()).__contains__, entries), None)
-    if entry is None or not is_index(entry):
-        return (checkpoint := first_checkpoint(source, entries)) is not None and QuantoFormat.claims(checkpoint)
-    return has_quanto_keys(read_index(Folder(source.fetch([entry])).files[entry]), bool(map_names(names, entry)))
+def first_needs_qrepack(source: Source, entries: Sequence[str]) -> bool:
+    """Tell that of the first of these weights files or indexes. Shards are fetched only if the keys show scales."""
+    names = source.names()
+    entry = next(filter(names.__contains__, entries), None)
+    if entry is not None and is_index(entry):
+        keys = read_index(Folder(source.fetch([entry])).files[entry])
+        if has_quanto_keys(keys, bool(map_names(names, entry))):
+            return True
+        if foreign_mark_in(keys) is None:
+            return False
+    checkpoint = first_checkpoint(source, entries)
+    return checkpoint is not None and needs_qrepack(checkpoint)

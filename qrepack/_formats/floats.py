@@ -6,10 +6,11 @@ from collections.abc import Container
 import torch
 from torch import Tensor
 
+from .._entries.lazy import Lazy, LazyTensor, LazyWeight
+from .._entries.state import State, stored_state
 from .._weight.scheme import Scheme
 from .checkpoint import Checkpoint
 from .interface import BYTE_QTYPES, ForeignFormat, Format, StoredWeight, foreign_mark_in, is_float8
-from .lazy import Lazy, LazyTensor, LazyWeight
 
 # Scaling stretches the codes to the end of their range, which the true values of a layer never come near.
 # The end is 448, or 240 for AMD's float8, and some writers keep a margin.
@@ -32,6 +33,9 @@ class FloatFormat(Format):
 
     def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> Lazy:
         return self.tensor(key)
+
+    def state(self, dtype: torch.dtype) -> State:
+        return stored_state(self.checkpoint)
 
 
 class UnscaledFloat8Format(ForeignFormat):

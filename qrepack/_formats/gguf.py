@@ -7,19 +7,23 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from .._entries.lazy import Lazy, decoded
 from .._errors import CheckpointError
 from .._files.gguf_files import BLOCKS, Blocks, gguf_package
 from .checkpoint import Checkpoint
 from .interface import ForeignFormat, StoredWeight, not_read
-from .lazy import Lazy, decoded
 
 # llama.cpp renames a language model's tensors, and also reorders the rows of some.
 _LLAMA_CPP_KEY = "token_embd.weight"
 
 
+def is_gguf(checkpoint: Checkpoint) -> bool:
+    return any(BLOCKS in file.siblings for file in checkpoint.files.values())
+
+
 def _blocks_in(checkpoint: Checkpoint) -> dict[str, Blocks]:
     found = (cast(dict[str, Blocks], file.siblings.get(BLOCKS, {})) for file in checkpoint.files.values())
-    return {key: blocks for listed in found for key, blocks in listed.items()}
+    return {key: blocks for listed in found for key, blocks in listed.items() if key in checkpoint}
 
 
 class GgufFormat(ForeignFormat):
@@ -31,8 +35,7 @@ class GgufFormat(ForeignFormat):
 
     @staticmethod
     def claims(checkpoint: Checkpoint) -> bool:
-        is_gguf = any(BLOCKS in file.siblings for file in checkpoint.files.values())
-        return is_gguf and (_LLAMA_CPP_KEY in checkpoint or bool(_blocks_in(checkpoint)))
+        return is_gguf(checkpoint) and (_LLAMA_CPP_KEY in checkpoint or bool(_blocks_in(checkpoint)))
 
     def weights(self) -> dict[str, StoredWeight]:
         if _LLAMA_CPP_KEY in self.checkpoint:

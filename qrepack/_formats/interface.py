@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -9,14 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._entries.lazy import Entries, Lazy, LazyTensor, LazyWeight, together
+from .._entries.state import EXTRA_STATE, State, stored_objects, stored_tensor
 from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._runtime.devices import META
 from .._weight.parts import plain_weight
-from .._weight.scheme import CODE_TYPES, Scheme
+from .._weight.scheme import CODE_TYPES, SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
-from .lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .writer import Writer
 
 BYTE_QTYPES = {codes.dtype: name for name, codes in CODE_TYPES.items() if not codes.is_packed}
@@ -85,7 +87,7 @@ class Format(Writer, ABC):
 
     @abstractmethod
     def read(self, key: str, stored: StoredWeight, dtype: torch.dtype) -> Lazy:
-        """Describe one weight in the plain layout, or else its values in `dtype`. See Note [Lazy values]."""
+        """Describe one weight in the plain layout, or else its values in `dtype`. See Note [Entries]."""
 
     @classmethod
     def write(cls, key: str, weight: Weight) -> dict[str, Tensor]:
@@ -93,11 +95,13 @@ class Format(Writer, ABC):
         raise CheckpointError(f"qrepack reads {cls.name} checkpoints, and does not write them.")
 
     @classmethod
-    def headers_for(cls, key: str, weight: LazyWeight) -> dict[str, Header]:
-        """Foresee what `write` returns."""
+    def spelled(cls, key: str, weight: LazyWeight) -> dict[str, LazyTensor]:
+        """Describe what `write` returns."""
         parts = tuple(part.header for part in weight.parts)
-        found = _written_headers(cls, weight.scheme, weight.shape, parts)
-        return {key.removesuffix("weight") + name: header for name, header in found.items()}
+        headers = _written_headers(cls, weight.scheme, weight.shape, parts)
+        tensors = together(lambda: list(cls.write(key, weight.read()).values()), list(headers.values()))
+        prefix = key.removesuffix("weight")
+        return {prefix + name: tensor for name, tensor in zip(headers, tensors, strict=True)}
 
     def other_keys(self) -> Collection[str]:
         """List the format's own tensors that belong to no weight."""
@@ -108,7 +112,11 @@ class Format(Writer, ABC):
         return None
 
     def tensor(self, key: str) -> LazyTensor:
-        return LazyTensor.of(self.checkpoint, key)
+        """Describe a stored tensor, whose reader gets contiguous memory of its own."""
+        stored = stored_tensor(self.checkpoint, key)
+        if not stored.is_borrowed:
+            return stored
+        return LazyTensor(*stored.header, lambda: stored.read().clone(memory_format=torch.contiguous_format), key=key)
 
     def inconsistent(self, reason: str) -> CheckpointError:
         return CheckpointError(
@@ -134,6 +142,26 @@ class Format(Writer, ABC):
             entries[key] = tensor.values(dtype) if is_float8(tensor.dtype) else tensor
         return entries
 
+    @abstractmethod
+    def state(self, dtype: torch.dtype) -> State:
+        """Describe all that a load takes from the checkpoint. `dtype` is that of `entries`."""
+
+    def stored_dtype(self) -> torch.dtype | None:
+        """Find the dtype that most of the bytes have which are not quantized."""
+        sizes = Counter[torch.dtype]()
+        for header in map(self.checkpoint.header_of, self.dense_keys):
+            if header is not None and header.dtype in SCALE_DTYPES:
+                sizes[header.dtype] += header.nbytes
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+    def dtype(self, default: torch.dtype = torch.bfloat16) -> torch.dtype:
+        """Find the model's dtype: the one that its config names, as in transformers, or else its tensors'."""
+        config = self.checkpoint.read_config() if self.checkpoint.has_config else {}
+        named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
+        if isinstance(named, torch.dtype) and named in SCALE_DTYPES:
+            return named
+        return self.stored_dtype() or default
+
 
 @lru_cache(maxsize=256)  # A model has few kinds of layer, and operators on `meta` are slow.
 def _written_headers(
@@ -150,6 +178,12 @@ class ForeignFormat(Format):
     def entries(self, dtype: torch.dtype) -> Entries:
         self.refuse_strays()
         return super().entries(dtype)
+
+    def state(self, dtype: torch.dtype) -> State:
+        files = self.checkpoint
+        objects = {key: value for key, value in stored_objects(files).items() if key.endswith(EXTRA_STATE)}
+        entries = self.entries(dtype)
+        return State(entries, "foreign", objects=objects, metadata=files.module_metadata, ties=files.ties, files=files)
 
     def refuse_strays(self) -> None:
         """Refuse tensors that may change what the codes mean. A load would only warn that it skips them."""

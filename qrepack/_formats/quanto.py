@@ -1,19 +1,23 @@
 """quanto's format: the state dict of a frozen model, with a quantization map beside it or inside the file."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from .._entries.lazy import Entries, LazyTensor, LazyWeight, together
+from .._entries.state import State, stored_state, stored_tensors
 from .._errors import CheckpointError
 from .._files.file_names import map_names
 from .._libraries.wrappers import bare_name
-from .._weight.scheme import Quantization, Scheme
+from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .interface import Format, StoredWeight, foreign_mark_in
-from .lazy import LazyWeight
 from .quanto_keys import (
     ACTIVATION_SCALES,
     StoredParts,
@@ -23,7 +27,7 @@ from .quanto_keys import (
     quantized_modules_in,
     scale_key,
 )
-from .quanto_maps import bare_entries, derive_map, find_map
+from .quanto_maps import Quantizations, bare_entries, derive_map, find_map
 
 
 class QuantoFormat(Format):
@@ -55,6 +59,23 @@ class QuantoFormat(Format):
         assert isinstance(stored.scheme, Scheme)
         return LazyWeight(stored.scheme, stored.shape, tuple(map(self.tensor, stored.keys)))
 
+    def state(self, dtype: torch.dtype) -> State:
+        found = find_map(self.checkpoint)
+        return as_quantos(stored_state(self.checkpoint), None if found is None else found.quantizations)
+
+    def stored_dtype(self) -> torch.dtype | None:
+        """Find the dtype of the quantized modules. Other tensors may have been kept in float32."""
+        for ending in (scale_key("weight"), ACTIVATION_SCALES):
+            headers = (header for key, header in self.checkpoint.headers.items() if key.endswith(ending))
+            dtypes = Counter(header.dtype for header in headers if header.dtype in SCALE_DTYPES)
+            if dtypes:
+                return dtypes.most_common(1)[0][0]
+        return None
+
+    def dtype(self, default: torch.dtype = torch.bfloat16) -> torch.dtype:
+        """The config is not asked, because a load keeps the dtype of each scale."""
+        return self.stored_dtype() or default
+
     def other_keys(self) -> set[str]:
         """List the activation scales, which entries have no place for."""
         modules = quantized_modules_in(self.checkpoint)
@@ -63,7 +84,7 @@ class QuantoFormat(Format):
     def why_not_weights_alone(self) -> str | None:
         frozen = {bare_name(key) for key in frozen_weights_in(self.checkpoint)}
         if (found := find_map(self.checkpoint)) is None:  # This raises if the tensors leave any doubt.
-            derive_map(self.checkpoint, {key: key for key in self.checkpoint}, {})
+            derive_map(spelled(stored_tensors(self.checkpoint)), {}, self.checkpoint.location.path)
         for name, entry in bare_entries(found).items():
             if entry.activations:
                 return f"{name} quantizes its activations"
@@ -76,6 +97,58 @@ class QuantoFormat(Format):
     @staticmethod
     def write(key: str, weight: Weight) -> dict[str, Tensor]:
         return dict(zip(part_keys(key, weight.qtype), weight.tensors(), strict=True))
+
+    @classmethod
+    def spelled(cls, key: str, weight: LazyWeight) -> dict[str, LazyTensor]:
+        parts = together(lambda: weight.read().tensors(), [part.header for part in weight.parts])
+        return dict(zip(part_keys(key, weight.scheme.qtype), parts, strict=True))
+
+
+def with_weights(tensors: Entries) -> Entries:
+    """Put the parts of each weight together, by their keys alone. Those of an incomplete weight stay as they are.
+
+    Only the model can tell such a weight's shape and its exact qtype, so its scheme says just whether it is packed.
+    """
+    weights = {}
+    for key in frozen_weights_in(tensors):
+        for qtype in ("qint8", "qint4"):
+            parts = [tensors.get(name) for name in part_keys(key, qtype)]
+            if key not in tensors and all(parts):
+                weights[key] = LazyWeight(Scheme(qtype), (), tuple(cast(list[LazyTensor], parts)))
+                break
+    owners = {name: key for key, weight in weights.items() for name in part_keys(key, weight.scheme.qtype)}
+    return {owners.get(key, key): weights[owners[key]] if key in owners else tensors[key] for key in tensors}
+
+
+def spelled(entries: Entries) -> dict[str, LazyTensor]:
+    """Undo `with_weights`."""
+    tensors: dict[str, LazyTensor] = {}
+    for key, entry in entries.items():
+        if isinstance(entry, LazyWeight):
+            tensors.update(zip(part_keys(key, entry.scheme.qtype), entry.parts, strict=True))
+        else:
+            tensors[key] = entry
+    return tensors
+
+
+def as_quantos(state: State, quantizations: Quantizations | None) -> State:
+    """Read a state of single tensors as the state dict of a quantized model."""
+    return replace(state, entries=with_weights(state.entries), kind="quanto", quantizations=quantizations)
+
+
+def quanto_state(entries: Entries) -> State:
+    """Add what a quantized model has beside its weights: the map, and scales of 1 for its activations."""
+    layers = {key.rpartition(".")[0]: entry for key, entry in entries.items() if isinstance(entry, LazyWeight)}
+    result = dict(entries)
+    for name, weight in layers.items():
+        result |= unit_scales(name, weight.dtype)
+    quantizations = {name: Quantization(weight.scheme.qtype, None) for name, weight in layers.items()}
+    return State(result, "quanto" if layers else "float", quantizations)
+
+
+def unit_scales(layer: str, dtype: torch.dtype) -> Entries:
+    """Describe the activation scales that quanto gives a new layer."""
+    return {f"{layer}.{name}": LazyTensor.full((), 1, dtype) for name in ACTIVATION_SCALES}
 
 
 def has_quanto_keys(keys: Collection[str], has_map: bool) -> bool:

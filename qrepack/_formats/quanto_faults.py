@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from .._entries.state import stored_tensors
 from .._errors import abridged
 from .._files.file_contents import Header
 from .._libraries.wrappers import bare_name
 from .._weight.scheme import group_size_for
 from .checkpoint import Checkpoint
+from .quanto import spelled
 from .quanto_keys import ACTIVATION_SCALES, StoredParts, frozen_weights_in, tensor_key
 from .quanto_maps import bare_entries, derive_map, find_map
 
@@ -61,7 +63,7 @@ def map_faults(checkpoint: Checkpoint) -> Iterator[str]:
     """List what a load into the model would find, as far as it shows without one."""
     frozen, entries = frozen_weights_in(checkpoint), bare_entries(found := find_map(checkpoint))
     if found is None:
-        derive_map(checkpoint, {key: key for key in checkpoint}, {})
+        derive_map(spelled(stored_tensors(checkpoint)), {}, checkpoint.location.path)
         return
     remedy = "Use the map that the checkpoint was saved with."
     for key in frozen:

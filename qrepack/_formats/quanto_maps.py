@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
+from .._entries.lazy import Lazy, LazyTensor
+from .._entries.state import Quantizations
 from .._errors import CheckpointError
 from .._files.file_contents import refuse_oversized
 from .._files.file_names import map_names
@@ -14,9 +14,7 @@ from .._files.json_files import read_json, write_json
 from .._libraries.wrappers import bare_name
 from .._weight.scheme import CODE_TYPES, QTYPE_NAMES, Quantization
 from .checkpoint import Checkpoint
-from .quanto_keys import ACTIVATION_SCALES, StoredParts, quantized_modules_in, scale_key, tensor_key
-
-Quantizations = dict[str, Quantization]
+from .quanto_keys import ACTIVATION_SCALES, StoredParts, frozen_weights_in, quantized_modules_in, scale_key
 
 
 class FoundMap(NamedTuple):
@@ -65,36 +63,42 @@ def first_difference(*maps: Quantizations) -> str | None:
     return next((name for name in first | second if first.get(name) != second.get(name)), None)
 
 
-def derive_map(checkpoint: Checkpoint, origins: Mapping[str, str], known: Mapping[str, str | None]) -> Quantizations:
-    """Derive a map from the tensors, whose keys `origins` has by the model's names.
+def derive_map(tensors: Mapping[str, LazyTensor], known: Mapping[str, str | None], source: object) -> Quantizations:
+    """Derive a map from the tensors under quanto's keys.
 
     `known` settles doubts. It has the weight's qtype, or None, for each module that has activation scales already.
     """
 
     def doubt(name: str, reason: str) -> CheckpointError:
         return CheckpointError(
-            f"{checkpoint.location.path} comes without a quantization map, and none can be derived for {name!r}: "
-            f"{reason}. Pass the map that quanto's `quantization_map(model)` gave."
+            f"{source} comes without a quantization map, and none can be derived for {name!r}: {reason}. Pass the map "
+            "that quanto's `quantization_map(model)` gave."
         )
 
-    weights = {tensor_key(key): tensor_key(origin) for key, origin in origins.items() if tensor_key(key) != key}
+    weights = frozen_weights_in(tensors)
     derived = {}
-    for name in dict.fromkeys([*(key.rpartition(".")[0] for key in weights), *quantized_modules_in(origins)]):
+    for name in dict.fromkeys([*(key.rpartition(".")[0] for key in weights), *quantized_modules_in(tensors)]):
         prefix = name and f"{name}."
         if prefix + "weight" not in weights:
             if name not in known:
                 raise doubt(name, "it was quantized, but has no frozen weight to show the qtype")
             continue
-        qtypes = StoredParts(weights[prefix + "weight"], checkpoint.header_of).qtypes
+        qtypes = StoredParts(prefix + "weight", tensors.get).qtypes
         if known.get(name) in qtypes:
             continue
         if len(qtypes) != 1:
             raise doubt(name, f"its tensors fit {' and '.join(qtypes) or 'no qtype'}")
-        scales = [checkpoint[origins[prefix + scale]] for scale in ACTIVATION_SCALES if prefix + scale in origins]
-        if any(bool(torch.as_tensor(scale != 1).any()) for scale in scales):
+        if is_calibrated(prefix, tensors):
             raise doubt(name, "its activations are quantized, and nothing records their qtype")
         derived[name] = Quantization(qtypes[0], None)
     return derived
+
+
+def is_calibrated(prefix: str, entries: Mapping[str, Lazy]) -> bool:
+    """Tell whether the layer with this prefix has a scale for its activations that is not 1."""
+    found = (entries.get(prefix + name) for name in ACTIVATION_SCALES)
+    scales = [scale.peek() for scale in found if isinstance(scale, LazyTensor)]
+    return any(not scale.is_meta and bool((scale != 1).any()) for scale in scales)
 
 
 def parse_map(quantization_map: object) -> dict[str, Quantization]:

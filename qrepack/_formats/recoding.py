@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._entries.lazy import LazyTensor
 from .._files.file_access import memory_of
 from .._runtime import memory
 from .._runtime.devices import CPU
-from .lazy import LazyTensor
 
 _SLAB_BYTES = 1 << 19
 _LOW = numpy.uint32(0x0F0F0F0F)

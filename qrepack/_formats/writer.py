@@ -10,10 +10,10 @@ from typing import ClassVar
 
 from torch import nn
 
+from .._entries.lazy import Entries, Lazy
 from .._libraries.configs import Json
 from .._weight.scheme import Scheme
 from .checkpoint import Checkpoint
-from .lazy import Entries, Lazy
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,13 @@ def _config_to_save(model: "PreTrainedModel", is_untied: bool, has_marker: bool)
     return config
 
 
+def untie(config: Json) -> None:
+    """Have a config give up its ties. An encoder-decoder keeps them, since T5 scales its outputs by that flag."""
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and not config.get("is_encoder_decoder"):
+            part["tie_word_embeddings"] = False
+
+
 def write_config(model: "PreTrainedModel", folder: Path, is_untied: bool, has_marker: bool) -> bool:
     """Write the model's configs, and tell whether they ask for ties. `is_untied` says that one no longer holds."""
     from transformers.dynamic_module_utils import custom_object_save

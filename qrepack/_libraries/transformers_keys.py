@@ -30,7 +30,6 @@ class Derivation(NamedTuple):
     rows_by_expert: list[list[str]] | None = None
     # Whether its inputs are stacks already, and `convert` also works on the same slice of each.
     works_on_slices: bool = False
-    outlines: Mapping[str, Tensor] | None = None  # These are its results on `meta`, if they are known.
 
 
 class Rearrangement(NamedTuple):

@@ -37,6 +37,14 @@ def stacks_of(module: nn.Module) -> list[str]:
     return [name for name in _STACKS if len(getattr(getattr(module, name, None), "shape", ())) == 3]
 
 
+def is_stored_by_expert(module: nn.Module) -> bool:
+    """Tell whether quantized checkpoints have a gate, an up and a down projection for each of the module's experts.
+
+    The library then swaps the module for a list of layers, and so has no rule for joining them.
+    """
+    return is_instance_of(module, "transformers", "Llama4TextExperts")
+
+
 def has_transposed_stacks(module: nn.Module) -> bool:
     """Tell whether each expert's matrix has a row for each input, where a Linear has one for each output."""
     return bool(vars(module).get("is_transposed", True))  # Llama 4 does not say, and has them so.

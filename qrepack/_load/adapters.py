@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from .._adapters.outline import outline_in
+from .._entries.lazy import Entries, LazyTensor
+from .._entries.state import State, stored_keys
 from .._errors import CheckpointError
 from .._files.file_names import ADAPTER_CONFIG
 from .._files.json_files import read_json
 from .._files.sources import Source
-from .._files.stored_tensors import StoredTensors
 from .._libraries.classes import is_instance_of
 from .._libraries.configs import CONFIG
-from .._libraries.peft import adapter_modules, is_adapter_key
+from .._libraries.peft import adapter_modules, has_adapters, is_adapter_key
 from .._model.inventory import Slot
-from .._model.state_reader import StateReader
+from .._passes.ties import with_copy
 
 _COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
 # With these, a new LoRA leaves the base's outputs as they are.
@@ -50,41 +52,60 @@ def base_and_adapter(source: Source) -> tuple[Source, Adapter | None]:
     return source, Adapter(folder)
 
 
-def skip_adapter_keys(
-    model: nn.Module, reader: StateReader, files: StoredTensors, is_allowed: bool, strict: bool
-) -> None:
+def without_adapter_keys(model: nn.Module, state: State, *, is_allowed: bool, strict: bool) -> State:
     """Refuse to load a checkpoint without its adapters, unless they are loaded from their own files afterwards."""
-    listed = outline_in(files).get("keys", ())
-    keys = [key for key, stored in reader.origins.items() if is_adapter_key(key) or stored in listed]
-    places = {name for name, _ in model.named_parameters(remove_duplicate=False)} if keys else set()
-    if (keys := [key for key in keys if key not in places]) and is_allowed:
-        reader.skip(keys)
-    elif keys and strict:
+    listed = set() if state.files is None else set(outline_in(state.files).get("keys", ()))
+    keys = set(filter(is_adapter_key, state.entries))
+    keys |= {key for key, entry in state.entries.items() if listed and not listed.isdisjoint(stored_keys(key, entry))}
+    if not keys or has_adapters(model):
+        return state
+    keys -= {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    if is_allowed:
+        return replace(state, entries={key: entry for key, entry in state.entries.items() if key not in keys})
+    if keys and strict and state.files is not None:
         raise CheckpointError(
-            f"The checkpoint has adapters, such as {keys[0]}, and the model has none. Add the same adapters first and "
-            "call qrepack.load, or pass strict=False for the base model alone."
+            f"The checkpoint has adapters, such as {min(keys)}, and the model has none. Add the same adapters first "
+            "and call qrepack.load, or pass strict=False for the base model alone."
         )
+    return state
 
 
-def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], reader: StateReader) -> set[Slot]:
-    """Find the slots of adapters that need nothing from a checkpoint which has no adapters at all.
-
-    Those that are on `meta` get PEFT's initial values, and a trainable copy of a layer gets that layer's.
-    """
+def _adapter_kinds(modules: dict[str, nn.Module]) -> dict[int, str]:
+    """Name the part of an adapter that each table of parameters holds, by the table's id."""
     kinds = {id(module._parameters): kind for kind, module in adapter_modules(modules.values())}
     for model in modules.values():
         if is_instance_of(model, "peft", "PeftModel") and (prompts := model._modules.get("prompt_encoder")):
             kinds |= {id(module._parameters): "prompt_encoder" for module in prompts.modules()}
-    every_slot = [slot for group in groups for slot in group]
-    slots = [slot for slot in every_slot if id(slot.table) in kinds]
-    copies = [slot for slot in every_slot if ".modules_to_save." in slot.key]
-    if any(key in reader for slot in slots + copies for key in (slot.key, *slot.frozen_keys())):
-        return set()
+    return kinds
+
+
+def with_trainable_copies(modules: dict[str, nn.Module], groups: list[list[Slot]], entries: Entries) -> Entries:
+    """If a checkpoint has no adapters at all, start each trainable copy of a layer with that layer's values."""
+    copies = [slot for group in groups for slot in group if ".modules_to_save." in slot.key]
+    if not copies:
+        return entries
+    kinds = _adapter_kinds(modules)
+    slots = [slot for group in groups for slot in group if id(slot.table) in kinds]
+    if any(slot.key in entries for slot in slots + copies):
+        return entries
     for slot in copies:
         original = _COPY.sub(".original_module.", slot.key)
         tied = (other.key for group in groups if any(s.key == original for s in group) for other in group)
-        if stored := next((key for key in (original, *tied) if key in reader), None):
-            reader.duplicate(stored, slot.key)
+        stored = next((key for key in (original, *tied) if isinstance(entries.get(key), LazyTensor)), None)
+        if stored is not None:
+            entries = with_copy(entries, stored, slot.key)
+    return entries
+
+
+def unsaved_adapters(modules: dict[str, nn.Module], groups: list[list[Slot]], entries: Entries) -> set[Slot]:
+    """Find the slots of adapters that need nothing from a checkpoint which has no adapters at all.
+
+    Those that are on `meta` get PEFT's initial values.
+    """
+    kinds = _adapter_kinds(modules)
+    slots = [slot for group in groups for slot in group if id(slot.table) in kinds]
+    if any(slot.key in entries for slot in slots):
+        return set()
     for slot in slots:
         if slot.tensor.is_meta and (initialize := _INITIALIZERS.get(kinds[id(slot.table)])):
             values: Tensor = initialize(torch.empty_like(slot.tensor, device="cpu"))

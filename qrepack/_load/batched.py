@@ -1,10 +1,9 @@
-"""Fills a model's tensors on the CPU straight from their files, with little Python for each.
+"""Fills a model's tensors on the CPU straight from their files, in one native pass, with little Python for each.
 
-It takes only what it is sure of. Anything else, a tensor that does not fit included, is left to the general way.
+It takes the entries that no pass has touched, or that are only quantized. The others are left to Python.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
@@ -12,58 +11,61 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._entries.lazy import Lazy, LazyTensor, LazyWeight
 from .._files.file_contents import Header
 from .._files.reading import Batch
-from .._files.weight_files import WeightFile
 from .._matmul.layout_choice import wanted_packing
-from .._model.conversion import Conversion
 from .._model.inventory import Slot
-from .._model.state_reader import StateReader
 from .._runtime.devices import CPU
 from .._runtime.native import FLOAT_TYPES, buffer
 from .._weight.capabilities import describe
 from .._weight.first_use_quantize import quantize_kernel_agrees
 from .._weight.packings import PLAIN, Packing
-from .._weight.parts import plain_weight, why_not_parts_of
+from .._weight.parts import plain_weight
 from .._weight.quantizing import check_scale
-from .._weight.scheme import Scheme, WeightTraits
+from .._weight.scheme import WeightTraits
 from .._weight.weight import Weight
-from .plans import GroupPlan, Placement
-
-_Shapes = list[tuple[Sequence[int], torch.dtype]]
+from .placement import Placement
+from .planning import Plan
 
 
 class BatchedRead(NamedTuple):
-    """How one slot is read."""
-
-    homes: list[tuple[WeightFile, str]]
-    shapes: _Shapes  # These are those of the tensors that the model gets.
+    entry: Lazy
     packing: Packing | None = None  # A dense tensor has none.
 
+    @property
+    def has_stored_scales(self) -> bool:
+        return isinstance(self.entry, LazyWeight) and self.entry.floats is None
 
-def plan_batched_reads(
-    plans: list[GroupPlan], placement: Placement, reader: StateReader, conversion: Conversion
-) -> dict[Slot, BatchedRead]:
-    reads, weight_form = {}, cache(_weight_form)  # A model has few kinds of layer.
-    for plan in plans:
-        if len(plan.stored) != 1 or plan.borrowed or plan.missing:
+
+def plan_batched_reads(plan: Plan, placement: Placement) -> dict[Slot, BatchedRead]:
+    # A twin on another device gets a copy at once, when a batch has not yet filled the memory.
+    copied = {twin for slot, twin in plan.twins.items() if placement.device_of(slot.key) != CPU}
+    packing_of = cache(_packing_of)  # A model has few kinds of layer.
+    reads = {}
+    for slot in plan.slots:
+        entry = plan.entries.get(slot.key)
+        if entry is None or slot in plan.twins or slot in copied:
             continue
-        ((slot, keys),), skeleton = plan.stored.items(), next(iter(plan.stored)).tensor
-        homes = [home for home in map(reader.home_for_batch, keys) if home]
-        if len(homes) < len(keys) or placement.device_of(slot.key) != CPU or not _has_usual_strides(skeleton):
+        if placement.device_of(slot.key) != CPU or not _has_usual_strides(slot.tensor):
             continue
-        headers, is_whole = tuple(file.headers[key] for file, key in homes), keys[0] == slot.key
-        dtype = headers[0 if is_whole else 1].dtype
-        is_alike = dtype == skeleton.dtype or (dtype.is_floating_point and skeleton.is_floating_point())
-        if conversion.dtype_for(slot, dtype) != dtype or (
-            is_whole and not (is_alike and headers[0].shape == skeleton.shape)
-        ):
+        if isinstance(entry, LazyTensor):
+            if entry.place is not None:
+                reads[slot] = BatchedRead(entry)
             continue
-        if (scheme := conversion.scheme_for(slot) if is_whole else slot.scheme) is None:
-            reads[slot] = BatchedRead(homes, list(headers))
-        elif form := weight_form(scheme, skeleton.shape, headers):
-            reads[slot] = BatchedRead(homes, *form)
+        is_quantized_now = entry.floats is not None
+        packing = packing_of(WeightTraits(entry.scheme, entry.shape, entry.dtype), is_quantized_now)
+        if packing is not None and _lies_in_files(entry, packing):
+            reads[slot] = BatchedRead(entry, packing)
     return reads
+
+
+def _lies_in_files(weight: LazyWeight, packing: Packing) -> bool:
+    if weight.floats is not None:
+        return weight.floats.place is not None
+    # Python may make the scales of plain codes, which are only copied.
+    parts = weight.parts[:1] if packing is packing.plain else weight.parts
+    return all(part.place is not None for part in parts) and not weight.is_borrowed
 
 
 def _has_usual_strides(tensor: Tensor) -> bool:
@@ -76,61 +78,63 @@ def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _weight_form(scheme: Scheme, shape: torch.Size, headers: tuple[Header, ...]) -> tuple[_Shapes, Packing] | None:
-    """Return the shapes and the packing of a weight that is stored as these floats or parts, if a batch can make it."""
-    codes, (n, *rest), plain = scheme.codes, shape, PLAIN[scheme.qtype]
-    if len(headers) > 1:
-        if why_not_parts_of(scheme, shape, {str(number): header for number, header in enumerate(headers)}):
-            return None
-        scheme = scheme._replace(has_zero_points=not headers[-1].dtype.is_floating_point)
-        dtype, shapes = headers[1].dtype, _Shapes(headers)
-    else:
-        dtype = headers[0].dtype
+def _packing_of(traits: WeightTraits, is_quantized_now: bool) -> Packing | None:
+    """Return the packing that the CPU wants for a weight, if a batch can make it."""
+    scheme, shape, dtype = traits
+    plain = PLAIN[scheme.qtype]
+    if is_quantized_now:
         # quanto gives a lone row other scales, and packs an odd number of rows by groups.
-        if (
-            n < 2
-            or not all(shape)
-            or n * codes.bits % 8
-            or dtype not in FLOAT_TYPES
-            or not quantize_kernel_agrees(plain, dtype, CPU)
-        ):
+        is_odd = shape[0] < 2 or not all(shape) or shape[0] * scheme.codes.bits % 8
+        if is_odd or dtype not in FLOAT_TYPES or not quantize_kernel_agrees(plain, dtype, CPU):
             return None
-        rows, *rest = (math.prod(shape) // scheme.group_size, scheme.group_size) if scheme.group_size else shape
-        shapes = [
-            ((rows * codes.bits // 8, *rest), codes.dtype),
-            *[((rows, *[1] * len(rest)), dtype)] * (1 + codes.has_offsets),
-        ]
-    if (packing := wanted_packing(WeightTraits(scheme, shape, dtype), describe(CPU))) is plain:
-        return shapes, packing
-    if n % (2 * packing.block_rows) or scheme.has_zero_points:
+    packing = wanted_packing(traits, describe(CPU))
+    if packing is not plain and (shape[0] % (2 * packing.block_rows) or scheme.has_zero_points):
         return None
-    groups = shapes[1][0][0] // n
-    return [packing.storage(*shape), (packing.scale_shape(n, groups), dtype), shapes[2]], packing
+    return packing
 
 
 def start_read(slot: Slot, read: BatchedRead, batch: Batch) -> Weight | Tensor:
     """Allocate what a slot gets, and have the batch fill it."""
-    places = [batch.place_of(*home) for home in read.homes]
-    tensors = [torch.empty(shape, dtype=dtype, device=CPU) for shape, dtype in read.shapes]
-    if (packing := read.packing) is None or (len(places) > 1 and packing is packing.plain):
-        for place, tensor in zip(places, tensors, strict=True):
-            batch.add_tensor(place, tensor)
-    if packing is None:
-        return tensors[0]
-    assert slot.scheme is not None
-    weight = plain_weight(slot.scheme, tensors, slot.tensor)
-    if packing is not packing.plain:
-        weight = replace(weight, packing=packing, shift=None, original_shift=weight.shift)
-        if len(places) > 1:
-            batch.add_tensor(places[2], tensors[2])
-    elif len(places) > 1:
-        return weight
-    sizes, sides = (weight.shape[0], math.prod(weight.shape[1:])), (buffer(weight.scale), buffer(weight.plain_shift()))
-    stored = places[0], places[1] if places[1:] else None, (buffer(weight.data), packing.native)
-    batch.add_weight(
-        (*stored, *sides, FLOAT_TYPES[weight.dtype], sizes, weight.groups()), partial(_check, slot, weight)
-    )
+    entry, packing = read
+    if isinstance(entry, LazyTensor):
+        return _copied(entry, batch)
+    assert packing is not None
+    if entry.floats is None and packing is packing.plain:
+        return plain_weight(entry.scheme, [_copied(part, batch) for part in entry.parts], slot.tensor)
+
+    weight = _allocated(slot, entry, packing, batch)
+    sources = entry.parts[:2] if entry.floats is None else (entry.floats,)
+    values, *scales = [batch.source(source.place) for source in sources if source.place is not None]
+    stored = values, next(iter(scales), None), (buffer(weight.data), packing.native)
+    sides = buffer(weight.scale), buffer(weight.plain_shift())
+    sizes = weight.shape[0], math.prod(weight.shape[1:])
+    if_not_finite = partial(_check, slot, weight) if entry.floats is not None else lambda: None
+    batch.add_weight((*stored, *sides, FLOAT_TYPES[weight.dtype], sizes, weight.groups()), if_not_finite)
     return weight
+
+
+def _copied(tensor: LazyTensor, batch: Batch) -> Tensor:
+    if tensor.place is None:
+        return tensor.read()
+    copy = _empty(tensor.header)
+    batch.add_tensor(tensor.place, copy)
+    return copy
+
+
+def _empty(header: Header) -> Tensor:
+    return torch.empty(header.shape, dtype=header.dtype, device=CPU)
+
+
+def _allocated(slot: Slot, entry: LazyWeight, packing: Packing, batch: Batch) -> Weight:
+    if packing is packing.plain:
+        return plain_weight(entry.scheme, [_empty(part.header) for part in entry.parts], slot.tensor)
+    _, scale, shift = entry.parts
+    rows = entry.shape[0]
+    data = _empty(Header(*packing.storage(*entry.shape)))
+    scales = _empty(Header(tuple(packing.scale_shape(rows, scale.shape[0] // rows)), entry.dtype))
+    shifts = _copied(shift, batch) if entry.floats is None else _empty(shift.header)
+    weight = plain_weight(entry.scheme, [data, scales], slot.tensor)
+    return replace(weight, packing=packing, original_shift=shifts)
 
 
 def _check(slot: Slot, weight: Weight) -> None:

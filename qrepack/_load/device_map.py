@@ -5,20 +5,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _libraries
+from .._entries.lazy import Lazy, LazyWeight
 from .._errors import CheckpointError, QRepackError, abridged
+from .._files.reading import Use
 from .._libraries.wrappers import bare_name, unwrapped
-from .._model.conversion import Conversion
 from .._model.inventory import Slot, modules_in
-from .._model.state_reader import StateReader
 from .._runtime.devices import CPU, META, DeviceLike, resolve_device
 from .._tensor.tensor import whole_weights
-from .._weight.weight import Weight, parts_of
 from .disk import OffloadedWeights
+from .entry_reader import EntryReader, source_of
 from .options import DeviceMap, LoadOptions, MaxMemory
-from .plans import GroupPlan, Placement
+from .placement import Placement
+from .planning import Plan
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -55,14 +56,13 @@ class _Spread(Placement):
         self._entries: dict[str, Any] = {}
         self._devices: dict[str, torch.device] = {}
 
-    def plan(self, model: nn.Module, plans: list[GroupPlan], reader: StateReader, conversion: Conversion) -> None:
-        self._conversion = conversion
+    def choose_devices(self, model: nn.Module, plan: Plan) -> None:
         if isinstance(self._request, Mapping):
             self._entries = _in_models_names(model, self._request)
         else:
-            with _packed_sizes(plans, reader, conversion):
+            with _packed_sizes(plan):
                 self._entries = _infer(model, str(self._request), self._max_memory)
-        keys = [slot.key for plan in plans for slot in plan.slots()]
+        keys = [slot.key for slot in plan.slots]
         known = {*keys, *modules_in(model), *dict(model.named_buffers())}
         if strangers := [repr(name) for name in self._entries if name not in known]:
             raise CheckpointError(
@@ -75,9 +75,9 @@ class _Spread(Placement):
             raise CheckpointError(f"The device_map gives no device for {abridged(unplaced)}. Add their modules to it.")
         self._device = next((device for device in self._devices.values() if device != CPU), CPU)
         self._offloaded = OffloadedWeights(self._device, self._folder)
-        for plan in plans:  # Ties that reach beyond the disk, and what the checkpoint lacks, stay in memory.
-            if not plan.missing and all(map(self._may_stay_on_disk, plan.slots())):
-                self._on_disk.update(slot.key for slot in plan.slots())
+        for group in plan.groups:  # Ties that reach beyond the disk, and what the checkpoint lacks, stay in memory.
+            if all(slot.key in plan.entries and self._may_stay_on_disk(slot) for slot in group):
+                self._on_disk.update(slot.key for slot in group)
         if self._needs_hooks():
             _libraries.accelerate.require()
 
@@ -102,13 +102,15 @@ class _Spread(Placement):
         entry = self._entry_of(key)
         return self._device if entry is None else self._devices[entry]
 
-    def leave(self, slot: Slot, stored: Weight | Tensor) -> None:
-        if self._folder is None and self._conversion.changes(slot, stored.dtype):
+    def leave(self, slot: Slot, entry: Lazy, reader: EntryReader) -> None:
+        if self._folder is None and source_of(entry) is not entry:
             raise CheckpointError(
                 f"{slot.key} goes to the disk, and the checkpoint's own file does not hold it quantized or cast as it "
                 "should be. Pass an offload_folder for it."
             )
-        self._offloaded.leave_on_disk(slot.key, self._conversion.applied(slot, stored))
+        use: Use = "leave" if self._folder is None else "convert"
+        stored = reader.weight(slot, entry, use) if isinstance(entry, LazyWeight) else reader.tensor(entry, use)
+        self._offloaded.leave_on_disk(slot.key, stored)
 
     def finish(self, model: nn.Module) -> None:
         self._offloaded.map_copies()
@@ -150,26 +152,21 @@ def _infer(model: nn.Module, strategy: str, max_memory: MaxMemory | None) -> dic
 
 
 @contextmanager
-def _packed_sizes(plans: list[GroupPlan], reader: StateReader, conversion: Conversion) -> Iterator[None]:
+def _packed_sizes(plan: Plan) -> Iterator[None]:
     """Give the model stand-ins of the true sizes for a moment, since accelerate sizes a tensor by shape and dtype."""
-    originals = [(slot, slot.table[slot.name]) for plan in plans for slot in plan.slots()]
+    originals = {slot: slot.table[slot.name] for slot in plan.slots if slot.key in plan.entries}
     try:
-        for plan in plans:
-            for slot in (*plan.stored, *plan.borrowed):
-                donor = plan.borrowed.get(slot, slot)
-                dtype = reader.dtype_of(donor.key) or slot.tensor.dtype
-                if donor is not slot and conversion.is_alike(slot, donor, dtype):
-                    slot.put(donor.table[donor.name])
-                    continue
-                if donor.key in reader and conversion.changes(slot, dtype):
-                    outline = conversion.outline(slot, dtype)
-                    sizes = [part.nbytes for part in parts_of(outline)]
-                else:
-                    sizes = [reader.size_of(key) for key in plan.stored[donor]]
-                size = sum(sizes) + sum(sizes[2:])  # Some layouts keep the shifts, which come last, twice.
-                stand_in = torch.empty(size, dtype=torch.uint8, device="meta")
-                slot.put(nn.Parameter(stand_in, False) if isinstance(slot.tensor, nn.Parameter) else stand_in)
+        for slot in originals:
+            if slot in plan.twins:
+                twin = plan.twins[slot]
+                slot.put(twin.table[twin.name])
+                continue
+            entry = plan.entries[slot.key]
+            shifts = entry.parts[2:] if isinstance(entry, LazyWeight) else ()  # Some layouts keep these twice.
+            size = entry.nbytes + sum(shift.nbytes for shift in shifts)
+            stand_in = torch.empty(size, dtype=torch.uint8, device="meta")
+            slot.put(nn.Parameter(stand_in, requires_grad=False) if isinstance(slot.tensor, nn.Parameter) else stand_in)
         yield
     finally:
-        for slot, original in originals:
+        for slot, original in originals.items():
             slot.table[slot.name] = original

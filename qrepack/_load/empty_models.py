@@ -1,6 +1,5 @@
 """Builds the model that a checkpoint's config describes, without weights."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,26 +11,9 @@ from .._errors import CheckpointError
 from .._files.json_files import read_json
 from .._files.plain_copies import plain_config
 from .._formats.checkpoint import Checkpoint
-from .._formats.quanto_keys import ACTIVATION_SCALES, scale_key
+from .._formats.detection import format_of
 from .._libraries.classes import refuse_old_library
 from .._libraries.configs import BUILD_IT, CONFIG, GENERATION_CONFIG, RemoteCode, UnknownOptions
-from .._weight.scheme import SCALE_DTYPES
-
-
-def checkpoint_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """Find the dtype of the quantized modules. Other tensors may have been kept in float32."""
-    for ending in (scale_key("weight"), ACTIVATION_SCALES, ""):
-        dtypes = [header.dtype for key, header in checkpoint.headers.items() if key.endswith(ending)]
-        if floats := Counter(dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1):
-            return floats.most_common(1)[0][0]
-    return torch.float32
-
-
-def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """Find the dtype of a float model: the one that its config names, as in transformers, or else its tensors'."""
-    config = checkpoint.read_config()
-    named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
-    return named if isinstance(named, torch.dtype) and named in SCALE_DTYPES else checkpoint_dtype(checkpoint)
 
 
 def build_empty(
@@ -51,7 +33,9 @@ def build_empty(
             f"from_pretrained takes a class of transformers or diffusers, not {model_class!r:.80}. {BUILD_IT}"
         )
     refuse_old_library(model_class)
-    overrides, dtype, folder = dict(overrides or {}), dtype or checkpoint_dtype(checkpoint), checkpoint.location.folder
+    overrides = dict(overrides or {})
+    dtype = dtype or format_of(checkpoint).dtype()
+    folder = checkpoint.location.folder
     config = checkpoint.read_config() if checkpoint.has_config or overrides.get("config") is None else {}
     try:
         if hasattr(model_class, "load_config"):

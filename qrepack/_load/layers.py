@@ -1,91 +1,136 @@
-"""Gives a model the quantized layers that a map names, and has the checkpoint's floats fit them."""
+"""Chooses the layers that a load quantizes, and gives the model quanto's modules for them."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _libraries
-from .._errors import CheckpointError
-from .._formats.quanto_keys import MISFIT_REMEDY
-from .._libraries.transformers_layers import stacks_of
+from .._entries.lazy import Lazy, LazyWeight, is_quantized_entry
+from .._entries.state import Quantizations, State
+from .._errors import CheckpointError, warn
+from .._formats.quanto import spelled
+from .._formats.quanto_maps import derive_map
+from .._libraries.wrappers import unwrapped
 from .._model.inventory import modules_in, slots_in, tied_groups
 from .._model.module_methods import give_methods
-from .._model.qmodules import is_qmodule, replace_modules, to_qmodule
-from .._model.state_reader import Derived, StateReader
-from .._model.unfolding import TransposedLinear, as_linear_weight, experts_for, unfold_stack
+from .._model.qmodules import is_qmodule, quantization_of, replace_modules, to_qmodule
+from .._model.selection import layers_for_codes
+from .._model.unfolding import experts_for, stacks_in, unfold_stack
 from .._weight.scheme import Quantization
+from .options import LoadOptions
 
 
-def without_new_layers(
-    model: nn.Module, layers: Mapping[str, Quantization], reader: StateReader
-) -> dict[str, Quantization]:
-    """Leave out the layers, such as a new head, whose weights a float checkpoint lacks. They have yet to be trained."""
+def choose_layers(model: nn.Module, state: State, options: LoadOptions) -> Quantizations:
+    """Return the map for a load. The state has the model's names."""
+    if state.kind == "quanto":
+        stored = _derived_map(model, state) if state.quantizations is None else state.quantizations
+        if options.weights is not None:
+            _check_agreement(model, stored, state, options)
+        return stored
+    if state.kind == "foreign":
+        layers = _foreign_layers(model, state, options)
+    elif options.weights is not None:
+        layers = options.quantizations_of(model)
+    else:
+        layers = state.quantizations or {}
+        if any(entry.activations for entry in layers.values()):
+            warn("A float checkpoint has no scales for the map's activations. Calibrate the model before you use it.")
+    return _without_new_layers(model, layers, state)
+
+
+def _derived_map(model: nn.Module, state: State) -> Quantizations:
+    scaled = {name: module for name, module in modules_in(model).items() if hasattr(module, "output_scale")}
+    known = {name: quantization_of(module).weights if is_qmodule(module) else None for name, module in scaled.items()}
+    return derive_map(spelled(state.entries), known, state.source)
+
+
+def _foreign_layers(model: nn.Module, state: State, options: LoadOptions) -> Quantizations:
+    """Without patterns, the layers are those that the checkpoint has quantized and that can take its codes."""
+    if options.has_patterns:
+        return options.quantizations_of(model)
+    layers = {}
+    for key, name in layers_for_codes(modules_in(model)).items():
+        entry = state.entries.get(key)
+        if entry is not None and is_quantized_entry(entry) and len(entry.shape) > 1:
+            layers[name] = Quantization(options.weights or exact_qtype(key, entry, state.source), None)
+    if options.strict and not layers:
+        raise CheckpointError(
+            f"{state.source} is quantized, but in no Linear or Conv2d layer of this "
+            f"{type(unwrapped(model)).__name__}. Check the class and the config. If they are right, convert the file "
+            "with to='float', and load that with `weights`."
+        )
+    return layers
+
+
+def exact_qtype(key: str, entry: Lazy, source: object) -> str:
+    """Name the qtype that holds a quantized entry's codes as they are, or raise if there is none."""
+    if isinstance(entry, LazyWeight):
+        return entry.scheme.qtype
+    raise CheckpointError(
+        f"{source} holds {key} as {entry.encoding}, which has no exact form in quanto. Pass `weights`, such as "
+        "weights='qint8' (--weights on the command line), to quantize it again."
+    )
+
+
+def _check_agreement(model: nn.Module, stored: Quantizations, state: State, options: LoadOptions) -> None:
+    """Refuse a checkpoint that is quantized otherwise. Without patterns, it decides which layers stay float."""
     modules = modules_in(model)
-    absent = {f"{name}.weight" for name in layers if name in modules and f"{name}.weight" not in reader}
-    ties = [*_libraries.transformers.declared_ties(modules), *reader.ties.items()] if absent else []
+    asked = options.quantizations_of(model)
+
+    def layer_named(name: str) -> nn.Module | str:
+        """A module may have several names. A float stack is no module yet, and its name stands for its experts."""
+        if name in modules:
+            return modules[name]
+        stack = name.rpartition(".")[0]
+        return name if stack in modules else stack
+
+    found = {layer_named(name): entry.weights for name, entry in stored.items() if entry.weights}
+    wanted = {layer_named(name): entry.weights for name, entry in asked.items()}
+    if found and options.include is None and options.exclude is None:
+        wanted = dict.fromkeys(found, options.weights)
+    experts = (name for name in stored if name.rpartition(".")[2].isdigit())
+    for name in (*modules, *asked, *experts):
+        layer = layer_named(name)
+        if found.get(layer) != wanted.get(layer):
+            raise CheckpointError(
+                f"{state.source} is quantized already, and holds {name} as {found.get(layer) or 'floats'}, not as "
+                f"{wanted.get(layer) or 'floats'}. Leave out weights, include and exclude to load it as it is, or name "
+                "the float checkpoint."
+            )
+
+
+def _without_new_layers(model: nn.Module, layers: Quantizations, state: State) -> Quantizations:
+    """Leave out the layers, such as a new head, whose weights the checkpoint lacks. They have yet to be trained."""
+    modules = modules_in(model)
+    absent = {f"{name}.weight" for name in layers if name in modules} - state.entries.keys()
+    if not absent:
+        return layers
+    ties = [*_libraries.transformers.declared_ties(modules), *state.ties.items()]
     new = set()
-    for group in tied_groups(slots_in(modules), ties) if absent else ():
-        if not any(slot.key in reader for slot in group):
+    for group in tied_groups(slots_in(modules), ties):
+        if not any(slot.key in state.entries for slot in group):
             new |= {slot.key for slot in group if slot.key in absent and not is_qmodule(slot.module)}
     return {name: entry for name, entry in layers.items() if f"{name}.weight" not in new}
 
 
-def unfold_experts(
-    model: nn.Module, quantizations: Mapping[str, Quantization], reader: StateReader
-) -> dict[str, Quantization]:
+def unfold_experts(model: nn.Module, quantizations: Quantizations, state: State) -> Quantizations:
     """Unfold each stack that the map names, whole or by its experts. Return the map with an entry for each expert.
 
     See Note [Unfolded layers].
     """
-    entries = reader.names.implied_entries() | dict(quantizations)
-    stacks = {f"{path}.{name}".lstrip("."): (m, name) for path, m in modules_in(model).items() for name in stacks_of(m)}
-    named_by_expert = {name.rpartition(".")[0] for name in entries} if stacks else set()
-    for key, (module, name) in stacks.items():
-        shape = getattr(module, name).shape
-        if (entry := entries.pop(key, None)) and (key in reader or key in named_by_expert):
-            entries = {f"{key}.{number}": entry for number in range(shape[0])} | entries
+    layers = dict(quantizations)
+    stacks = stacks_in(modules_in(model))
+    named_by_expert = {name.rpartition(".")[0] for name in layers} if stacks else set()
+    for key, stack in stacks.items():
+        whole = layers.pop(key, None)
+        is_stored = key in state.entries or f"{key}.0.weight" in state.entries
+        if whole is not None and (is_stored or key in named_by_expert):
+            for number in range(stack.shape[0]):
+                layers.setdefault(f"{key}.{number}", whole)
             named_by_expert.add(key)
-        if name in module._parameters and key in named_by_expert:
-            unfold_stack(module, name, experts_for(module, name))
-        if name in module._modules and key in reader:
-            outline = as_linear_weight(module, _outline(reader, key, tuple(shape))[0])
-            read = partial(_read_expert, module, reader.slice_reader(key))
-            reader.replace(key, {f"{key}.{n}.weight": Derived(outline, partial(read, n)) for n in range(shape[0])})
-    return entries
-
-
-def _read_expert(module: nn.Module, read: Callable[[int], Tensor], number: int) -> Tensor:
-    return as_linear_weight(module, read(number))
-
-
-def transpose_conv1ds(modules: Mapping[str, nn.Module], reader: StateReader) -> set[nn.Module]:
-    """Transpose the floats of each `Conv1D` that is a Linear now, and return those layers.
-
-    The load must freeze them, because a float weight that they saved would be taken for a `Conv1D`'s again.
-    """
-    layers: set[nn.Module] = set()
-    for path, module in modules.items():
-        if (
-            isinstance(module, TransposedLinear)
-            and (key := f"{path}.weight") in reader
-            and reader.outline_of(key) is not None
-        ):
-            outline = _outline(reader, key, (module.in_features, module.out_features))
-            reader.replace(key, {key: Derived(outline.T, partial(_read_transposed, reader.reader(key)))})
-            layers.add(module)
+        if key in named_by_expert and not stack.is_unfolded:
+            unfold_stack(stack.module, stack.name, experts_for(stack.module, stack.name))
     return layers
-
-
-def _read_transposed(read: Callable[[], Tensor]) -> Tensor:
-    return read().T.contiguous()
-
-
-def _outline(reader: StateReader, key: str, shape: tuple[int, ...]) -> Tensor:
-    if (outline := reader.outline_of(key)) is None or outline.shape != shape:
-        found = "no plain tensor" if outline is None else list(outline.shape)
-        raise CheckpointError(f"{key}: expected shape {list(shape)}, found {found}. {MISFIT_REMEDY}")
-    return outline
 
 
 def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> dict[str, str]:

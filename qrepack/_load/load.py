@@ -4,40 +4,38 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from .. import _libraries
-from .._errors import CheckpointError
+from .._entries.forms import Changes
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.detection import format_of, is_quantized
-from .._formats.floats import UnscaledFloat8Format
-from .._formats.interface import ForeignFormat
-from .._imports.importing import dtype_of, imported
-from .._imports.view import View
+from .._formats.detection import format_of
+from .._formats.interface import Format
+from .._formats.quanto import QuantoFormat
 from .._libraries.configs import RemoteCode
 from .._libraries.wrappers import module_inside, unwrapped
 from .._matmul.layout_choice import requested_layout
 from .._model.move import layout_refusals, warn_of_refusals, weights_in
-from .._model.names import Names
-from .._model.qmodules import is_qmodule
 from .._model.selection import Patterns
-from .._model.state_reader import StateReader
+from .._passes.bundles import one_model
 from .._runtime.devices import DeviceLike
 from .._runtime.scoped import without_collections
 from .._weight.packings import Layout
 from .._weight.scheme import Weights
-from .adapters import Adapter, skip_adapter_keys
+from .adapters import Adapter
 from .device_map import choose_placement
-from .empty_models import build_empty, default_dtype, record_source
-from .options import DeviceMap, LoadOptions, MaxMemory, quantizations_for
-from .plans import Placement
-from .requantize import LoadReport, fill_model
+from .empty_models import build_empty, record_source
+from .options import DeviceMap, LoadOptions, MaxMemory
+from .placement import Placement
+from .report import LoadReport
+from .requantize import fill_model
 from .saved_adapters import add_adapters, for_adapters_base, holds_adapters
+from .state_of_checkpoint import dtype_for, refuse_floats_without_weights, state_for
 
 # This has the folder that each model came from, for a save to copy its tokenizer. It is kept out of the model, which
 # may be pickled, because a source may hold a token.
@@ -62,6 +60,7 @@ def load(
     quantization_map: Mapping[str, Any] | PathLike | None = None,
     strict: bool = True,
     mmap: bool = False,
+    checksums: bool = True,
     subfolder: str | None = None,
     variant: str | None = None,
     revision: str | None = None,
@@ -93,6 +92,8 @@ def load(
         strict: Whether a missing key, or a map entry without a module, raises. Otherwise it warns.
         mmap: Whether tensors that need no repack stay in the mapped file, and are read only when they are used. The
             file must then not be edited while the model lives.
+        checksums: Whether a tensor that differs from the checksum in its file is refused. Turn it off only for a file
+            that was edited on purpose.
         subfolder: A folder inside `source`, such as "transformer".
         variant: The "fp16" of a name such as model.fp16.safetensors.
         revision: A branch, tag or commit on the hub.
@@ -100,60 +101,32 @@ def load(
         cache_dir: Where the hub's files are kept.
         local_files_only: Whether a hub id is looked for in that cache alone, without any request.
     """
-    started, options, hub = time.perf_counter(), LoadOptions.among(locals()), HubOptions.among(locals())
-    model = module_inside(model, "load takes a torch.nn.Module")
-    placement, found = choose_placement(model, options), Source(source, subfolder, hub)
-    checkpoint = Checkpoint(found.locate(variant), mmap, quantization_map)
+    started = time.perf_counter()
+    options = LoadOptions.among(locals())
+    hub = HubOptions(revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
+    module = module_inside(model, "load takes a torch.nn.Module")
+    placement = choose_placement(module, options)
+    found = Source(source, subfolder, hub)
+    checkpoint = options.open(found.locate(variant))
     with checkpoint.location.blaming_changes():
-        report = load_checkpoint(model, checkpoint, options, placement, started)
+        format = format_of(one_model(checkpoint, type(unwrapped(module)), lambda: module))
+        report = load_format(module, format, options, placement, Changes())
     if report.layouts:
-        ORIGINS[unwrapped(model)] = found.around(checkpoint.location)
-    return report
+        ORIGINS[unwrapped(module)] = found.around(checkpoint.location)
+    return replace(report, seconds=time.perf_counter() - started)
 
 
-def load_checkpoint(
-    model: nn.Module,
-    checkpoint: Checkpoint,
-    options: LoadOptions,
-    placement: Placement,
-    started: float,
-    has_adapter: bool = False,
+def load_format(
+    model: nn.Module, format: Format, options: LoadOptions, placement: Placement, changes: Changes
 ) -> LoadReport:
-    """Fill a model from an opened checkpoint. `has_adapter` says that the caller loads an adapter's own files next."""
-    files = checkpoint
-    # Adapters are floats too, and load into a quantized model as they are.
-    may_be_adapters = not options.strict and options.weights is None and any(map(is_qmodule, model.modules()))
-    if not isinstance(checkpoint, View) and not (may_be_adapters and UnscaledFloat8Format.claims(checkpoint)):
-        checkpoint, options = as_readable(model, checkpoint, options)
-    is_float = not may_be_adapters and _is_float(checkpoint, options)
-    reader = StateReader(checkpoint, Names(model), is_float)
-    quantizations = quantizations_for(model, checkpoint, reader, options)
-    if not _libraries.peft.has_adapters(model):
-        skip_adapter_keys(model, reader, files, is_allowed=has_adapter, strict=options.strict)
+    """Fill a model from an opened checkpoint."""
+    options = replace(options, dtype=dtype_for(model, format, options))
+    state = state_for(model, format, options, changes)
     with requested_layout(options.layout):
-        report = fill_model(model, reader, quantizations, placement, options.strict, started, options.dtype, is_float)
+        report = fill_model(model, state, options, placement, changes)
     if options.layout is not None:
         report.layout_refusals.update(layout_refusals(weights_in({"": model}), options.layout))
-    if isinstance(checkpoint, View):
-        return replace(report, notes=checkpoint.changes.notes(), largest_added_error=checkpoint.changes.largest_error)
     return report
-
-
-def as_readable(model: nn.Module, checkpoint: Checkpoint, options: LoadOptions) -> tuple[Checkpoint, LoadOptions]:
-    """Present another format, or the original names of a model, as a checkpoint that `fill_model` reads."""
-    found = imported(model, checkpoint, options.request_for(model), options.strict, options.device_map is not None)
-    view, dtype = found or (checkpoint, None)
-    return view, options if dtype is None else replace(options, weights=None, include=None, exclude=None, dtype=dtype)
-
-
-def _is_float(checkpoint: Checkpoint, options: LoadOptions) -> bool:
-    if not (is_float := not is_quantized(checkpoint)) or options.takes_floats:
-        return is_float
-    raise CheckpointError(
-        f"{checkpoint.location.path} holds no quantized weights. Pass `weights`, such as weights='qint8', to quantize "
-        f"and freeze it while it loads, or run `qrepack quantize`. `load` takes adapters for a quantized model with "
-        f"strict=False."
-    )
 
 
 @without_collections()
@@ -168,17 +141,18 @@ def build_and_load(
 ) -> tuple[nn.Module, LoadReport]:
     """Build the model that a checkpoint's config describes, load it, and return it in eval mode."""
     origin = source.around(checkpoint.location)
+    remote = RemoteCode(origin.name, origin.subfolder or None, source.hub._asdict()) if trusts_code else None
     options = for_adapters_base(options, checkpoint, adapter)
-    has_adapter = adapter is not None or holds_adapters(checkpoint)
+    options = replace(options, loads_adapter=adapter is not None or holds_adapters(checkpoint))
     with checkpoint.location.blaming_changes():
-        if isinstance(format := format_of(checkpoint), ForeignFormat):
-            options = replace(options, dtype=options.dtype or dtype_of(format))
-        elif _is_float(checkpoint, options) and options.dtype is None:  # The libraries give a float model one dtype.
-            options = replace(options, dtype=default_dtype(checkpoint))
-        remote = RemoteCode(origin.name, origin.subfolder or None, source.hub._asdict()) if trusts_code else None
-        model = build_empty(model_class, checkpoint, options.dtype, overrides, remote)
-        placement = choose_placement(model, options)
-        report = load_checkpoint(model, checkpoint, options, placement, time.perf_counter(), has_adapter)
+        build_any = partial(build_empty, model_class, checkpoint, torch.float32, overrides, remote)
+        format = format_of(one_model(checkpoint, model_class, build_any))
+        refuse_floats_without_weights(format, options)
+        dtype = options.dtype or format.dtype()
+        if not isinstance(format, QuantoFormat):  # The libraries give a float model one dtype.
+            options = replace(options, dtype=dtype)
+        model = build_empty(model_class, checkpoint, dtype, overrides, remote)
+        report = load_format(model, format, options, choose_placement(model, options), Changes())
     ORIGINS[model] = origin
     if report.notes:  # The caller gets only the model.
         _LOG.warning("%s: %s", checkpoint.location.path, " ".join(report.notes))

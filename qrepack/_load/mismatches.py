@@ -6,9 +6,8 @@ from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError, abridged, warn
-from .._model.state_reader import StateReader
+from .._model.inventory import Slot
 from .._tensor.cell import is_offloaded
-from .plans import GroupPlan
 
 
 def _complain(strict: bool, message: str) -> None:
@@ -20,42 +19,30 @@ def _complain(strict: bool, message: str) -> None:
     warn(message)
 
 
-def complain_of_unmatched(unmatched: Mapping[str, str], strict: bool) -> None:
+def complain_of_unmatched(unmatched: Mapping[str, str], *, strict: bool) -> None:
     if unmatched:
         entries = abridged(f"{found} at {name!r}" for name, found in unmatched.items())
         _complain(strict, f"Expected a quantizable module for each entry of the quantization map, found {entries}.")
 
 
-def complain_of_missing(missing_keys: list[str], plans: list[GroupPlan], reader: StateReader, strict: bool) -> None:
+def complain_of_missing(missing_keys: list[str], slots: list[Slot], spare: list[str], *, strict: bool) -> None:
     if not missing_keys:
         return
     message = f"Expected these keys in the checkpoint, found them missing: {abridged(missing_keys)}."
     if any("lora_" in key or ".modules_to_save." in key for key in missing_keys):
         message += " Adapters that start from the base's weights must be added after the base is loaded."
     if strict:
-        wanted = {reader.origins.get(key, key) for plan in plans for keys in plan.stored.values() for key in keys}
-        spare = [key for key in reader.unread_keys() if key not in wanted]
         message += f" It has these, which nothing uses: {abridged(spare)}." if spare else ""
-    elif on_meta := [slot.key for plan in plans for slot in plan.missing if slot.tensor.is_meta]:
+    elif on_meta := [slot.key for slot in slots if slot.tensor.is_meta]:
         message += f" These had no values, and are filled with NaN (integers with 0): {abridged(on_meta)}."
     else:
         message += " The model keeps the values that it had for them, or gets those that its library starts with."
     _complain(strict, message)
 
 
-def refuse_offloaded(modules: Mapping[str, nn.Module], plans: list[GroupPlan]) -> None:
+def refuse_offloaded(modules: Mapping[str, nn.Module], filled: list[Slot]) -> None:
     """Refuse an offloaded model, whose next upload would bring the old values back."""
     names = [name for name, module in modules.items() if _libraries.accelerate.offloaded_tensors(module)]
-    names += [slot.key for plan in plans for slot in plan.stored if is_offloaded(slot.tensor)]
+    names += [slot.key for slot in filled if is_offloaded(slot.tensor)]
     if names:
         raise CheckpointError(f"The model is offloaded ({abridged(names)}). Load it before offloading it.")
-
-
-def warn_of_quantized_donors(plans: list[GroupPlan], reader: StateReader) -> None:
-    for plan in plans:
-        for slot, donor in plan.borrowed.items():
-            if slot.scheme is None and donor.key not in reader:
-                warn(
-                    f"{slot.key} is tied to {donor.key}, which the checkpoint holds only quantized, so it is quantized "
-                    "too. If it was a float tensor in the saved model, save it as well."
-                )

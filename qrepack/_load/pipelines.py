@@ -1,6 +1,5 @@
 """Loads a diffusers pipeline: a folder with `model_index.json`, and a folder inside it for each component."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
@@ -18,7 +17,8 @@ from .._files.plain_copies import plain_folder
 from .._files.replacing import finishing
 from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.detection import first_checkpoint, first_is_quantos, needs_qrepack
+from .._formats.detection import first_checkpoint, first_needs_qrepack, needs_qrepack
+from .._formats.floats import FloatFormat
 from .._libraries.diffusers_pipelines import Pipeline
 from .._model.move import to_device
 from .._model.selection import idle_patterns, listed_patterns, refuse_idle_patterns
@@ -28,6 +28,8 @@ from .empty_models import build_empty, record_source
 from .load import build_and_load
 from .options import LoadOptions, one_dtype
 from .saved_adapters import holds_adapters
+
+_SETTINGS = ("weights", "include", "exclude", "dtype", "torch_dtype")
 
 
 class SavedPipeline:
@@ -57,19 +59,22 @@ class SavedPipeline:
                 "it. Correct the name."
             )
 
-    def checkpoint(self, name: str, mmap: bool = False) -> Checkpoint | None:
+    def checkpoint(self, name: str, *, mmap: bool = False, checksums: bool = True) -> Checkpoint | None:
         """Open a component's weights, if it has any."""
-        return first_checkpoint(self.source.inside(name), self._entries, mmap)
+        return first_checkpoint(self.source.inside(name), self._entries, mmap=mmap, checksums=checksums)
 
     def is_quantized(self, passed: Collection[str]) -> bool:
         """Tell whether any component that is not passed in is quantized, without fetching a shard."""
-        return any(first_is_quantos(self.source.inside(n), self._entries) for n in self.classes if n not in passed)
+        return any(first_needs_qrepack(self.source.inside(n), self._entries) for n in self.classes if n not in passed)
 
-    def checkpoints(self, pipeline_class: type, passed: Collection[str], mmap: bool = False) -> dict[str, Checkpoint]:
+    def checkpoints(
+        self, pipeline_class: type, passed: Collection[str], *, mmap: bool = False, checksums: bool = True
+    ) -> dict[str, Checkpoint]:
         """Open the weights of each model that the class takes, unless it is passed in."""
         taken = _libraries.diffusers_pipelines.arguments_of(pipeline_class)
         names = (name for name in self.classes if name not in passed and (taken is None or name in taken))
-        return {name: found for name in names if (found := self.checkpoint(name, mmap)) is not None}
+        opened = {name: self.checkpoint(name, mmap=mmap, checksums=checksums) for name in names}
+        return {name: checkpoint for name, checkpoint in opened.items() if checkpoint is not None}
 
     def load_with(self, from_pretrained: Callable[..., Any], options: Mapping[str, Any]) -> Any:
         """Have diffusers load the pipeline, from a stand-in if it could not read the folder's JSON."""
@@ -95,12 +100,8 @@ def without_saves(source: Source) -> AbstractContextManager[None]:
 
 
 def saved_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
-    """Find the dtype that most of a float checkpoint has. Left to itself, diffusers would cast it to float32."""
-    sizes = Counter[torch.dtype]()
-    for header in checkpoint.headers.values():
-        if header.dtype.is_floating_point and header.dtype.itemsize > 1:
-            sizes[header.dtype] += header.nbytes
-    return max(sizes, key=sizes.__getitem__, default=None)
+    """Find the dtype that a float checkpoint has. Left to itself, diffusers would cast it to float32."""
+    return FloatFormat(checkpoint).stored_dtype()
 
 
 def one_device(arguments: Mapping[str, object]) -> DeviceLike | None:
@@ -124,29 +125,33 @@ def load_pipeline(
     `arguments` are those of `from_pretrained`, and `passed` has the ones that are meant for diffusers.
     """
     library = _libraries.diffusers_pipelines
-    settings = {name: arguments[name] for name in ("weights", "include", "exclude", "dtype", "torch_dtype")}
     if source.subfolder and not source.is_local:
         raise CheckpointError("diffusers finds a pipeline only at a repository's top. Download it, and pass its path.")
     with without_saves(source):
         saved = SavedPipeline(source, arguments["variant"], passed.get("use_safetensors"))
-        checkpoints = saved.checkpoints(pipeline_class, passed, arguments["mmap"])
-        _check_settings(settings, saved.classes.keys() | passed.keys(), checkpoints)
-        own_settings = {name: _settings_of(name, settings) for name in checkpoints}
-        classes = {
-            name: library.component_class(name, *saved.classes[name])
-            for name, checkpoint in checkpoints.items()
-            if own_settings[name]["weights"] is not None or needs_qrepack(checkpoint) or holds_adapters(checkpoint)
-        }
-        _share_out_patterns(settings, own_settings, lambda name: build_empty(classes[name], checkpoints[name]))
-        components, dtypes = {}, {"default": _settings_of("default", settings)["dtype"]}
+        checkpoints = saved.checkpoints(
+            pipeline_class, passed, mmap=arguments["mmap"], checksums=arguments["checksums"]
+        )
+
+        def class_of(name: str) -> Any:
+            return library.component_class(name, *saved.classes[name])
+
+        own_settings = settings_by_component(
+            arguments,
+            saved.classes.keys() | passed.keys(),
+            checkpoints,
+            lambda name: build_empty(class_of(name), checkpoints[name]),
+        )
+        components = {}
+        dtypes = {"default": _settings_of("default", arguments)["dtype"]}
         for name, checkpoint in checkpoints.items():
-            if (own := own_settings[name])["weights"] is None:
-                own |= {"include": None, "exclude": None}
+            own = own_settings[name]
             if own["weights"] is not None or needs_qrepack(checkpoint) or holds_adapters(checkpoint):
                 options = LoadOptions.among({**arguments, **own, "torch_dtype": None})
                 folder = Source(checkpoint.location.folder.path)
-                components[name], _ = build_and_load(classes[name], folder, checkpoint, options, {})
+                components[name], _ = build_and_load(class_of(name), folder, checkpoint, options, {})
             else:
+                checkpoint.check_all()  # diffusers reads it, and knows nothing of checksums.
                 dtypes[name] = own["dtype"] or saved_dtype(checkpoint)
         rest = source.hub._asdict() | passed | {"variant": arguments["variant"]} | library.dtype_argument(dtypes)
         pipeline: Pipeline = saved.load_with(pipeline_class.from_pretrained, rest | components)
@@ -155,6 +160,33 @@ def load_pipeline(
         if arguments["device"] is not None and name not in components:
             to_device(model, arguments["device"])
     return pipeline
+
+
+def usual_weights(weights: object, components: Collection[str]) -> object:
+    """Apply one qtype to the denoisers and the text encoders. The other models are small, and lose the most."""
+    if weights is None or isinstance(weights, Mapping):
+        return weights
+    large = [name for name in components if name in _libraries.diffusers.DENOISERS or name.startswith("text_encoder")]
+    if not large:
+        raise CheckpointError(f"The pipeline has no denoiser or text encoder. Name some of {list(components)}.")
+    return dict.fromkeys(large, weights)
+
+
+def settings_by_component(
+    arguments: Mapping[str, Any],
+    components: Collection[str],
+    models: Collection[str],
+    skeleton_of: Callable[[str], nn.Module],
+) -> dict[str, dict[str, Any]]:
+    """Give each model its own `weights`, `include`, `exclude` and `dtype`."""
+    settings = {option: arguments.get(option) for option in _SETTINGS}
+    _check_settings(settings, components, models)
+    own_settings = {name: _settings_of(name, settings) for name in models}
+    _share_out_patterns(settings, own_settings, skeleton_of)
+    for own in own_settings.values():
+        if own["weights"] is None:
+            own |= {"include": None, "exclude": None}
+    return own_settings
 
 
 def _share_out_patterns(
@@ -178,7 +210,8 @@ def _share_out_patterns(
             own["weights"] = None
 
 
-def _settings_of(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+def _settings_of(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {option: arguments.get(option) for option in _SETTINGS}
     own = {
         option: value.get(name, value.get("default")) if isinstance(value, Mapping) else value
         for option, value in settings.items()

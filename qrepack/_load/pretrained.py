@@ -8,9 +8,9 @@ import torch
 from .. import _libraries
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
-from .._imports.single_files import GivenConfig, choose_config, read_given_config
 from .._libraries.loader_options import drop_library_options
 from .._model.selection import Patterns
+from .._passes.single_files import GivenConfig, choose_config, read_given_config
 from .._runtime.devices import DeviceLike
 from .._weight.packings import Layout
 from .._weight.scheme import Weights
@@ -39,6 +39,7 @@ def from_pretrained(
     quantization_map: Mapping[str, Any] | PathLike | None = None,
     strict: bool = True,
     mmap: bool = False,
+    checksums: bool = True,
     subfolder: str | None = None,
     variant: str | None = None,
     revision: str | None = None,
@@ -62,20 +63,23 @@ def from_pretrained(
             of diffusers, `config` is the folder, the hub id or the dict of the config to use. A single file without
             one gets the config that diffusers chooses for it.
     """
-    arguments, hub = dict(locals()), HubOptions.among(locals())
+    arguments = dict(locals())
+    hub = HubOptions.among(arguments)
     if _libraries.diffusers_pipelines.is_pipeline_class(model_class):
         overrides |= {} if trust_remote_code is None else {"trust_remote_code": trust_remote_code}
         _libraries.diffusers_pipelines.check_arguments(model_class, overrides)
         arguments |= {"device": one_device(arguments), "device_map": None}
         return load_pipeline(model_class, Source(source, subfolder, hub), arguments, overrides)
     drop_library_options(overrides, source)
-    options, found, adapter = LoadOptions.among(arguments), Source(source, subfolder, hub), None
+    options = LoadOptions.among(arguments)
+    found = Source(source, subfolder, hub)
+    adapter = None
     if _libraries.transformers.is_model_class(model_class):
         found, adapter = base_and_adapter(found)
     if hasattr(model_class, "load_config"):
         found, checkpoint = open_for_diffusers(model_class, found, variant, options, overrides.pop("config", None))
     else:
-        checkpoint = Checkpoint(found.locate(variant), mmap, quantization_map)
+        checkpoint = options.open(found.locate(variant))
     return build_and_load(model_class, found, checkpoint, options, overrides, adapter, trust_remote_code)[0]
 
 
@@ -86,7 +90,7 @@ def open_for_diffusers(
     is_file, subfolder = source.is_local and Source(source.name).fetch().is_file(), None
     if is_file and config is not None:  # As in `from_single_file`, the subfolder is then the config's.
         source, subfolder = Source(source.name, None, source.hub), source.subfolder
-    checkpoint = Checkpoint(source.locate(variant), options.mmap, options.quantization_map)
+    checkpoint = options.open(source.locate(variant))
     hub = source.hub._replace(revision=None)  # It names a revision of the weights.
     if config is not None:
         checkpoint.use_config(read_given_config(config, subfolder, hub, cls))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import _libraries
 from .._errors import CheckpointError, warn
+from .._libraries.classes import tensors_in
 from .._runtime.weightless import weightless
 from .inventory import Slot
 
@@ -100,12 +101,24 @@ class _Twins:
             construct = _libraries.transformers.constructor_of(module)
             if construct := construct or _libraries.diffusers.constructor_of(module):
                 try:
-                    with weightless(self._dtype):
-                        twin = construct()
-                    if _libraries.transformers.is_model(twin):
-                        keys = {key.removeprefix(path and f"{path}.") for key in self._keys}
-                        _libraries.transformers.initialize(twin, keys)
-                    self._twins[path] = twin
+                    keys = {key.removeprefix(path and f"{path}.") for key in self._keys}
+                    self._twins[path] = _built_with_values(construct, keys, self._dtype)
                 except Exception as error:  # Any constructor may run here. The caller reports its failure.
                     self.failure = error
         return self._twins[path]
+
+
+def _built_with_values(construct: Callable[[], nn.Module], keys: set[str], dtype: torch.dtype | None) -> nn.Module:
+    """Build a model whose only weights with values are those of the keys."""
+    with weightless(dtype) as allocated:
+        model = construct()
+    if _libraries.transformers.is_model(model):
+        _libraries.transformers.initialize(model, keys)
+        return model
+    # Other models get their values in their constructors, so those run again, with memory for just these weights.
+    wanted = [tensor.untyped_storage() for key, tensor in tensors_in(model).items() if key in keys and tensor.is_meta]
+    if not wanted:
+        return model
+    calls = {number for number, tensor in enumerate(allocated) if tensor.untyped_storage() in wanted}
+    with weightless(dtype, calls):
+        return construct()

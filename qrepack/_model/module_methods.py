@@ -19,7 +19,7 @@ from .._tensor.cell import cell_of, is_offloaded, weight_of, why_unreadable
 from .._tensor.tensor import adopt, as_parameter, copy_weight, tensor_for
 from .._weight.scheme import SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
-from .conversion import quantize_onto
+from .freezing import quantize_onto
 from .qmodules import OWN_METHODS, has_default_quantizer, is_qmodule, scheme_of
 from .unfolding import TransposedLinear
 

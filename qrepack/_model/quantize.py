@@ -18,7 +18,7 @@ from .._runtime.transfer import Transfer
 from .._tensor.cell import is_offloaded
 from .._tensor.tensor import as_parameter, tensor_for
 from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme, Weights
-from .conversion import quantize_onto
+from .freezing import quantize_onto
 from .inventory import identity, places_of, restored_on_error
 from .module_methods import give_methods
 from .move import to_device

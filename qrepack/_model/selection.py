@@ -19,7 +19,7 @@ from .._weight.scheme import QTYPE_NAMES
 from .inventory import modules_in, slots_in, tied_groups
 from .qmodules import has_quantizable_weight, is_qmodule
 from .subclasses import ON_REQUEST
-from .unfolding import TransposedLinear
+from .unfolding import TransposedLinear, stacks_in
 
 Patterns = str | Sequence[str] | None
 _LISTED_FLOATS = 5
@@ -213,6 +213,20 @@ def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dic
         f"include={include!r} and exclude={exclude!r} leave no layer to quantize. They are shell patterns, such as "
         f"'*.attn.*', that must match a layer's whole name, such as {(usual or layers)[0].names[0]!r}."
     )
+
+
+def layers_for_codes(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Name the layers that take another format's codes, by the key of their weight: Linear, Conv2d and the experts.
+
+    A stack may come whole, or with a weight for each expert. Both keys give the stack's name.
+    """
+    layers = {}
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear | nn.Conv2d) and (is_qmodule(module) or has_quantizable_weight(module)):
+            layers[f"{name}.weight"] = name
+    for name, stack in stacks_in(modules).items():
+        layers |= dict.fromkeys([name, *stack.expert_keys(name)], name)
+    return layers
 
 
 class FloatTensor(NamedTuple):

@@ -8,7 +8,7 @@ other layer. The module that holds the stacks keeps its class, its activation an
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,42 @@ class ExpertList(nn.ModuleList):
     @classmethod
     def __torch_function__(cls, function: object, types: object, args: Sequence[Any], kwargs: object = None) -> Any:
         return _eagerly(_multiply_batches, *args) if function is torch.bmm and not kwargs else NotImplemented
+
+
+class Stack(NamedTuple):
+    """A module's attribute with a matrix for each expert, be it a tensor or an `ExpertList`."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.module, self.name).shape)
+
+    @property
+    def is_transposed(self) -> bool:
+        return transformers_layers.has_transposed_stacks(self.module)
+
+    @property
+    def is_unfolded(self) -> bool:
+        return self.name in self.module._modules
+
+    @property
+    def layer_shape(self) -> tuple[int, ...]:
+        """The shape of one expert's weight, as a Linear has it."""
+        return self.shape[:0:-1] if self.is_transposed else self.shape[1:]
+
+    def expert_keys(self, key: str) -> list[str]:
+        return [f"{key}.{number}.weight" for number in range(self.shape[0])]
+
+
+def stacks_in(modules: Mapping[str, nn.Module]) -> dict[str, Stack]:
+    """Find the stacks of experts, by their keys."""
+    return {
+        f"{path}.{name}".lstrip("."): Stack(module, name)
+        for path, module in modules.items()
+        for name in transformers_layers.stacks_of(module)
+    }
 
 
 def _eagerly(function: Callable[..., Tensor], *args: object) -> Tensor:

@@ -1,7 +1,7 @@
-"""The libraries' `from_pretrained` under `patch()`. Only a quanto checkpoint takes another way than it did.
+"""The libraries' `from_pretrained` under `patch()`. Only a checkpoint that they would misread takes another way.
 
 Each function is given the library's own method first. Where qrepack cannot look into a source, the library has its own
-words for what is wrong. If the library then reads quanto's keys after all, its random model is never returned.
+words for what is wrong. If the library then skips codes or scales after all, its wrong model is never returned.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +17,8 @@ from .._files.file_names import ADAPTER_CONFIG, library_entries
 from .._files.plain_copies import plain_file
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
-from .._formats.detection import first_checkpoint, first_is_quantos
-from .._formats.quanto import QuantoFormat
+from .._formats.detection import first_checkpoint, first_needs_qrepack, needs_qrepack
+from .._formats.interface import foreign_mark_in
 from .._formats.quanto_keys import is_part
 from .._libraries.configs import CONFIG
 from .._libraries.diffusers_pipelines import dtype_argument
@@ -104,9 +104,7 @@ def load_pipeline(
             saved = found if found.is_quantized(options) else None
         checkpoints = {} if saved is None else saved.checkpoints(cls, options)
         if checkpoints and not (options.get("dtype") or options.get("torch_dtype")):
-            options |= dtype_argument(
-                {n: None if QuantoFormat.claims(c) else saved_dtype(c) for n, c in checkpoints.items()}
-            )
+            options |= dtype_argument({n: None if needs_qrepack(c) else saved_dtype(c) for n, c in checkpoints.items()})
         if saved is None:
             return original(cls, pretrained_model_name_or_path, **options)
         return saved.load_with(partial(original, cls), options)
@@ -123,7 +121,7 @@ def find_adapter_to_follow(original: _Method, /, model_id: PathLike, **options: 
         return None
     with suppress(CheckpointError):
         source = Source(model_id, options.get("subfolder"), HubOptions.among(options))
-        if CONFIG in source.names() and first_is_quantos(source, library_entries("transformers", None, None)):
+        if CONFIG in source.names() and first_needs_qrepack(source, library_entries("transformers", None, None)):
             return None
     return str(plain_file(Path(file)))
 
@@ -139,10 +137,11 @@ def _own_checkpoint(
 ) -> Checkpoint | None:
     """Open a checkpoint that is quantized, is the base of an adapter that wants it so, or has adapters inside."""
     entries = library_entries(library, options.get("variant"), options.get("use_safetensors"))
-    is_quantos, floats = False, None
+    is_quantized = False
+    floats = None
     with suppress(CheckpointError):
-        is_quantos = first_is_quantos(source, entries)
-    if is_quantos:
+        is_quantized = first_needs_qrepack(source, entries)
+    if is_quantized:
         return first_checkpoint(source, entries)
     if any(options.get(name) for name in _OTHER_QUANTIZERS):
         return None
@@ -158,7 +157,10 @@ def _by_the_library(
 ) -> object:
     result = original(cls, source, *args, **options | {"output_loading_info": True})
     model, info = result if isinstance(result, tuple) else (result, {})
-    if key := next(filter(is_part, (info or {}).get("unexpected_keys", ())), None):
+    skipped = list((info or {}).get("unexpected_keys", ()))
+    mark = None if getattr(model, "hf_quantizer", None) is not None else foreign_mark_in(skipped)
+    key = next(filter(is_part, skipped), mark and mark[1])
+    if key is not None:
         raise CheckpointError(
             f"{source} has quantized weights, such as {key}, which the library skipped, and qrepack could not open it. "
             "Load it with qrepack.from_pretrained, which says why."

@@ -22,6 +22,7 @@ from .._libraries import diffusers, transformers, transformers_configs
 from .._libraries.classes import has_quanto_config
 from .._libraries.configs import is_marked
 from .._load.load import ORIGINS
+from .._load.mapped import check_mapped
 from .._model.qmodules import is_qmodule
 from .._model.unfolding import folded_state
 from .._runtime.torch_private import Arguments, Keywords
@@ -69,7 +70,7 @@ def save_model(original: _Method, model: Any, /, *args: Any, **kwargs: Any) -> o
     is_quantized = any(map(is_qmodule, model.modules()))
     before = _stamps_in(folder) if given.get("push_to_hub") else {}
     if is_quantized and not (saves_adapters or saves_floats):
-        save.save_model(model, folder, options, state=state)
+        save.save_model(model, folder, options, state_dict=state)
     else:
         if is_quantized and not saves_adapters and transformers.is_model(model):
             given["state_dict"] = folded_state(model, model.state_dict() if state is None else state)
@@ -83,6 +84,7 @@ def _have_library_write(
     original: Any, model: Any, folder: str, given: dict[str, Any], options: SaveOptions, saves_adapters: bool
 ) -> None:
     """Have the library write floats or adapters into the staging folder, from a stand-in that has a float config."""
+    check_mapped(model)
     library = transformers_configs if transformers.is_model(model) else diffusers
     stand_in = library.stand_in_for_saving(model, has_marker=False)
     stem = ".".join(filter(None, [ADAPTER_STEM if saves_adapters else weights_stem(model), options.variant]))

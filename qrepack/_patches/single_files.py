@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,16 +15,17 @@ from .._formats.checkpoint import Checkpoint
 from .._formats.detection import format_of
 from .._formats.floats import FloatFormat, UnscaledFloat8Format
 from .._formats.gguf import GgufFormat
-from .._formats.interface import foreign_mark_in
+from .._formats.interface import Format, foreign_mark_in
 from .._formats.quanto import QuantoFormat
 from .._formats.quanto_keys import is_part
-from .._imports.single_files import choose_config, read_given_config
-from .._imports.tracing import as_state_dict
 from .._libraries import diffusers_single_files as library
 from .._libraries.loader_options import drop_library_options
+from .._load.empty_models import build_empty
 from .._load.load import build_and_load
 from .._load.options import LoadOptions
 from .._model.quantize import quantize
+from .._passes.bundles import one_model
+from .._passes.single_files import choose_config, outline_of_file, read_given_config
 
 _LOADING = ("dtype", "torch_dtype", "device", "device_map")
 
@@ -43,13 +45,17 @@ def load_single_file(
             checkpoint = Checkpoint((source := Source(path)).locate())
     if source is None or checkpoint is None:
         return _from_state_dict(original, cls, given, options) if request else original(cls, given, **options)
-    if request is None and not QuantoFormat.claims(checkpoint) and not _has_scales(checkpoint):
+    if request is None and not _has_scales(_format_for(cls, checkpoint)):
         return original(cls, pretrained_model_link_or_path_or_dict, **options)
     return _load(cls, source, checkpoint, library.with_current_names(cls, options))
 
 
-def _has_scales(checkpoint: Checkpoint) -> bool:
-    return not isinstance(format_of(checkpoint), FloatFormat | UnscaledFloat8Format | GgufFormat)
+def _format_for(cls: type, checkpoint: Checkpoint) -> Format:
+    return format_of(one_model(checkpoint, cls, partial(build_empty, cls, checkpoint)))
+
+
+def _has_scales(format: Format) -> bool:
+    return not isinstance(format, FloatFormat | UnscaledFloat8Format | GgufFormat)
 
 
 def _local_file(link: Any, options: Mapping[str, Any]) -> str | None:
@@ -86,7 +92,8 @@ def _from_state_dict(original: Callable[..., Any], cls: type, given: Any, option
 
 
 def _load(cls: type, source: Source, checkpoint: Checkpoint, options: dict[str, Any]) -> object:
-    format, request = format_of(checkpoint), library.quanto_request(cls, options.pop("quantization_config", None))
+    format = _format_for(cls, checkpoint)
+    request = library.quanto_request(cls, options.pop("quantization_config", None))
     if request is not None and isinstance(format, QuantoFormat):
         request = None
         warn(f"{source.name} is quantized already, so quantization_config is ignored.")
@@ -97,7 +104,7 @@ def _load(cls: type, source: Source, checkpoint: Checkpoint, options: dict[str, 
     hub = HubOptions.among(options)._replace(revision=options.pop("config_revision", None))
     config, subfolder, yaml = (options.pop(name, None) for name in ("config", "subfolder", "original_config"))
     if yaml is not None:
-        state = as_state_dict(format.entries(torch.float32))
+        state = outline_of_file(checkpoint)
         if config is not None or (config := library.config_from_original(cls, yaml, state, options)) is None:
             raise CheckpointError(f"A {cls.__name__} cannot take this original_config. Pass only `config`.")
     found = choose_config(cls, checkpoint, hub) if config is None else read_given_config(config, subfolder, hub, cls)

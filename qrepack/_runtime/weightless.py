@@ -1,8 +1,9 @@
 """Builds models whose weights take no memory, and whose computed buffers are real."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -27,16 +28,21 @@ class _Undisturbing(TorchFunctionMode):
     layers allocate those with `torch.empty`, and compute their buffers with other functions.
     """
 
-    def __init__(self, is_weightless: bool) -> None:
+    def __init__(self, is_weightless: bool, real_calls: Container[int] = ()) -> None:
         super().__init__()
-        self._is_weightless, self._generator = is_weightless, torch.Generator().set_state(torch.get_rng_state())
+        self._is_weightless = is_weightless
+        self._real_calls = real_calls
+        self._generator = torch.Generator().set_state(torch.get_rng_state())
+        self.allocated: list[Any] = []  # This has the result of each call of `torch.empty`.
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is torch.empty and self._is_weightless:
-            return func(*args, **{**kwargs, "device": "meta"})
+            device = "cpu" if len(self.allocated) in self._real_calls else "meta"
+            self.allocated.append(func(*args, **{**kwargs, "device": device}))
+            return self.allocated[-1]
         if name in _DRAWS_LIKE:  # Older versions of torch take no generator here.
             like, *args = args if args else [(kwargs := dict(kwargs)).pop("input")]
             func, name = getattr(torch, _DRAWS_LIKE[name]), _DRAWS_LIKE[name]
@@ -58,12 +64,14 @@ def _is_on_cpu(args: Arguments, kwargs: Keywords) -> bool:
 
 
 @contextmanager
-def weightless(dtype: torch.dtype | None) -> Iterator[None]:
-    with inference(False), _default_dtype_lock, torch.device("cpu"), _Undisturbing(is_weightless=True):
+def weightless(dtype: torch.dtype | None, real_calls: Container[int] = ()) -> Iterator[list[torch.Tensor]]:
+    """Yield the list that gets the results of `torch.empty`. The calls whose numbers are given get real memory."""
+    mode = _Undisturbing(is_weightless=True, real_calls=real_calls)
+    with inference(False), _default_dtype_lock, torch.device("cpu"), mode:
         previous = torch.get_default_dtype()
         torch.set_default_dtype(dtype or previous)
         try:
-            yield
+            yield mode.allocated
         finally:
             torch.set_default_dtype(previous)
 

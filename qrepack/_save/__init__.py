@@ -1,1 +1,1 @@
-"""Writes checkpoints, converts them, and reports on them."""
+"""Writes checkpoints: those of a model in memory, and the files of any entries."""

@@ -1,4 +1,4 @@
-"""`save`. The libraries' `save_pretrained` and `qrepack quantize` take the same way."""
+"""`save`. The libraries' `save_pretrained` takes the same way."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from .._model.qmodules import is_qmodule
 from .._sizes import parse_size
 from .model_saving import ModelSave, SaveOptions
 from .sentence_models import is_sentence_model, taken_apart
-from .state import Fetchers
+from .state import state_of
 
 
 def save(
@@ -54,10 +54,10 @@ def save_model(
     model: nn.Module,
     folder: PathLike,
     options: SaveOptions,
-    fetchers: Fetchers | None = None,
-    state: Mapping[str, object] | None = None,
+    state_dict: Mapping[str, object] | None = None,
 ) -> None:
-    save_folder(folder, ModelSave(model, options, fetchers, state).new_model, overwrite=options.overwrite)
+    state = state_of(model, state_dict=state_dict)
+    save_folder(folder, ModelSave(model, state, options).new_model, overwrite=options.overwrite)
 
 
 def source_of(model: nn.Module) -> Source | None:
@@ -78,7 +78,7 @@ def save_pipeline(pipeline: Any, folder: PathLike, options: SaveOptions) -> None
     for name, part in (pipeline.components | models).items():
         is_quantized = name in models and any(map(is_qmodule, part.modules()))
         if name in models and _is_plain(unwrapped(part), is_quantized):
-            saves[name] = ModelSave(part, options._replace(source=source_of(part))).new_model
+            saves[name] = ModelSave(part, state_of(part), options._replace(source=source_of(part))).new_model
         elif not is_quantized and hasattr(part, "save_pretrained"):
             others[name] = part
         elif part is not None:

@@ -6,7 +6,7 @@ from torch import nn
 
 import qrepack
 from qrepack._cli.main import main
-from qrepack._files.stored_tensors import StoredTensors
+from qrepack._files.places import Place
 from tests.support.checkpoints import write_folder, write_json, write_shards, write_weights
 from tests.support.libraries import seeded_llama, tiny_llama
 from tests.support.models import checkpoint_of, loaded, mlp
@@ -29,7 +29,7 @@ def test_inspect_predicts_the_load_from_headers(tmp_path, monkeypatch, run):
 
     checkpoint = checkpoint_of(build())
     layouts = qrepack.load(build(), write_folder(tmp_path, checkpoint)).layouts
-    monkeypatch.delattr(StoredTensors, "read")
+    monkeypatch.delattr(Place, "read_into")
     status, report = run("inspect", tmp_path, "--json")
     assert status == 0
     assert {layer["name"]: layer["layouts"]["cpu"]["layout"] for layer in report["layers"]} == layouts

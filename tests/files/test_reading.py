@@ -16,6 +16,7 @@ from torch import nn
 
 import qrepack
 from qrepack._files import file_access, reading
+from qrepack._files.places import Place
 from qrepack._files.sources import Source
 from qrepack._files.stored_tensors import StoredTensors
 from qrepack._files.weight_files import open_weight_file
@@ -28,7 +29,7 @@ FILES = ["model.safetensors", "model.pt"]
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """Small models then take the paths of large ones."""
-    monkeypatch.setattr(StoredTensors, "home_for_batch", lambda *_: None)  # tests/load/test_batched.py has those.
+    monkeypatch.setattr(StoredTensors, "allows_batches", False)  # tests/load/test_batched.py has those.
     monkeypatch.setattr(reading, "_SMALL_BYTES", 2048)
     monkeypatch.setattr(reading, "_PIECE_BYTES", 4096)
     monkeypatch.setattr(reading, "_AHEAD_BYTES", (1, 1 << 20))
@@ -106,9 +107,10 @@ def test_staging_memory_is_not_reused_while_it_is_held(tmp_path, cache, monkeypa
     monkeypatch.setattr(reading, "_AHEAD_BYTES", (20_000, 1 << 20))
     state = {str(number): torch.randn(1000 + 700 * (number % 3)) for number in range(6)}
     tensors, views = StoredTensors(Source(write_weights(tmp_path / FILES[0], state)).locate()), {}
-    with tensors.reading(dict.fromkeys(state, "convert")):
+    with tensors.reading({tensors.place_of(key): "convert" for key in state}):
         for key in map(str, order):
-            views = dict([*views.items(), (key, tensors[key][1:])][-held - 1 :])
+            views[key] = tensors.take(tensors.place_of(key), "convert")[1:]
+            views = dict(list(views.items())[-held - 1 :])
             assert all(torch.equal(view, state[name][1:]) for name, view in views.items())
 
 
@@ -248,8 +250,10 @@ def test_views_in_a_pickle(tmp_path, monkeypatch, is_too_large_to_map):
     if not is_too_large_to_map or torch.__version__ >= "2.13":
         assert tensors.files["a.pt"].extents.keys() == state.keys()
     for use in ("keep", "convert", "leave"):
-        with tensors.reading(dict.fromkeys(state, use)):
-            assert all(torch.equal(tensors[key], value) for key, value in state.items())
+        places = {key: tensors.place_of(key) for key in state}
+        with tensors.reading({place: use for place in places.values() if place}):
+            found = {key: tensors.take(place, use) if place else tensors[key] for key, place in places.items()}
+            assert all(torch.equal(found[key], value) for key, value in state.items())
 
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
@@ -284,7 +288,7 @@ def test_a_header_as_other_writers_leave_it(tmp_path):
     header = {"__metadata__": {"config": {"a": 1}}, "x": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}
     text = write_json(tmp_path / "a.safetensors", header).read_bytes().ljust(201)
     (tmp_path / "a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + values.numpy().tobytes())
-    found = open_weight_file(tmp_path / "a.safetensors").open()("x")
+    found = Place.of(open_weight_file(tmp_path / "a.safetensors"), "x").read()
     assert torch.equal(found, values)
     assert found.data_ptr() % 4 == 0
 

@@ -104,8 +104,11 @@ def test_unscaled_float8_keeps_its_values(file):
 
 def test_scales_that_the_dtype_cannot_hold(file):
     stored, _ = comfy_state(net().state_dict(), ["0"], "e4m3")
-    write_weights(file, stored | {"0.weight_scale": torch.tensor(1e-7)})
+    write_weights(file, stored | {"0.weight_scale": torch.tensor(1e-6)})
     with pytest.warns(qrepack.QRepackWarning, match="too small for torch.float16"):
+        loaded(file, dtype="float16")
+    write_weights(file, stored | {"0.weight_scale": torch.tensor(1e-7)})
+    with pytest.raises(qrepack.CheckpointError, match=r"too small for torch\.float16"):
         loaded(file, dtype="float16")
     write_weights(file, stored | {"0.weight_scale": torch.tensor(1e6)})
     with pytest.raises(qrepack.CheckpointError, match="not finite"):

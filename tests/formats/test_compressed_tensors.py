@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qrepack
 from qrepack._cli.main import main
+from qrepack._entries.lazy import LazyTensor
 from qrepack._formats import recoding
-from qrepack._formats.lazy import LazyTensor
 from tests.support import architectures
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import assert_values, qtypes_in, values_in, write_compressed

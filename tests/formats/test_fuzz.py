@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import qrepack
 from qrepack._files.sources import Source
 from qrepack._formats.checkpoint import Checkpoint
-from qrepack._save.survey import inspect
-from qrepack._save.verify import verify
+from qrepack._inspect.survey import inspect
+from qrepack._inspect.verify import verify
 from tests.support.checkpoints import assert_holds, write_shards
 from tests.support.models import checkpoint_of, mlp, on_meta
 

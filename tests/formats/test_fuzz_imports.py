@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 import qrepack
 from qrepack._files.sources import Source
 from qrepack._formats.checkpoint import Checkpoint
-from qrepack._save.survey import inspect
-from qrepack._save.verify import verify
+from qrepack._inspect.survey import inspect
+from qrepack._inspect.verify import verify
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import assert_values, comfy_state, declaration, net, write_compressed, write_gguf
 from tests.support.libraries import seeded_llama

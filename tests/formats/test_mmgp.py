@@ -11,6 +11,7 @@ from torch import nn
 
 import qrepack
 from qrepack._cli.main import main
+from qrepack._files.places import Place
 from qrepack._files.stored_tensors import StoredTensors
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.mmgp_files import MODELS, QTYPES, float_model, output_of
@@ -74,8 +75,9 @@ def test_a_file_runs_from_the_disk(folder, name):
 
 
 def test_a_tied_table_is_read_once(folder, monkeypatch):
-    keys, read = [], StoredTensors.read
-    monkeypatch.setattr(StoredTensors, "read", lambda self, key: keys.append(key) or read(self, key))
+    keys = []
+    monkeypatch.setattr(StoredTensors, "allows_batches", False)
+    monkeypatch.setattr(Place, "check", lambda place, values: keys.append(place.key))  # It follows each read.
     qrepack.load(float_model("t5"), folder / "t5-qint8.safetensors")
     tables = [key for key in keys if key.endswith(("shared.weight._data", "tokens.weight._data", "head.weight._data"))]
     assert tables == ["shared.weight._data"]

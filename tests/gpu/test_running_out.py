@@ -6,7 +6,7 @@ from torch import nn
 
 import qrepack
 from qrepack._bench.presets import random_layer
-from qrepack._save.stand_in import Layer
+from qrepack._bench.stand_in import Layer
 from qrepack._weight.capabilities import describe
 from tests.support.checkpoints import assert_holds
 from tests.support.models import Checkpoint, loaded, output_of

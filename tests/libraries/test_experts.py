@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import qrepack
-from qrepack._files.weight_files import WeightFile
+from qrepack._files.places import Place
+from qrepack._files.stored_tensors import StoredTensors
 from qrepack._model.unfolding import Expert, ExpertList
 from qrepack._runtime import memory
 from qrepack._runtime.scratch import Scratch
@@ -83,7 +84,9 @@ def test_the_floats_of_all_experts_pass_through_the_same_memory(saved, qtype, mo
     monkeypatch.setattr(memory, "LARGE_BYTES", 1024)
     monkeypatch.setattr(Scratch, "empty", recorded)
     model = qrepack.from_pretrained(*saved, weights=qtype)
-    assert len(addresses) >= sum(map(len, stacks_in(model).values())) > len(set(addresses))
+    # A matrix that lies in the file as it is needs no such memory, since the native pass quantizes it.
+    joined = sum(len(experts) for name, experts in stacks_in(model).items() if name.endswith("gate_up_proj"))
+    assert len(addresses) >= joined > len(set(addresses))
     assert torch.equal(logits(model), expected)
 
 
@@ -94,13 +97,13 @@ def test_routers_stay_float(saved):
 
 
 def test_no_stack_is_read_whole(saved, monkeypatch):
-    sizes, allocate = [], WeightFile.allocate
-    monkeypatch.setattr(
-        WeightFile, "allocate", lambda file, key: sizes.append(file.headers[key]) or allocate(file, key)
-    )
+    sizes = []
+    monkeypatch.setattr(StoredTensors, "allows_batches", False)
+    monkeypatch.setattr(Place, "check", lambda place, values: sizes.append(place.header))  # It follows each read.
     stack = torch.stack
     monkeypatch.setattr(torch, "stack", lambda parts, *a, **k: parts[0].is_meta and stack(parts, *a, **k).to("meta"))
     assert stacks_in(qrepack.from_pretrained(*saved, weights="qint8"))
+    assert sizes
     assert [header for header in sizes if len(header.shape) == 3] == []
 
 

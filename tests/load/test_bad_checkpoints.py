@@ -138,7 +138,7 @@ def test_an_interrupted_load_changes_nothing():
 
 
 def test_an_interrupt_in_the_last_step_leaves_the_model_whole(monkeypatch):
-    def interrupt(*_):
+    def interrupt(**_):
         raise KeyboardInterrupt
 
     checkpoint, model = checkpoint_of(mlp()), mlp()

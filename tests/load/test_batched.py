@@ -50,7 +50,7 @@ def test_a_batch_gives_what_the_general_way_gives(tmp_path, monkeypatch, batches
         True,
         is_float or "tinygemm_cpu" in report.layouts.values(),
     )
-    monkeypatch.setattr(StoredTensors, "home_for_batch", lambda *_: None)
+    monkeypatch.setattr(StoredTensors, "allows_batches", False)
     general = qrepack.load(expected := on_meta(layers), source, **options)
     assert (report.layouts, report.bytes) == (general.layouts, general.bytes)
     assert_same_state(found.state_dict(), expected.state_dict())

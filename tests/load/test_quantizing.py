@@ -181,12 +181,11 @@ def test_floats_that_another_library_scaled_are_refused(floats):
         qrepack.load(mlp(), path, weights="qint8")
 
 
-def test_the_command_reports_and_needs_no_config_with_include(floats, tmp_path, capsys):
+@pytest.mark.parametrize("patterns", [[], ["--include", "0", "--include", "2"]])
+def test_the_command_reports_and_needs_no_config(floats, patterns, tmp_path, capsys):
     source, path = floats
     command = ["quantize", str(path), str(tmp_path / "out"), "--weights", "qint4", "--max-shard-size", "40KB"]
-    assert main(command) == 1
-    assert "--include" in capsys.readouterr().err
-    assert main([*command, "--include", "0", "--include", "2"]) == 0
+    assert main([*command, *patterns]) == 0
     weights = [source[index].weight.detach().clone() for index in (0, 2)]
     quantized_by_quanto(source, "qint4", include=["0", "2"])
     worst = max(float((source[i].weight.detach() - w).norm() / w.norm()) for i, w in zip((0, 2), weights, strict=True))

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import qrepack
 from qrepack._cli.main import main
 from qrepack._files.folder import saving_alone
-from qrepack._save import model_saving
+from qrepack._save import shards
 from tests.support.children import KILLED, forks, killed_at_rename, status_of
 from tests.support.libraries import saved_to, seeded_llama
 
@@ -133,7 +133,7 @@ def test_a_load_during_a_pipelines_save_is_never_a_mix(tmp_path):
 
 
 def test_a_worker_that_is_forked_during_a_save_does_not_keep_its_lock(tmp_path, monkeypatch):
-    (reading, writing), workers, write = os.pipe(), [], model_saving.save_file
+    (reading, writing), workers, write = os.pipe(), [], shards.save_file
 
     def fork_and_write(*args):
         with warnings.catch_warnings():
@@ -144,7 +144,7 @@ def test_a_worker_that_is_forked_during_a_save_does_not_keep_its_lock(tmp_path, 
         workers.append(pid)
         write(*args)
 
-    monkeypatch.setattr(model_saving, "save_file", fork_and_write)
+    monkeypatch.setattr(shards, "save_file", fork_and_write)
     qrepack.save(llama(0), tmp_path)
     (second := threading.Thread(target=lambda: saving_alone(tmp_path).__enter__())).start()
     second.join(20)

@@ -18,8 +18,8 @@ from torch import nn
 
 import qrepack
 from qrepack._files.weight_files import open_weight_file
-from qrepack._save import model_saving as saving
-from qrepack._save import writing
+from qrepack._save import safetensors_writing as writing
+from qrepack._save import shards as saving
 from qrepack._weight.weight import Weight
 from tests.support.checkpoints import assert_holds, write_folder, write_json, write_shards
 from tests.support.models import checkpoint_of, loaded, mlp, on_meta, output_of
@@ -276,10 +276,10 @@ def save_until(step, how, model, folder):
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         write = saving.save_file
-        saving.save_file = lambda tensors, path, notes: (
+        saving.save_file = lambda tensors, path, *rest: (
             path.write_text("half"),
             count("shard", ()),
-            write(tensors, path, notes),
+            write(tensors, path, *rest),
         )
         sys.addaudithook(count)
         qrepack.save(model, folder, max_shard_size=20_000)

@@ -1,0 +1,1 @@
+"""Writes one checkpoint from another, a few tensors at a time."""

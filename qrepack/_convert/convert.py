@@ -1,0 +1,141 @@
+"""`convert`."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+
+from .._destination.saving import save_folder, save_single_file
+from .._errors import CheckpointError, QRepackError
+from .._files.file_names import ADAPTER_CONFIG, PIPELINE_INDEX, SAFETENSORS_SUFFIXES, is_weights
+from .._files.sources import HubOptions, PathLike, Source
+from .._formats.comfy import ComfyFormat
+from .._formats.compressed_tensors import CompressedTensorsFormat
+from .._formats.floats import FloatFormat
+from .._formats.interface import Format
+from .._formats.quanto import QuantoFormat
+from .._libraries.configs import CONFIG
+from .._load.options import LoadOptions
+from .._load.report import LoadReport
+from .._model.selection import Patterns
+from .._passes.single_files import GivenConfig, read_given_config
+from .._runtime.scoped import without_collections
+from .._runtime.torch_private import inference
+from .._save.model_saving import SaveOptions
+from .._sizes import parse_size
+from .._weight.scheme import Weights
+from .job import Job
+from .pipelines import convert_pipeline
+from .targets import prepare
+
+Target = Literal["quanto", "compressed-tensors", "comfy", "float"]
+_TARGETS: dict[str, type[Format]] = {
+    "quanto": QuantoFormat,
+    "compressed-tensors": CompressedTensorsFormat,
+    "comfy": ComfyFormat,
+    "float": FloatFormat,
+}
+
+
+@without_collections()
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    to: Target = "quanto",
+    weights: Weights | Mapping[str, Weights] | None = None,
+    include: Patterns | Mapping[str, Patterns] = None,
+    exclude: Patterns | Mapping[str, Patterns] = None,
+    dtype: torch.dtype | str | None = None,
+    config: GivenConfig = None,
+    quantization_map: Mapping[str, Any] | PathLike | None = None,
+    checksums: bool = True,
+    overwrite: bool = False,
+    max_shard_size: int | str = "5GB",
+    subfolder: str | None = None,
+    variant: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
+) -> LoadReport:
+    """Write a checkpoint in another format, holding only a few tensors in memory.
+
+    The codes are kept exactly, or the conversion is refused, unless `weights` asks to quantize again. Whatever
+    interrupts it, the destination has its old checkpoint or the new one, whole. The arguments that are not listed here
+    are those of `load` and `save`.
+
+    Args:
+        source: Anything that `load` takes, or a pipeline's folder or hub id.
+        destination: A folder, or for "comfy" the path of one safetensors file.
+        to: "quanto", "compressed-tensors" for transformers and vLLM, "comfy" for ComfyUI's int8, or "float".
+        weights: The qtype to which other weights are quantized. Without `include` and `exclude`, a quantized source
+            decides which layers stay float. In a pipeline, it applies to the denoisers and the text encoders, unless it
+            is a dict by component.
+        config: The folder, the hub id or the dict of the model's config, for a source that has none. A single file
+            then gets diffusers' names. Without it, the file keeps its own.
+        overwrite: Whether the source, a float checkpoint or another library's may be replaced.
+
+    Returns:
+        A report, whose `notes` and `largest_added_error` say what has changed.
+    """
+    arguments = dict(locals())
+    started = time.perf_counter()
+    if to not in get_args(Target):
+        raise QRepackError(f"to is {to!r:.80}. Pass one of {list(get_args(Target))}.")
+    if to == "float" and weights is not None:
+        raise QRepackError("to='float' quantizes nothing. Leave out weights.")
+    if to == "comfy" and config is not None:
+        raise QRepackError("to='comfy' keeps the source's own names, and writes no config. Leave out config.")
+    saving = SaveOptions(parse_size(max_shard_size, "max_shard_size"), overwrite=overwrite)
+    path = Path(os.path.expanduser(destination))
+    _check_destination(path, to)
+    found = Source(source, subfolder, HubOptions.among(arguments))
+    convert_source = convert_pipeline if PIPELINE_INDEX in found.names() else _convert_model
+    with inference(False), torch.no_grad():
+        report = convert_source(found, path, _TARGETS[to], arguments, saving)
+    return replace(report, seconds=time.perf_counter() - started)
+
+
+def _check_destination(path: Path, to: Target) -> None:
+    suffix = path.suffix[1:].lower()
+    if _TARGETS[to].is_one_file and (suffix not in SAFETENSORS_SUFFIXES or path.is_dir()):
+        raise CheckpointError(f"to={to!r} writes one file, not the folder {path}. Name a .safetensors file.")
+    if not _TARGETS[to].is_one_file and (is_weights(path.name) or suffix == "gguf") and not path.is_dir():
+        reason = "qrepack writes no GGUF: " if suffix == "gguf" else ""
+        raise CheckpointError(f"{reason}to={to!r} writes a folder, not the file {path}. Name a folder.")
+
+
+def _convert_model(
+    source: Source, destination: Path, target: type[Format], arguments: Mapping[str, Any], saving: SaveOptions
+) -> LoadReport:
+    options = LoadOptions.among(arguments)
+    _refuse_adapter_alone(source)
+    checkpoint = options.open(source.locate(arguments["variant"]))
+    config = arguments["config"]
+    if config is not None:
+        checkpoint.use_config(read_given_config(config, None, source.hub._replace(revision=None), None))
+    with checkpoint.location.blaming_changes():
+        job = Job(checkpoint, source.around(checkpoint.location), options, needs_class=config is not None)
+        if isinstance(job.format, FloatFormat) and target is not FloatFormat and options.weights is None:
+            raise CheckpointError(
+                f"{checkpoint.location.path} holds no quantized weights. Pass `weights`, such as weights='qint8' "
+                "(--weights on the command line)."
+            )
+        prepared = prepare(job, target, saving, destination.name)
+    save = save_single_file if target.is_one_file else save_folder
+    save(destination, prepared.new_model, overwrite=saving.overwrite)
+    return prepared.report()
+
+
+def _refuse_adapter_alone(source: Source) -> None:
+    names = source.names()
+    weights = [name for name in names if is_weights(name) and not name.startswith(("adapter_model.", "training_args."))]
+    if ADAPTER_CONFIG in names and CONFIG not in names and not weights:
+        raise CheckpointError(
+            f"{source} holds only an adapter, which has no weights to quantize. Name its base model as the source."
+        )

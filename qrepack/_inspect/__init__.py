@@ -1,0 +1,1 @@
+"""Reports on a checkpoint: `qrepack inspect` and `qrepack verify`."""

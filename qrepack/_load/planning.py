@@ -1,0 +1,200 @@
+"""Runs the passes of a load. They give each slot of the model its entry, and read no weight."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from .. import _libraries
+from .._entries.forms import Changes, in_forms
+from .._entries.lazy import Entries, LazyTensor
+from .._entries.state import GivenTensor, State, no_tensor, stored_keys
+from .._formats.quanto_keys import ACTIVATION_SCALES
+from .._libraries.transformers_keys import is_never_loaded, is_never_saved
+from .._libraries.wrappers import bare_name, unwrapped
+from .._model.buffers import initialize_absent
+from .._model.freezing import float32_keys
+from .._model.inventory import Slot, empty_keys, modules_in, slots_in, tied_groups
+from .._model.names import Names
+from .._model.qmodules import REMOVED_HOOKS, has_quantizable_weight, is_qmodule, remove_hooks
+from .._passes.experts import as_the_model_has_them, with_conv1ds_transposed
+from .._passes.fitting import fitted, forms_for, with_lost_dimensions
+from .._passes.module_code import extra_state_owners, through_module_code
+from .._passes.renaming import under_model_names
+from .._passes.ties import with_abandoned_ties, with_ties, without_tied_copies
+from .adapters import unsaved_adapters, with_trainable_copies, without_adapter_keys
+from .layers import apply_map, choose_layers, unfold_experts
+from .mismatches import complain_of_missing, complain_of_unmatched, refuse_offloaded
+from .options import LoadOptions
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What each slot of a model gets."""
+
+    modules: dict[str, nn.Module]
+    groups: list[list[Slot]]  # The slots of a group are tied. Those that have an entry of their own come first.
+    entries: Entries  # These are by the slot's key. A slot without one keeps its tensor.
+    extra_state: dict[str, object]
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    missing_modules: list[str]
+
+    @cached_property
+    def twins(self) -> dict[Slot, Slot]:
+        """For each slot that stays tied, the first slot that gets the same tensor."""
+        twins = {}
+        for group in (group for group in self.groups if len(group) > 1):
+            firsts: dict[int, Slot] = {}
+            for slot in group:
+                first = firsts.setdefault(id(self.entries.get(slot.key, slot.tensor)), slot)
+                if first is not slot:
+                    twins[slot] = first
+        return twins
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return [slot for group in self.groups for slot in group]
+
+
+def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Changes) -> Plan:
+    """Give the model its quantized modules, and fit the state to it."""
+    state = under_model_names(Names(model), state)
+    state = without_adapter_keys(model, state, is_allowed=options.loads_adapter, strict=options.strict)
+    if state.kind == "float":  # The modules' loading code sees the float model, which is what it was written for.
+        state = through_module_code(model, state)
+
+    quantizations = unfold_experts(model, choose_layers(model, state, options), state)
+    unmatched = apply_map(model, quantizations)
+    complain_of_unmatched(unmatched, strict=options.strict)
+    if state.kind != "float":
+        state = through_module_code(model, state)
+    modules = modules_in(model)
+    for name, module in modules.items():
+        remove_hooks(module, state.metadata.get(name, {}).get(REMOVED_HOOKS))
+
+    slots = [slot for slot in slots_in(modules) if slot.is_persistent]
+    groups = tied_groups(slots, [*_libraries.transformers.declared_ties(modules), *state.ties.items()])
+    new_layers = {modules[name] for name in quantizations if name not in unmatched and state.kind != "quanto"}
+    state, transposed_layers = _in_model_shapes(state, modules, groups)
+    groups = [sorted(group, key=lambda slot: slot.key not in state.entries) for group in groups]
+    state = _tied(state, modules, groups)
+    state = _in_model_forms(state, modules, slots, new_layers | transposed_layers, options.dtype, changes)
+    state = _with_activation_scales(state, slots, new_layers)
+    return _accounted_for(model, state, modules, groups, list(unmatched), options)
+
+
+def _in_model_shapes(
+    state: State, modules: Mapping[str, nn.Module], groups: list[list[Slot]]
+) -> tuple[State, set[nn.Module]]:
+    """Also return the layers whose floats were transposed.
+
+    The load must freeze those, because a float weight that they saved would be taken for a `Conv1D`'s again.
+    """
+    slots = [slot for group in groups for slot in group]
+    for slot in slots:
+        if slot.key in state.objects:
+            raise no_tensor(slot.key, state.objects[slot.key])
+    state = without_tied_copies(state, groups)
+    entries = as_the_model_has_them(modules, state.entries)
+    oriented = with_conv1ds_transposed(modules, entries, is_quantos=state.kind == "quanto")
+    transposed = {slot.module for slot in slots if oriented.get(slot.key) is not entries.get(slot.key)}
+    if state.may_lack_dimensions:
+        oriented = with_lost_dimensions(oriented, slots)
+    return replace(state, entries=fitted(replace(state, entries=oriented), slots)), transposed
+
+
+def _tied(state: State, modules: dict[str, nn.Module], groups: list[list[Slot]]) -> State:
+    entries = with_abandoned_ties(modules, groups, state.entries)
+    entries = with_trainable_copies(modules, groups, entries)
+    return with_ties(replace(state, entries=entries), groups)
+
+
+def _in_model_forms(
+    state: State,
+    modules: Mapping[str, nn.Module],
+    slots: Sequence[Slot],
+    frozen_layers: Container[nn.Module],
+    dtype: torch.dtype | None,
+    changes: Changes,
+) -> State:
+    kept = set() if dtype is None else float32_keys(modules, dtype)
+    forms = forms_for(state, slots, frozen_layers, dtype, kept)
+    return replace(state, entries=in_forms(state.entries, forms, changes))
+
+
+def _with_activation_scales(state: State, slots: Sequence[Slot], new_layers: Container[nn.Module]) -> State:
+    """Give the layers that a load quantizes the scales of 1 that quanto starts with, in the dtype of their weight."""
+    scales = {}
+    for slot in slots:
+        if slot.name in ACTIVATION_SCALES and slot.module in new_layers and is_qmodule(slot.module):
+            weight = state.entries.get(slot.key.removesuffix(slot.name) + "weight")
+            scales[slot.key] = LazyTensor.full((), 1, slot.tensor.dtype if weight is None else weight.dtype)
+    return replace(state, entries=state.entries | scales)
+
+
+def _accounted_for(
+    model: nn.Module,
+    state: State,
+    modules: dict[str, nn.Module],
+    groups: list[list[Slot]],
+    missing_modules: list[str],
+    options: LoadOptions,
+) -> Plan:
+    """Find the slots that have no entry, and the entries that have no slot."""
+    slots = [slot for group in groups for slot in group]
+    spare = dict(state.entries)
+    entries = {slot.key: spare.pop(slot.key) for slot in slots if slot.key in spare}
+    refuse_offloaded(modules, [slot for slot in slots if slot.key in entries])
+
+    excused = unsaved_adapters(modules, groups, entries)
+    missing = [slot for slot in slots if slot.key not in entries and slot not in excused]
+    missing = _still_missing(model, modules, missing, options)
+    missing_keys = []
+    for slot in missing:  # The rest of an incomplete weight is not unexpected.
+        missing_keys += [key for key in slot.frozen_keys() or (slot.key,) if spare.pop(key, None) is None]
+
+    objects = dict(state.objects)
+    owners = extra_state_owners(modules)
+    extra_state = {key: objects.pop(key) for key in owners if key in objects}
+    extra_state |= {key: spare.pop(key).values().read() for key in owners if key in spare}
+    missing_keys += [key for key in owners if key not in extra_state]
+
+    unexpected_keys = _unexpected_keys(model, modules, spare, objects)
+    complain_of_missing(missing_keys, missing, unexpected_keys, strict=options.strict)
+    return Plan(modules, groups, entries, extra_state, missing_keys, unexpected_keys, missing_modules)
+
+
+def _still_missing(
+    model: nn.Module, modules: dict[str, nn.Module], missing: list[Slot], options: LoadOptions
+) -> list[Slot]:
+    """Have the model's library initialise what the checkpoint lacks. What it never saves is then not missing."""
+    inner = unwrapped(model)
+    floats = [slot for slot in missing if slot.scheme is None]
+    # A Linear that nothing fills would be random, whatever the library lists.
+    others = [slot for slot in floats if not has_quantizable_weight(slot.module)]
+    never_saved = [slot for slot in others if is_never_saved(inner, bare_name(slot.key, model))]
+    initialize_absent(modules, never_saved if options.strict else floats, options.dtype)
+    initialized = {slot for slot in never_saved if not slot.tensor.is_meta}
+    return [slot for slot in missing if slot not in initialized]
+
+
+def _unexpected_keys(
+    model: nn.Module, modules: Mapping[str, nn.Module], spare: Entries, objects: Mapping[str, object]
+) -> list[str]:
+    # quanto saves None as the weight of a LayerNorm that has none.
+    nones = {key for key in empty_keys(modules) if _is_none(key, spare, objects)} if spare or objects else set()
+    unused = {key: entry for key, entry in spare.items() if key not in nones and not entry.is_alias}
+    keys = [stored for key, entry in unused.items() for stored in stored_keys(key, entry)]
+    keys += [key for key in objects if key not in nones]
+    inner = unwrapped(model)
+    return [key for key in dict.fromkeys(keys) if not is_never_loaded(inner, key)]
+
+
+def _is_none(key: str, spare: Entries, objects: Mapping[str, object]) -> bool:
+    entry = spare.get(key)
+    if isinstance(entry, GivenTensor):
+        return entry.value() is None
+    return key in objects and objects[key] is None
