@@ -26,6 +26,7 @@ FLOORS = [
     "_adapters",
     "_passes",
     "_load",
+    "_quality",
     "_destination",
     "_save",
     "_convert",

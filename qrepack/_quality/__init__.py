@@ -1,0 +1,1 @@
+"""Measures what quantizing costs a model, and lowers that cost."""
