@@ -16,3 +16,8 @@ def parse_size(size: int | str, name: str, may_be_zero: bool = False) -> int:
     if count < (0 if may_be_zero else 1):
         raise QRepackError(f"{name} is {size!r}. Pass a positive number of bytes, or a size such as '5GB' or '512MiB'.")
     return count
+
+
+def format_size(count: int) -> str:
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / unit:.1f} {name}"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .._errors import QRepackError
+from .._libraries.wrappers import models_inside
 from .._runtime.devices import CPU
 from .outputs import Output, is_encoder_decoder, judged_output
 
@@ -66,9 +67,7 @@ def _is_empty(sample: Sample) -> bool:
 
 def models_in(model: Any) -> dict[str, nn.Module]:
     """Name a pipeline's models. A model alone has the empty name."""
-    if isinstance(model, nn.Module):
-        return {"": model}
-    return {name: part for name, part in getattr(model, "components", {}).items() if isinstance(part, nn.Module)}
+    return models_inside(model, "Samples run on a module or a pipeline")
 
 
 @contextmanager
