@@ -48,9 +48,9 @@ test-pinned: $(PINNED_VENV)/installed
 		tests/patches tests/destination tests/save tests/convert tests/formats tests/stored tests/files/test_hub.py \
 		tests/test_architectures.py tests/test_docs.py
 
-# The sweep of tests/libraries/test_sweep.py, over every architecture that can be built small.
+# The sweeps of loads and of exports, over every architecture that can be built small.
 test-architectures: $(VENV)/installed
-	QREPACK_SWEEP=all $(BIN)/python -m pytest -q tests/libraries/test_sweep.py
+	QREPACK_SWEEP=all $(BIN)/python -m pytest -q tests/libraries/test_sweep.py tests/formats/test_export_sweep.py
 
 test-devices: $(VENV)/quanto-compiled
 	$(BIN)/python -m pytest -q tests/test_processes.py

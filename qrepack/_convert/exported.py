@@ -43,6 +43,7 @@ def exported_entries(job: Job, target: type[Format], *, with_model: bool) -> Ent
     weights = _weights_to_quantize(job, entries, target, with_model=with_model)
     forms = _forms(job, entries, weights, target, with_model=with_model)
     result = in_forms(entries, forms, job.changes)
+    result = target.finished(job.export(result, with_model=with_model), entries)
     if with_model and job.is_quantos:
         widened = [key for key in entries if isinstance(entries[key], LazyWeight) and key not in weights]
         result = _in_float_shapes(job, result, widened, target)

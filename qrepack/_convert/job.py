@@ -105,5 +105,7 @@ class Job:
             model=self.model if with_model else None,
             model_key=Names(self.model).of_keys(entries) if with_model else str,
             has_include=self.options.include is not None,
+            weights=self.options.weights,
+            errors=self.changes.errors,
             note=self.changes.remarks.append,
         )

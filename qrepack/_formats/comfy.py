@@ -26,9 +26,10 @@ from .._weight.scheme import SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
 from .bundles import DENOISER as PREFIX
 from .checkpoint import Checkpoint
+from .comfy_families import model_in
 from .floats import is_likely_embedding, refuse_lost_scale, unscaled_weights, with_scale_of_one
 from .interface import BYTE_QTYPES, SCALED, ForeignFormat, StoredWeight, foreign_mark_in, is_float8, not_read
-from .writer import Export, is_matrix
+from .writer import Export, is_matrix, without_adapters
 
 _DECLARATION = "comfy_quant"
 _NOTE = "_quantization_metadata"
@@ -264,20 +265,33 @@ class ComfyFormat(ForeignFormat):
 
     @classmethod
     def entries_for(cls, export: Export) -> Entries:
+        path = export.source.location.path
+        model = model_in(export.entries)
+        if model.family is not None and not model.takes_int8:
+            raise CheckpointError(
+                f"ComfyUI would not read {path} in int8: it is {model.family.name}, whose loader takes the codes for "
+                "the values. Use the float file there."
+            )
         if reason := _why_names_are_unread(export.entries, export.config):
             raise CheckpointError(
-                f"ComfyUI would not read {export.source.location.path}, because {reason}. Convert the model's original "
-                "single file instead."
+                f"ComfyUI would not read {path}, because {reason}. Convert the model's original single file instead."
             )
-        return export.entries
+        return without_adapters(export)
 
     @classmethod
     def why_not_quantized(cls, export: Export, keys: Collection[str]) -> dict[str, str]:
-        reasons = {key: "ComfyUI quantizes only matrices" for key in keys if not is_matrix(export.entries[key])}
-        if export.model is None and not export.has_include:
+        """See Note [ComfyUI's layers]."""
+        model = model_in(export.entries)
+        reasons = {key: reason for key in keys if (reason := model.why_float(key))}
+        reasons |= {key: "ComfyUI quantizes only matrices" for key in keys if not is_matrix(export.entries[key])}
+        if export.has_include:
+            return reasons
+        if export.model is None:
             # mmgp quantizes embeddings too, and stores them as it stores a Linear without a bias.
             embeddings = [key for key in keys if is_likely_embedding(key, export.entries)]
-            reasons |= dict.fromkeys(embeddings, "ComfyUI's embeddings take no int8")
+            reasons |= dict.fromkeys(embeddings, "only the newest ComfyUI has embeddings in int8")
+        if model.family is None:
+            _check_unknown_family(export, [key for key in keys if key not in reasons])
         return reasons
 
     @classmethod
@@ -298,6 +312,18 @@ class ComfyFormat(ForeignFormat):
             if layers:
                 kept[_NOTE] = json.dumps(note | {"layers": layers})
         return kept | super().notes_for(source)
+
+
+def _check_unknown_family(export: Export, keys: Collection[str]) -> None:
+    """Without the caller's word, only the source's own choice shows that a matrix is a Linear's."""
+    values = [export.entries[key] for key in keys]
+    if any(isinstance(value, LazyTensor) and value.encoding is None for value in values):
+        raise CheckpointError(
+            f"{export.source.location.path} is of no family of models that qrepack has checked in ComfyUI, which loads "
+            "int8 wrongly into anything but its Linear layers. Name those layers with `include` (--include on the "
+            "command line), such as '*.attn.*'."
+        )
+    export.note("This model is of no family that qrepack has checked in ComfyUI. Compare its outputs there.")
 
 
 def _why_names_are_unread(keys: Collection[str], config: Json) -> str | None:

@@ -6,17 +6,15 @@ A value is `(code - zero_point) * scale`.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _libraries
-from .._entries.lazy import Entries, Lazy, LazyTensor, LazyWeight, decoded
-from .._errors import CheckpointError
+from .._entries.lazy import Lazy, LazyTensor, LazyWeight, decoded, together
 from .._files.file_contents import Header
 from .._libraries.configs import CONFIG, Json
 from .._runtime.devices import CPU
@@ -24,11 +22,11 @@ from .._weight.scheme import SCALE_DTYPES, Scheme, group_size_for
 from .._weight.torch_quantize import packed, unpacked
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
+from .compressed_tensors_writer import NAME, CompressedTensorsWriter
 from .interface import BYTE_QTYPES, ForeignFormat, StoredWeight, not_read
 from .recoding import flip_signs, read_as_plain, with_neighbours
-from .writer import Export, is_matrix
+from .vllm_rules import is_expert
 
-_NAME = "compressed-tensors"
 _PACKED, _SCALE, _SHAPE, _ZERO_POINT, _ORDER = "_packed", "_scale", "_shape", "_zero_point", "_g_idx"
 _ACTIVATION_KEYS = tuple(f".{side}_{name}" for side in ("input", "output", *"qkv") for name in ("scale", "zero_point"))
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
@@ -49,13 +47,10 @@ def _settings_in(checkpoint: Checkpoint) -> Json | None:
     found = (
         p.get(name) for p in places if isinstance(p, dict) for name in ("quantization_config", "compression_config")
     )
-    return next((s for s in found if isinstance(s, dict) and s.get("quant_method") == _NAME), None)
+    return next((s for s in found if isinstance(s, dict) and s.get("quant_method") == NAME), None)
 
 
-class CompressedTensorsFormat(ForeignFormat):
-    name = _NAME
-    needs_zero_points = True
-
+class CompressedTensorsFormat(CompressedTensorsWriter, ForeignFormat):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._layers: dict[str, _Layer] = {}
@@ -70,11 +65,11 @@ class CompressedTensorsFormat(ForeignFormat):
         settings = _settings_in(self.checkpoint) or {}
         sparsity, groups = settings.get("sparsity_config"), settings.get("config_groups")
         if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
-            raise not_read(self.checkpoint, f"sparse {_NAME}", f"its {CONFIG} has a sparsity_config")
+            raise not_read(self.checkpoint, f"sparse {NAME}", f"its {CONFIG} has a sparsity_config")
         if settings.get("transform_config"):
-            raise not_read(self.checkpoint, f"rotated {_NAME}", f"its {CONFIG} has a transform_config")
+            raise not_read(self.checkpoint, f"rotated {NAME}", f"its {CONFIG} has a transform_config")
         if isinstance(groups, dict) and (presets := [name for name in groups if isinstance(groups[name], list)]):
-            raise not_read(self.checkpoint, f"preset {_NAME}", f"its {CONFIG} only names the scheme {presets[0]!r:.40}")
+            raise not_read(self.checkpoint, f"preset {NAME}", f"its {CONFIG} only names the scheme {presets[0]!r:.40}")
         if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
             raise self.inconsistent(f"its {CONFIG} has no config_groups that spell out their schemes")
         for kind in (part.get("format") for part in (settings, *groups.values())):
@@ -98,11 +93,11 @@ class CompressedTensorsFormat(ForeignFormat):
         if _SCALE not in parts or ("" in parts) == (_PACKED in parts) or (_PACKED in parts and _SHAPE not in parts):
             raise self.inconsistent(f"{key} lacks its codes, its scale or its shape")
         if "" in parts and parts[""].dtype in SCALE_DTYPES:
-            raise not_read(self.checkpoint, f"calibrated but not compressed {_NAME}", f"{key} is {parts[''].dtype}")
+            raise not_read(self.checkpoint, f"calibrated but not compressed {NAME}", f"{key} is {parts[''].dtype}")
         shape = parts[""].shape if "" in parts else self._recorded_shape(key, parts[_SHAPE])
         fitting = {layer for scheme in schemes if (layer := _fitted(scheme, shape, parts))}
         if not fitting and (unread := next(filter(None, map(_unread_kind, schemes)), None)):
-            raise not_read(self.checkpoint, f"{unread} {_NAME}", f"{key} fits no other scheme in its {CONFIG}")
+            raise not_read(self.checkpoint, f"{unread} {NAME}", f"{key} fits no other scheme in its {CONFIG}")
         if len(fitting) != 1:
             found = ", ".join(f"weight{suffix} {list(part.shape)} {part.dtype}" for suffix, part in parts.items())
             raise self.inconsistent(
@@ -118,9 +113,21 @@ class CompressedTensorsFormat(ForeignFormat):
             layer = layer._replace(is_reordered=bool(order.min() >= 0 and (order != usual).any()))
         if layer.has_zero_points and not layer.is_packed:
             layer = layer._replace(has_zero_points=bool(self.tensor(key + _ZERO_POINT).read().float().any()))
+        if is_expert(key):
+            layer = self._with_merged_groups(key, layer)
         self._layers[key] = layer
         scheme = _exact_scheme(layer, parts[""].dtype if "" in parts else torch.int8)
         return StoredWeight(tuple(key + suffix for suffix in parts), scheme, layer.shape, parts[_SCALE].dtype)
+
+    def _with_merged_groups(self, key: str, layer: _Layer) -> _Layer:
+        """All experts have one size of group, so an export repeats the scales of those whose own groups are larger."""
+        height, width = layer.tile
+        own_width = group_size_for(layer.shape[1]) or layer.shape[1]
+        is_symmetric_int4 = layer.bits == 4 and not (layer.has_zero_points or layer.is_reordered)
+        if not is_symmetric_int4 or height != 1 or own_width == width or own_width % width:
+            return layer
+        scales = self.tensor(key + _SCALE).read().view(-1, own_width // width)
+        return layer._replace(tile=(1, own_width)) if bool(scales.eq(scales[:, :1]).all()) else layer
 
     def _recorded_shape(self, key: str, header: Header) -> tuple[int, ...]:
         if header not in (((2,), torch.int64), ((2,), torch.int32)):
@@ -135,7 +142,9 @@ class CompressedTensorsFormat(ForeignFormat):
         if not scheme.codes.is_packed:
             codes = codes.then(partial(_signed_bytes, k), layer.shape, torch.int8) if layer.is_packed else codes
             return LazyWeight.of_bytes(scheme.qtype, codes, scale)
-        sides = math.prod(scale.shape), 1
+        sides = n * k // layer.tile[1], 1
+        if math.prod(scale.shape) != sides[0]:  # Its groups were merged.
+            scale = scale.then(lambda repeated: repeated.view(sides[0], -1)[:, :1], sides)
         data = _plain_nibbles(codes, layer)
         zero_points = LazyTensor.full(sides, 8, torch.uint8)
         if layer.has_zero_points:
@@ -171,6 +180,20 @@ class CompressedTensorsFormat(ForeignFormat):
         return "its scheme also quantizes the activations in the attention's cache" if has_cache else None
 
     @classmethod
+    def spelled(cls, key: str, weight: LazyWeight) -> dict[str, LazyTensor]:
+        """Experts are symmetric, so their readers have no place for zero-points."""
+        tensors = super().spelled(key, weight)
+        if not is_expert(key):
+            return tensors
+        headers = {name: tensor.header for name, tensor in tensors.items() if name != key + _ZERO_POINT}
+
+        def make() -> list[Tensor]:
+            written = cls.write(key, weight.read())
+            return [written[name] for name in headers]
+
+        return dict(zip(headers, together(make, list(headers.values())), strict=True))
+
+    @classmethod
     def write(cls, key: str, weight: Weight) -> dict[str, Tensor]:
         (n, k), bits = weight.shape, weight.packing.bits
         scale = {key + _SCALE: weight.scale.reshape(n, -1)}
@@ -186,79 +209,6 @@ class CompressedTensorsFormat(ForeignFormat):
             words = _words(unpacked(weight.data, bits, len(weight.scale)).view(n, k), bits)
         zero_points = _words(weight.shift.view(n, -1).T, bits).T.contiguous()
         return {key + _PACKED: words, key + _ZERO_POINT: zero_points, **tensors}
-
-    @staticmethod
-    def why_not_written(scheme: Scheme) -> str | None:
-        if scheme.qtype not in ("qint8", "qfloat8_e4m3fn", "qint4"):
-            return f"qrepack writes only qint8, qfloat8 and qint4 as {_NAME}"
-        if scheme.codes.has_offsets and not scheme.has_zero_points:
-            return f"its float shifts are no multiples of its scales, and {_NAME} has only integer zero-points"
-        return None
-
-    @classmethod
-    def entries_for(cls, export: Export) -> Entries:
-        if export.model is None or not _libraries.transformers.is_model_class(type(export.model)):
-            raise CheckpointError(
-                f"{_NAME} is read by transformers and vLLM, and {export.source.location.path} has no {CONFIG} "
-                "that names a model of transformers. Put that beside it, or choose another format."
-            )
-        return export.entries
-
-    @classmethod
-    def why_not_quantized(cls, export: Export, keys: Collection[str]) -> dict[str, str]:
-        assert export.model is not None
-        reasons = {key: f"{_NAME} quantizes only matrices" for key in keys if not is_matrix(export.entries[key])}
-        if export.config.get("is_encoder_decoder"):  # T5 also reads its flag for ties to scale its outputs.
-            followers = {follower for _, follower in _libraries.transformers.declared_ties({"": export.model})}
-            tied = [key for key in keys if export.model_key(key) in followers]
-            reasons |= dict.fromkeys(tied, "transformers raises on a tied head that is quantized")
-        return reasons
-
-    @classmethod
-    def config_for(cls, export: Export) -> Json:
-        assert export.model is not None
-        entries, modules = export.entries, dict(export.model.named_modules())
-        schemes = {key: value.scheme for key, value in entries.items() if isinstance(value, LazyWeight)}
-        # transformers matches the config against the names of its modules, and vLLM against those in the file.
-        schemes |= {export.model_key(key): scheme for key, scheme in schemes.items()}
-        layers = {key.rpartition(".")[0]: scheme for key, scheme in schemes.items()}
-        linears = {name for name, module in modules.items() if isinstance(module, nn.Linear)}
-        matrices = {key[:-7] for key, value in entries.items() if key.endswith(".weight") and is_matrix(value)}
-        head = export.model.get_output_embeddings()  # type: ignore[operator]
-        heads = [name for name, module in modules.items() if module is head]
-        settings = _settings_for(layers, (linears | matrices) - layers.keys(), heads)
-        return super().config_for(export) | {"quantization_config": settings}
-
-
-def _settings_for(schemes: Mapping[str, Scheme], ignored: Collection[str], heads: Collection[str]) -> Json:
-    """Write the `quantization_config` for the layers that have these schemes. vLLM counts no head as a Linear."""
-    layers: dict[Scheme, list[str]] = {}
-    for name, scheme in schemes.items():
-        layers.setdefault(scheme, []).append(name)
-    groups = {}
-    for number, (scheme, names) in enumerate(layers.items()):
-        is_float = scheme.codes.dtype.is_floating_point
-        groups[f"group_{number}"] = {
-            "targets": names if len(layers) > 1 else ["Linear", *(name for name in names if name in heads)],
-            "format": "naive-quantized" if is_float else "pack-quantized",
-            "weights": {
-                "num_bits": scheme.codes.bits,
-                "type": "float" if is_float else "int",
-                "symmetric": not scheme.has_zero_points,
-                "strategy": "group" if scheme.group_size else "channel",
-                "group_size": scheme.group_size,
-                "dynamic": False,
-            },
-            "input_activations": None,
-        }
-    formats = {str(group["format"]) for group in groups.values()}
-    return {
-        "quant_method": _NAME,
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": groups,
-        "ignore": sorted(ignored),
-    }
 
 
 def _unread_kind(scheme: Json) -> str | None:

@@ -6,11 +6,12 @@ from collections.abc import Container
 import torch
 from torch import Tensor
 
-from .._entries.lazy import Lazy, LazyTensor, LazyWeight
+from .._entries.lazy import Entries, Lazy, LazyTensor, LazyWeight
 from .._entries.state import State, stored_state
 from .._weight.scheme import Scheme
 from .checkpoint import Checkpoint
 from .interface import BYTE_QTYPES, ForeignFormat, Format, StoredWeight, foreign_mark_in, is_float8
+from .writer import Export, without_adapters
 
 # Scaling stretches the codes to the end of their range, which the true values of a layer never come near.
 # The end is 448, or 240 for AMD's float8, and some writers keep a margin.
@@ -36,6 +37,10 @@ class FloatFormat(Format):
 
     def state(self, dtype: torch.dtype) -> State:
         return stored_state(self.checkpoint)
+
+    @classmethod
+    def entries_for(cls, export: Export) -> Entries:
+        return without_adapters(export)
 
 
 class UnscaledFloat8Format(ForeignFormat):

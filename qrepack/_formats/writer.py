@@ -1,7 +1,7 @@
 """The writing side of a format: what the tool that reads it takes, and what that tool must be told.
 
-A conversion asks in this order: `entries_for`, `why_not_quantized`, `why_not_written`, and then `config_for` or
-`notes_for`. `Format.write` gives the tensors that spell each weight.
+A conversion asks in this order: `entries_for`, `why_not_quantized`, `finished`, `why_not_written`, and then
+`config_for` or `notes_for`. `Format.write` gives the tensors that spell each weight.
 """
 
 from collections.abc import Callable, Collection
@@ -11,7 +11,10 @@ from typing import ClassVar
 from torch import nn
 
 from .._entries.lazy import Entries, Lazy
+from .._errors import CheckpointError
+from .._files.file_names import ADAPTER_CONFIG
 from .._libraries.configs import Json
+from .._libraries.peft import is_adapter_key
 from .._weight.scheme import Scheme
 from .checkpoint import Checkpoint
 
@@ -26,6 +29,8 @@ class Export:
     model: nn.Module | None  # This is that model, in floats and without values, if the conversion has built it.
     model_key: Callable[[str], str]  # This gives the name that the model has for a key of `entries`.
     has_include: bool  # Whether the caller has named the layers to quantize.
+    weights: str | None  # This is the qtype that the caller has asked for.
+    errors: dict[str, float]  # The report has the relative error of quantizing each key from here.
     note: Callable[[str], None]  # This adds a sentence to the conversion's report.
 
 
@@ -47,6 +52,11 @@ class Writer:
     def why_not_quantized(cls, export: Export, keys: Collection[str]) -> dict[str, str]:
         """Among the weights that are to be written quantized, find those that must be floats, each with the reason."""
         return {}
+
+    @classmethod
+    def finished(cls, export: Export, stored: Entries) -> Entries:
+        """Have the last word on the quantized entries. `stored` has each as it was in the source."""
+        return export.entries
 
     @staticmethod
     def why_not_written(scheme: Scheme) -> str | None:
@@ -70,6 +80,17 @@ class Writer:
 def is_matrix(value: Lazy) -> bool:
     """Tell whether other formats can hold a weight quantized. quanto scales a single row in a way that they lack."""
     return len(value.shape) == 2 and value.shape[0] > 1
+
+
+def without_adapters(export: Export) -> Entries:
+    """Leave out the adapter that `save` puts among the weights too. Other tools read it only from its own files."""
+    keys = list(filter(is_adapter_key, export.entries))
+    if keys and ADAPTER_CONFIG not in export.source.location.folder.files:
+        raise CheckpointError(
+            f"{export.source.location.path} has adapters, such as {keys[0]}, which that format has no place for. Load "
+            "it into a model with the same adapters, merge them or save them beside it, and convert that."
+        )
+    return {key: value for key, value in export.entries.items() if not is_adapter_key(key)}
 
 
 def _without_quantization(config: Json) -> Json:

@@ -71,6 +71,28 @@ def saves_other_keys(model: nn.Module) -> bool:
     return bool(_conversions(model, "WeightTransform"))
 
 
+def _weight_converters(model: nn.Module) -> list[Any]:
+    """List the converters that a quantizer of the library extends to the tensors beside each `weight`."""
+    converters = _conversions(model, "WeightConverter")
+    return [c for c in converters if all(pattern.rstrip("$").endswith(".weight") for pattern in c.source_patterns)]
+
+
+def split_weight(model: nn.Module) -> str | None:
+    """Name a stored weight that the library splits into several while it loads, if there is one."""
+    return next((c.source_patterns[0] for c in _weight_converters(model) if len(c.target_patterns) > 1), None)
+
+
+def rearranged_weights(model: nn.Module, keys: Collection[str]) -> list[str]:
+    """Find the stored weights that the library stacks, joins or reorders while it loads."""
+    converters = _weight_converters(model)
+    if not converters:
+        return []
+    from transformers.core_model_loading import rename_source_key
+
+    renaming = _conversions(model, "WeightRenaming")
+    return [key for key in keys if rename_source_key(key, renaming, converters)[1] is not None]
+
+
 def as_saved(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Give a float state dict the keys and shapes that the library would save."""
     from transformers.core_model_loading import revert_weight_conversion

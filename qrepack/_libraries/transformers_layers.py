@@ -1,11 +1,12 @@
 """Recognizes the layers of transformers that multiply like a Linear without being one, and the routers of mixtures."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
 
+from .._runtime.weightless import own_random_numbers
 from .classes import is_instance_of
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
@@ -83,3 +84,51 @@ def routers_in(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
                 is_router = "experts" in module._modules or type(child).__name__.endswith(("Router", "TopKGating"))
                 routers.update(child.modules() if is_router else ())
     return routers
+
+
+def splits_experts_when_compressed(model: nn.Module) -> bool:
+    """Tell whether the library gives a model a module for each expert before it loads compressed-tensors."""
+    return any(is_instance_of(module, "transformers", "Llama4TextExperts") for module in model.modules())
+
+
+def head_name(model: Any) -> str | None:
+    head = model.get_output_embeddings()
+    return next((name for name, module in model.named_modules() if module is head), None)
+
+
+def towers_in(model: Any) -> list[str]:
+    """Name the modules beside a multimodal model's language model, such as its vision tower and the projector."""
+    is_multimodal = model.config.get_text_config() is not model.config
+    if not is_multimodal or not model.can_generate() or model.config.is_encoder_decoder:
+        return []
+    names = {module: name for name, module in model.named_modules()}
+    towers = []
+    parent = model
+    for step in filter(None, names.get(model.get_decoder(), "").split(".")):
+        towers += [names[child] for name, child in parent.named_children() if name != step]
+        parent = parent.get_submodule(step)
+    return [name for name in towers if name != head_name(model)]
+
+
+def layers_that_init_reads(model: Any, layers: Collection[str]) -> set[str]:
+    """Find the layers whose `weight` a model on `meta` must have when the library initializes it, as each load does."""
+    if not layers or not hasattr(model, "initialize_weights"):
+        return set()
+    trial = deepcopy(model)
+    hidden = {}
+    for name, module in trial.named_modules():
+        vars(module).pop("_is_hf_initialized", None)
+        if name in layers and "weight" in module._parameters:
+            hidden[module] = (name, module._parameters.pop("weight"))
+    needed: set[str] = set()
+    while True:
+        try:
+            with own_random_numbers():
+                trial.initialize_weights()  # It skips the modules that an earlier try has finished.
+            return needed
+        except AttributeError as error:
+            if not isinstance(error.obj, nn.Module) or error.obj not in hidden:
+                raise
+            name, weight = hidden.pop(error.obj)
+            error.obj._parameters["weight"] = weight
+            needed.add(name)

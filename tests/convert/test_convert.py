@@ -131,7 +131,7 @@ def test_keys_that_are_left_out_are_reported(tmp_path):
 def test_an_interrupted_conversion_leaves_the_old_file(tmp_path, monkeypatch):
     write_weights("float.safetensors", net().state_dict())
     for _ in range(2):
-        qrepack.convert("float.safetensors", "out.safetensors", to="comfy", weights="qint8")
+        qrepack.convert("float.safetensors", "out.safetensors", to="comfy", weights="qint8", include="*")
     before, write = files_in(tmp_path), ComfyFormat.write
 
     def interrupted(key, weight):
@@ -140,7 +140,8 @@ def test_an_interrupted_conversion_leaves_the_old_file(tmp_path, monkeypatch):
         return write(key, weight)
 
     monkeypatch.setattr(ComfyFormat, "write", interrupted)
-    assert main(["convert", "float.safetensors", "out.safetensors", "--to", "comfy", "--weights", "qint8"]) == 130
+    options = ["--to", "comfy", "--weights", "qint8", "--include", "*"]
+    assert main(["convert", "float.safetensors", "out.safetensors", *options]) == 130
     assert files_in(tmp_path) == before
 
 

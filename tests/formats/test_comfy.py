@@ -201,7 +201,8 @@ def test_comfy_kitchen_decodes_what_is_written(tmp_path, file, source):
     kitchen = pytest.importorskip("comfy_kitchen.tensor").TensorWiseINT8Layout
     write_weights(tmp_path / "float", (model := net()).state_dict())
     qrepack.save(qrepack.quantize(model, "qint8"), tmp_path / "quanto")
-    qrepack.convert(tmp_path / source, file, to="comfy", weights="qint8" if source == "float" else None)
+    options = {"weights": "qint8", "include": "*"} if source == "float" else {}
+    qrepack.convert(tmp_path / source, file, to="comfy", **options)
     written = load_file(file)
     assert {key.split(".")[1] for key in written} == {"weight", "bias", "weight_scale", "comfy_quant"}
     for name in qtypes_in(model):

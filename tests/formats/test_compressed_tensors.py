@@ -189,6 +189,4 @@ def test_a_mixture_goes_out_and_comes_back_expert_by_expert(tmp_path, qtype):
     assert any(".experts." in name for name in qtypes_in(model))
     assert any(".experts." in name for name in qtypes_in(ours(out, weights="qfloat8")))
     qrepack.widen(model, "float")
-    if qtype == "qint4":  # transformers raises on experts that have zero-points.
-        qrepack.convert(out, out := tmp_path / "floats again", to="float")
     assert_values(model, values_in(theirs(out)))

@@ -108,8 +108,9 @@ def test_what_compressed_tensors_cannot_hold(tmp_path, name, qtype, message):
 def test_a_conv1d_is_not_guessed_to_be_a_linear(tmp_path, destination, to, remedy):
     folder = saved_to(tmp_path / "float", architectures.build("gpt2"))
     os.rename(folder / "model.safetensors", "gpt2.safetensors")
+    include = "*.c_attn" if to == "comfy" else None
     with pytest.raises(qrepack.CheckpointError, match=f"Conv1D.*{remedy}"):
-        qrepack.convert("gpt2.safetensors", destination, to=to, weights="qint8")
+        qrepack.convert("gpt2.safetensors", destination, to=to, weights="qint8", include=include)
     assert qrepack.convert("gpt2.safetensors", "./out", weights="qint8", config=folder).layouts
 
 
