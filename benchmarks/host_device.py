@@ -1,4 +1,4 @@
-"""A torch device in host memory that can only allocate and copy, so that a move can be timed without a GPU.
+"""A torch device in host memory that counts the bytes copied to it and from it, and runs the CPU's operators.
 
 `install()` lasts for the whole process, and relies on torch's private API.
 """
@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import backend_registration, dlpack
+from torch.utils._pytree import tree_map
 
 # Bytes copied, by (source, destination), such as ("cpu", "sim:0").
 traffic: Counter[tuple[str, str]] = Counter()
 
 _DLPACK_EXTENSION_DEVICE = 12
-_kernels = torch.library.Library("aten", "IMPL")
+_kernels, _fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 class _DLTensorHead(ctypes.Structure):
@@ -53,6 +55,37 @@ def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) 
     return destination
 
 
+def _run_on_host(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the CPU's kernel on the same memory."""
+    if op.is_view:  # These kernels only make another tensor over the storage that they are given.
+        return op.redispatch(_CPU, *args, **kwargs)
+    originals = {}
+
+    def lowered(value: Any) -> Any:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            alias = _on_host(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype)  # It may grow.
+            originals[id(alias)] = value
+            return alias
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    def raised(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if (original := originals.get(id(value))) is None:
+            return _on_device(value)
+        if original.shape != value.shape:  # The operator has resized its `out`.
+            original.data = _on_device(value)
+        return original
+
+    # torch hands a number to Python as a number, even where the operator takes only a tensor.
+    args = [
+        torch.tensor(value) if isinstance(value, int | float) and str(formal.type) == "Tensor" else value
+        for value, formal in zip(args, op._schema.arguments, strict=False)
+    ]
+    args, kwargs = tree_map(lowered, (args, kwargs))
+    return tree_map(raised, op(*args, **kwargs))
+
+
 def install() -> torch.device:
     backend_registration._setup_privateuseone_for_python_backend("sim")
     for name, kernel in {
@@ -61,4 +94,5 @@ def install() -> torch.device:
         "_copy_from": _copy_from,
     }.items():
         _kernels.impl(name, kernel, "PrivateUse1")
+    _fallbacks.fallback(_run_on_host, "PrivateUse1")
     return torch.device("sim", 0)

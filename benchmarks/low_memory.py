@@ -20,7 +20,7 @@ from qrepack._bench.meters import peak_allocated_bytes, status_bytes
 from qrepack._bench.rows import Row, size_beside, time_beside
 from qrepack._bench.subject import Subject
 from qrepack._bench.timing import in_new_process, seconds_of
-from qrepack._offload.offload import smallest_budget
+from qrepack._offload.budgets import smallest_budget
 
 from . import Options, flux
 

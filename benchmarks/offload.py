@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import qrepack
 from qrepack._bench.rows import Row, time_beside
 from qrepack._bench.timing import medians, seconds_of
-from qrepack._offload.offload import smallest_budget
+from qrepack._offload.budgets import smallest_budget
 
 from . import Options, flux
 

@@ -21,7 +21,8 @@ from .._files.weight_files import open_weight_file
 from .._formats.quanto_keys import tensor_key
 from .._load.load import load
 from .._model.move import to_device
-from .._offload.offload import offload, smallest_budget
+from .._offload.budgets import smallest_budget
+from .._offload.offload import offload
 from .._offload.offloaded_tensor import OffloadedTensor
 from .._patches.optimizations import disable_optimizations
 from .._runtime.devices import CPU

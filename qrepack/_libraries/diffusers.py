@@ -15,7 +15,9 @@ from .configs import MARKER, Json, RemoteCode, UnknownOptions, class_named_by, i
 if TYPE_CHECKING:
     from diffusers import ModelMixin
 
-DENOISERS = ("transformer", "transformer_2", "unet", "controlnet")
+DENOISERS = ("transformer", "transformer_2", "unet")
+# A pipeline runs these in turn with its denoiser, at every step.
+DENOISER_HELPERS = ("controlnet", "brushnet", "unconditional_transformer")
 
 
 def is_model(module: nn.Module) -> bool:

@@ -129,14 +129,20 @@ class Block:
     """The weights of some layers, which are uploaded together."""
 
     pieces: list[Piece]
+    uses: int = 1  # This is how often it runs in a step. A block with a tied tensor runs twice.
+    is_expert: bool = False  # It is one expert of a mixture, and so runs only for the tokens that are sent to it.
     host: Tensor | None = None  # Only a pinned block has it.
-    resident: Tensor | None = None
     nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.nbytes = 0
         for piece in self.pieces:
             piece.start, self.nbytes = self.nbytes, self.nbytes + piece.nbytes
+
+    def pin(self, host: Tensor) -> None:
+        for piece in self.pieces:
+            piece.pin(host)
+        self.host = host
 
     def stored_parts(self) -> list[tuple[int, Tensor]]:
         return [found for piece in self.pieces for found in piece.stored_parts()]

@@ -61,10 +61,12 @@ class HostMemory:
         self._pin = pin
         self.pinned: list[range] = []  # These are the addresses of what it has pinned.
         self.pinned_bytes = 0
+        self.carved_bytes = 0  # This counts against `max_pinned`, even if it could not be pinned.
 
     def carve(self, sizes: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Yield each block's index and bytes. A slab is allocated only when the blocks before it have been filled."""
         for size, members in slabs_for(sizes):
+            self.carved_bytes += _rounded(size)
             yield from zip(members, self.allocate(size).split([sizes[index] for index in members]), strict=True)
 
     def allocate(self, size: int) -> Tensor:

@@ -8,6 +8,7 @@ first. Its views are offloaded tensors too, so autograd saves no device memory, 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from .._errors import QRepackError
 from .._runtime import torch_private
 from .._runtime.devices import CPU
 from .._runtime.torch_private import Arguments, Keywords, Operator, map_arguments, storage_id
-from .scheduler import Backing, Borrower, Scheduler, lending_lock
+from .scheduler import Backing, Borrower, Lender, lending_lock
 
 aten = torch.ops.aten
 _REMEDY = "Call `remove()` on the handle first."
@@ -34,7 +35,7 @@ class OffloadedTensor(Borrower):
         tensor: OffloadedTensor = torch_private.wrapper_tensor(
             OffloadedTensor, outline.shape, outline.stride(), outline.dtype, device, int(outline.storage_offset())
         )
-        tensor._outline, tensor.backing, tensor.loans = outline, backing, {}
+        tensor._outline, tensor.backing, tensor.loans = outline, backing, WeakKeyDictionary()
         return tensor
 
     @property
@@ -55,14 +56,18 @@ class OffloadedTensor(Borrower):
 
     @torch_private.uncompiled
     def borrow(self, tensors: Sequence[Any], use: Callable[[list[Any]], _Result]) -> _Result:
-        scheduler = self.backing.scheduler
-        own = [t for t in tensors if type(t) is OffloadedTensor and t.backing.scheduler is scheduler]
+        lender = self.backing.lender
+        own = [t for t in tensors if type(t) is OffloadedTensor and t.backing.lender is lender]
         with lending_lock:
-            lent = scheduler.lend(own)
+            lent = lender.lend(own)
             if len(lent) < len(tensors):
                 loans = dict(zip(map(id, own), lent, strict=True))
                 lent = [loans.get(id(tensor), tensor) for tensor in tensors]
-            return use(lent)
+            try:
+                return use(lent)
+            except torch.OutOfMemoryError as error:
+                lender.advise(error)
+                raise
 
     def replaced_by(self, values: Tensor) -> "OffloadedTensor":
         with lending_lock:
@@ -150,13 +155,13 @@ def _view(op: Operator, args: Arguments, kwargs: Keywords) -> object:
 @torch_private.uncompiled
 def _run(op: Operator, args: Arguments, kwargs: Keywords) -> object:
     """Run an operator on device copies, and copy back to the host what it wrote."""
-    by_scheduler: dict[Scheduler, list[OffloadedTensor]] = {}
-    map_arguments(lambda t: by_scheduler.setdefault(t.backing.scheduler, []).append(t), OffloadedTensor, (args, kwargs))
+    by_lender: dict[Lender, list[OffloadedTensor]] = {}
+    map_arguments(lambda t: by_lender.setdefault(t.backing.lender, []).append(t), OffloadedTensor, (args, kwargs))
     with lending_lock:
         loans = {
             id(tensor): lent
-            for scheduler, tensors in by_scheduler.items()
-            for tensor, lent in zip(tensors, scheduler.lend(tensors), strict=True)
+            for lender, tensors in by_lender.items()
+            for tensor, lent in zip(tensors, lender.lend(tensors), strict=True)
         }
         written = [t for t in torch_private.written_by(op, args, kwargs) if isinstance(t, OffloadedTensor)]
         loans |= {id(tensor): loans[id(tensor)].detach() for tensor in written}  # The operator may resize its `out`.
@@ -165,10 +170,12 @@ def _run(op: Operator, args: Arguments, kwargs: Keywords) -> object:
             result = op(*lent_args, **lent_kwargs)
             if any(loans[id(tensor)].shape != tensor.shape for tensor in written):
                 raise QRepackError(f"{op} cannot resize an offloaded tensor. {_REMEDY}")
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                next(iter(by_lender)).advise(error)
             for tensor in written:  # The device copy may be half written.
                 if tensor.backing.block is not None:
-                    tensor.backing.scheduler.restore(tensor.backing.block)
+                    tensor.backing.lender.restore(tensor.backing.block)
             raise
         for tensor in written:
             tensor.backing.prepare_write()

@@ -36,12 +36,15 @@ class Staging:
     """Its slots hold `nbytes` each. Without `memory` it has none, and only has the disk read ahead."""
 
     def __init__(self, nbytes: int, memory: HostMemory | None) -> None:
+        self.nbytes, self.memory = nbytes, memory
         # torch rounds a pinned allocation up to a power of two, so a slot is made of such chunks.
         self._chunk_bytes = min(max(1 << (nbytes // 8).bit_length(), _CHUNK_BYTES[0]), _CHUNK_BYTES[1])
         count = -(-nbytes // self._chunk_bytes)
         self._slots = []  # The one whose upload was the longest ago is first.
         if memory is not None:
-            self._slots = [_Slot([memory.allocate(self._chunk_bytes) for _ in range(count)]) for _ in range(_SLOTS)]
+            with torch.inference_mode(False):
+                chunks = [[memory.allocate(self._chunk_bytes) for _ in range(count)] for _ in range(_SLOTS)]
+            self._slots = [_Slot(each) for each in chunks]
         self._pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS), "qrepack-stage")
         self._announced: dict[Block, Future[None]] = {}
 

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils._contextlib import context_decorator
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 __all__ = ["Operator", "context_decorator", "tree_leaves", "tree_map_only"]
 
@@ -198,6 +199,37 @@ def rebind_with_class(tensor: Tensor, value: Tensor, stale_attributes: tuple[str
     tensor.__class__, value.__class__ = type(value), type(tensor)
     kept = {name: attribute for name, attribute in vars(tensor).items() if name not in (*stale_attributes, "_is_param")}
     tensor.__dict__, value.__dict__ = kept | vars(value), vars(tensor)
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange all that torch knows of two tensors. Each keeps its class and its attributes."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def contents_id(tensor: Tensor) -> int:
+    """Return a number that goes with the contents in `swap_contents`."""
+    return tensor._cdata
+
+
+def holders_of(tensor: Tensor) -> int:
+    """Count the references to a tensor inside torch, such as those of its views and of autograd's graphs."""
+    return int(tensor._use_count()) - 1  # type: ignore[attr-defined]
+
+
+def is_memory_shared(tensor: Tensor) -> bool:
+    """Tell whether another tensor uses this one's memory. The storage's Python object counts as a use too."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def before_accumulating(leaf: Tensor, callback: Callable[[], None]) -> RemovableHandle:
+    """Have the graphs that exist now call back before they add to a tensor's gradient."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    return node.register_prehook(lambda _: callback())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 class Context(Protocol):

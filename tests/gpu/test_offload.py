@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.offload_modes import OffloadModes
+from tests.support.taking_turns import TakingTurns
 
 
 class Traffic(TorchDispatchMode):
@@ -27,7 +28,7 @@ class Traffic(TorchDispatchMode):
         return result
 
 
-class TestOnAGpu(OffloadModes):
+class OnAGpu:
     @pytest.fixture
     def device(self, gpu):
         return gpu
@@ -48,3 +49,11 @@ class TestOnAGpu(OffloadModes):
             return torch.cuda.memory_allocated(gpu)
 
         return measure
+
+
+class TestOnAGpu(OnAGpu, OffloadModes):
+    pass
+
+
+class TestTurnsOnAGpu(OnAGpu, TakingTurns):
+    pass

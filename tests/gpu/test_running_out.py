@@ -1,5 +1,7 @@
 """Running out of device memory or pinned memory, of which the stand-in leaves as little as a test asks."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -71,6 +73,44 @@ def test_offloading_that_does_not_fit_leaves_the_model_whole(gpu, stand_in, chec
         qrepack.offload(model, gpu, max_memory=64 << 20)
     assert all(parameter.is_cpu for parameter in model.parameters())
     assert_holds(model, checkpoint)
+
+
+@pytest.mark.parametrize("max_pinned", [0, "1GB"])
+def test_an_upload_that_does_not_fit_names_a_size_that_does(gpu, stand_in, checkpoint, max_pinned):
+    expected = output_of(loaded(checkpoint, build, gpu)).cpu()
+    model = loaded(checkpoint, build).requires_grad_(False)
+    handle = qrepack.offload(model, gpu, max_memory=64 << 20, max_pinned=max_pinned)
+    handle.sleep()
+    with stand_in.only_free(gpu.index, LITTLE):
+        with pytest.raises(torch.OutOfMemoryError) as caught:
+            output_of(model)
+        (size,) = re.findall(r"handle\.resize\((\w+)\)", str(caught.value))
+        del caught
+        handle.resize(int(size))
+        assert_same_bits(output_of(model).cpu(), expected)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_our_own_budget_is_lowered_until_the_uploads_fit(gpu, stand_in, checkpoint, monkeypatch, count):
+    expected = output_of(loaded(checkpoint, build, gpu)).cpu()
+    models = [loaded(checkpoint, build).requires_grad_(False) for _ in range(count)]
+    monkeypatch.setattr("qrepack._offload.residency.free_memory", lambda *_: 12 << 20)  # Someone takes half of it.
+    with stand_in.only_free(gpu.index, LITTLE), qrepack.offload(models, gpu) as handle:
+        for _ in range(2):
+            assert_same_bits(output_of(models[-1]).cpu(), expected)
+            assert 1 << 20 < handle.bytes_held["device"] < LITTLE
+            handle.sleep()
+
+
+def test_sleep_gives_the_memory_back_to_the_driver(gpu, stand_in, checkpoint):
+    model = loaded(checkpoint, build).requires_grad_(False)
+    with stand_in.only_free(gpu.index, 64 << 20):
+        before = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
+        handle = qrepack.offload(model, gpu, max_memory=LITTLE)
+        output_of(model)
+        assert torch.cuda.mem_get_info()[0] < before[1] - (4 << 20)
+        handle.sleep()
+        assert (torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]) == before
 
 
 def test_loading_and_offloading_go_on_without_pinned_memory(gpu, stand_in, checkpoint):

@@ -11,26 +11,33 @@ import qrepack
 from qrepack._offload.blocks import Block, Piece
 from qrepack._offload.host_memory import HostMemory
 from qrepack._offload.offloaded_tensor import OffloadedTensor
+from qrepack._offload.planning import Plan
 from qrepack._offload.scheduler import Backing, Scheduler
 from qrepack._offload.staging import Staging
 from tests.support.models import checkpoint_of, loaded
 from tests.support.offload_modes import Stack, run
+from tests.support.taking_turns import chained, inputs_on, net, size_of
 
 SIZE = 512
 
 
 class Rig:
-    def __init__(self, gpu, buffers=2, resident=(), loose=()):
+    def __init__(self, gpu, buffers=2, resident=(), loose=(), experts=()):
         self.gpu, self.readings = gpu, []
-        memories = [torch.zeros(SIZE, dtype=torch.uint8, device=gpu) for _ in range(buffers)]
         self.blocks = [Block([Piece(torch.full((SIZE,), n + 1, dtype=torch.uint8), gpu)]) for n in range(6)]
+        for number in experts:
+            self.blocks[number].is_expert = True
         for block in (block for number, block in enumerate(self.blocks) if number not in loose):
             block.host = torch.empty(SIZE, dtype=torch.uint8, pin_memory=True)
             block.pieces[0].pin(block.host)
-        staging = Staging(SIZE, HostMemory(pin=True)) if loose else None
-        self.scheduler = Scheduler(gpu, memories, torch.cuda, staging)
-        for number in resident:
-            self.blocks[number].resident = self.blocks[number].pieces[0].host_part(0).to(gpu)
+        self.scheduler = Scheduler(gpu, torch.cuda)
+        self.scheduler.replace_staging(Staging(SIZE, HostMemory(pin=True)) if loose else None)
+        self.plan(buffers, resident)
+        self.scheduler.fill(self.blocks)
+
+    def plan(self, buffers, resident):
+        has_experts = any(block.is_expert for block in self.blocks)
+        self.scheduler.adopt(self.blocks, Plan(set(resident), [SIZE] * buffers, [SIZE] * 2 if has_experts else []))
 
     def read(self, *numbers):
         backings = [Backing(self.scheduler, self.blocks[n], self.blocks[n].pieces[0], 0) for n in numbers]
@@ -54,6 +61,7 @@ class Rig:
 
 OPERATOR = st.tuples(st.lists(st.integers(0, 5), min_size=1, max_size=3), st.booleans())
 IN_ORDER = [([number], False) for number in range(6)]
+UNCHANGED = {"experts": set(), "later": (2, set())}
 
 
 @pytest.mark.parametrize("uploads", ["late", "early"])
@@ -65,12 +73,17 @@ def test_every_operator_reads_its_own_block(gpu, uploads):
         buffers=st.integers(1, 3),
         resident=st.sets(st.integers(0, 5), max_size=2),
         loose=st.sets(st.integers(0, 5)),
+        experts=st.sets(st.integers(0, 5)),
+        later=st.tuples(st.integers(1, 3), st.sets(st.integers(0, 5))),
     )
-    @example(steps=[IN_ORDER, IN_ORDER[::-1]], buffers=2, resident=set(), loose=set())
-    @example(steps=[IN_ORDER, IN_ORDER[::-1]], buffers=2, resident=set(), loose=set(range(6)))
-    def check(steps, buffers, resident, loose):
-        rig, default, other = Rig(gpu, buffers, resident, loose), torch.cuda.default_stream(), torch.cuda.Stream()
-        for operators in steps * 2:
+    @example(steps=[IN_ORDER, IN_ORDER[::-1]], buffers=2, resident=set(), loose=set(), **UNCHANGED)
+    @example(steps=[IN_ORDER, IN_ORDER[::-1]], buffers=2, resident=set(), loose=set(range(6)), **UNCHANGED)
+    def check(steps, buffers, resident, loose, experts, later):
+        rig = Rig(gpu, buffers, resident, loose, experts)
+        default, other = torch.cuda.default_stream(), torch.cuda.Stream()
+        for count, operators in enumerate(steps * 3):
+            if count == 2 * len(steps):
+                rig.plan(*later)
             rig.scheduler.begin_step("model")
             for numbers, is_on_other in operators:
                 with torch.cuda.stream(other if is_on_other else default):
@@ -99,9 +112,9 @@ def test_loose_blocks_are_staged_ahead_while_the_latest_upload_is_still_queued(g
     rig = Rig(gpu, loose=range(6))
     rig.step(order := [4, 0, 2, 5, 1])
     rig.step(order[:2])
-    slots = {rig.blocks.index(slot.block): slot for slot in rig.scheduler._staging._slots}
+    slots = {rig.blocks.index(slot.block): slot for slot in rig.scheduler.staging._slots}
     assert (rig.held(), slots.keys()) == ({0, 2}, {2, 5})
-    assert list(rig.scheduler._staging._announced) == [rig.blocks[1]]
+    assert list(rig.scheduler.staging._announced) == [rig.blocks[1]]
     assert not slots[2].left.query()
     rig.assert_readings_are_right()
 
@@ -111,6 +124,87 @@ def test_a_step_uploads_each_block_once_per_pass(gpu):
     assert [rig.step(forward) for _ in range(3)] == [6, 6, 6]
     assert [rig.step(forward + forward[::-1]) for _ in range(3)] == [10, 8, 8]
     rig.scheduler.close()
+
+
+def test_a_block_that_stays_is_fetched_ahead_and_the_host_never_waits(gpu, stand_in):
+    rig = Rig(gpu)
+    rig.step(order := [4, 0, 2, 5, 1])
+    rig.plan(0, range(6))
+    rig.scheduler.begin_step("model")
+    start = rig.scheduler._side.record_event()
+    arrived = [rig.read(number) or set(map(rig.blocks.index, rig.scheduler._residents)) for number in order[:3]]
+    assert arrived == [{4, 0}, {4, 0, 2}, {4, 0, 2, 5}]
+    assert not start.query()
+    rig.assert_readings_are_right()
+
+
+def test_a_block_does_not_arrive_in_memory_that_is_still_being_read(gpu):
+    rig = Rig(gpu, buffers=0, resident=[0])
+    rig.plan(0, range(6))
+    torch.cuda.synchronize()
+    activation = torch.full((SIZE,), 9, dtype=torch.uint8, device=gpu)
+    result = activation.clone()
+    del activation
+    rig.read(1)
+    rig.scheduler._side.synchronize()
+    assert result.tolist() == [9] * SIZE
+    rig.assert_readings_are_right()
+
+
+def test_a_resident_block_is_not_freed_while_another_stream_reads_it(gpu):
+    rig = Rig(gpu, buffers=0, resident=range(6))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        rig.step(range(6))
+    rig.plan(1, [])
+    newcomers = [torch.zeros(SIZE, dtype=torch.uint8, device=gpu) for _ in range(64)]
+    assert not torch.cat(newcomers).any()
+    rig.assert_readings_are_right()
+
+
+@pytest.mark.parametrize("leaves_by", ["sleep", "another model"])
+def test_a_parked_tensor_has_the_last_write_of_any_stream(gpu, leaves_by):
+    models, inputs = [net(4), net(4)], inputs_on(gpu)
+    models[0].register_buffer("count", torch.zeros(SIZE, dtype=torch.uint8))
+    handle = qrepack.offload(models, gpu, max_memory=size_of(5))
+    chained(models[:1], inputs)
+    ones = torch.ones(SIZE, dtype=torch.uint8, pin_memory=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        models[0].count.copy_(ones, non_blocking=True)
+    handle.sleep() if leaves_by == "sleep" else chained(models[1:], inputs)
+    assert type(models[0].count) is not torch.Tensor
+    assert models[0].count.tolist() == [1] * SIZE
+
+
+def test_staging_is_not_replaced_before_its_uploads_end(gpu, stand_in):
+    rig = Rig(gpu, loose=range(6))
+    rig.read(0)
+    end = rig.scheduler._side.record_event()
+    rig.scheduler.replace_staging(None)
+    assert end.query()
+
+
+@pytest.mark.parametrize("ends_by", ["remove", "deletion"])
+def test_pinned_memory_is_given_back_at_once(gpu, ends_by):
+    qrepack.offload(torch.nn.Identity(), gpu).remove()  # This empties torch's cache.
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    models = [net(8)]
+    handle = qrepack.offload(models, gpu, max_memory=size_of(3), max_pinned="1GB")
+    chained(models, inputs_on(gpu))
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] > before
+    handle.remove() if ends_by == "remove" else models.clear()
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == before
+
+
+def test_an_expert_is_uploaded_while_the_one_before_it_works(gpu, stand_in):
+    rig = Rig(gpu, experts=range(1, 6))
+    assert [rig.step([0, *experts]) for experts in ([1, 2], [3, 4], [5, 1])] == [3, 2, 2]
+    rig.read(2)
+    work = torch.cuda.current_stream().record_event()
+    rig.read(3)
+    rig.scheduler._expert_buffers[-1].arrived.synchronize()
+    assert not work.query()
+    rig.assert_readings_are_right()
 
 
 def test_an_upload_that_raises_is_repeated(gpu, monkeypatch):
@@ -180,3 +274,23 @@ def test_a_graph_cannot_capture_a_block_that_is_not_resident(gpu, monkeypatch):
             with pytest.raises(qrepack.QRepackError, match="CUDA graph"):
                 attempt()
     rig.assert_readings_are_right()
+
+
+def test_what_a_graph_has_captured_is_never_freed(gpu, monkeypatch):
+    models = [net(4), net(4)]
+    inputs = inputs_on(gpu)
+    with qrepack.offload(models, gpu, max_memory=size_of(5)) as handle:
+        chained(models[:1], inputs)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            for way_in in (models[0], models[0].decode):
+                with pytest.raises(qrepack.QRepackError, match="CUDA graph cannot"):
+                    way_in(inputs)
+        handle.resize(size_of(8))
+        chained(models, inputs)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            chained(models, inputs)
+        for attempt in (handle.sleep, lambda: handle.resize(size_of(5))):
+            with pytest.raises(qrepack.QRepackError, match="CUDA graph has captured"):
+                attempt()

@@ -1,6 +1,7 @@
 """Ctrl-C may come at any line. A second call must then finish the job."""
 
 import copy
+import functools
 import itertools
 import linecache
 import sys
@@ -24,7 +25,7 @@ def interrupted(call, line_count):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
         # The end of a `with` block counts as a line, though a real signal cannot skip the exit there.
-        is_with = event == "line" and frame.f_lineno in with_lines(frame)
+        is_with = event == "line" and frame.f_lineno in with_lines(frame.f_code.co_filename)
         if event == "line" and not is_with and next(lines) == line_count:
             raise KeyboardInterrupt
         return trace
@@ -39,12 +40,9 @@ def interrupted(call, line_count):
     return next(lines) > line_count
 
 
-def with_lines(frame):
-    return {
-        n + 1
-        for n, line in enumerate(linecache.getlines(frame.f_code.co_filename))
-        if line.lstrip().startswith("with ")
-    }
+@functools.cache
+def with_lines(path):
+    return {n + 1 for n, line in enumerate(linecache.getlines(path)) if line.lstrip().startswith("with ")}
 
 
 def model_with_a_shared_layer():
@@ -84,4 +82,24 @@ def test_a_second_remove_finishes():
         assert [type(p) for p in model.parameters()] == [type(p) for p in expected.parameters()], line
         assert_same_state(copy.deepcopy(model).state_dict(), expected.state_dict())
         assert_same_bits(model.double()(inputs.double()), copy.deepcopy(expected).double()(inputs.double()))
+    assert line > 100
+
+
+@pytest.mark.parametrize("call", ["sleep", "wake"])
+def test_an_interrupted_sleep_or_wake_loses_nothing(call):
+    original, inputs = nn.Linear(4, 4), torch.randn(2, 4)
+    original.weight.requires_grad_(False)
+    for line in itertools.count():
+        model = copy.deepcopy(original)
+        handle = qrepack.offload(model, "cpu", max_memory=3500)
+        model.bias.data += 1
+        if call == "wake":
+            handle.sleep()
+        if not interrupted(handle.sleep if call == "sleep" else lambda model=model: model(inputs), line):
+            break
+        with torch.enable_grad():
+            model(inputs).sum().backward()
+        handle.remove()
+        assert (type(model.bias), model.bias.grad.tolist()) == (nn.Parameter, [2] * 4), line
+        assert_same_bits(model.bias, original.bias + 1)
     assert line > 100

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import qrepack
 from qrepack._offload.host_memory import HostMemory, slabs_for
-from qrepack._offload.planning import Demand, blocks_of, plan_memory
+from qrepack._offload.planning import Demand, blocks_of, plan_device, plan_memory
 from qrepack._sizes import parse_size
 from tests.support.libraries import tiny_flux, tiny_llama
 from tests.support.models import checkpoint_of, loaded, mlp, output_of
@@ -22,6 +22,30 @@ def test_a_plan_fits_and_leaves_no_room_for_another_block(sizes, spare):
     assert left >= 0
     assert all(left < size <= min(plan.buffers) for index, size in enumerate(sizes) if index not in plan.resident)
     assert len(plan.buffers) == 2 or room < 2 * max(sizes) or room >= sum(sizes)
+
+
+@given(
+    demands=st.lists(
+        st.builds(Demand, st.integers(1, 1000), st.integers(1, 3), st.booleans(), st.booleans()), min_size=1
+    ),
+    spare=st.integers(0, 5000),
+    repack=st.integers(0, 100),
+)
+def test_a_plan_with_experts_fits_and_has_a_buffer_for_every_block(demands, spare, repack):
+    room = max(demand.nbytes for demand in demands) + repack + spare
+    plan = plan_device(demands, room, repack)
+    streamed = [demand for index, demand in enumerate(demands) if index not in plan.resident]
+    resident = sum(demands[index].nbytes for index in plan.resident)
+    assert resident + sum(plan.buffers + plan.expert_buffers) + (repack if streamed else 0) <= room
+    for demand in streamed:
+        assert demand.nbytes <= min((demand.is_expert and plan.expert_buffers) or plan.buffers)
+
+
+def test_a_plan_keeps_what_has_arrived_unless_that_wastes_room():
+    arrived = [Demand(10, 1, has_arrived=index >= 6) for index in range(10)]
+    assert plan_memory(arrived, 60).resident == {6, 7, 8, 9}
+    demands = [*[Demand(10, 1)] * 8, Demand(1, 1, has_arrived=True), Demand(10, 1)]
+    assert sum(demands[index].nbytes for index in plan_memory(demands, 60).resident) == 40
 
 
 def test_resident_blocks_are_the_busy_ones_and_evenly_spread():

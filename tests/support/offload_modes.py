@@ -360,7 +360,7 @@ class OffloadModes:
             raise torch.OutOfMemoryError
 
         before = run(model, "cpu")
-        monkeypatch.setattr("qrepack._offload.offload._attach", out_of_memory)
+        monkeypatch.setattr("qrepack._offload.offload.attach", out_of_memory)
         with pytest.raises(torch.OutOfMemoryError):
             qrepack.offload(model, device)
         assert_same_bits(run(model, "cpu"), before)
