@@ -1,21 +1,27 @@
 """Removes each stream wait of qrepack in turn, and checks that a test then fails. It needs the stand-in:
 
 make gpu-rehearsal RUN=scripts/remove_waits.py
+make gpu-rehearsal RUN="scripts/remove_waits.py qrepack/_offload"  # only the waits in these folders or files
 """
 
 import ast
+import importlib
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[1]
-WAITS = ("wait_stream", "wait_event", "synchronize", "record_stream")
-SUITES = [f"tests/gpu/test_{name}.py" for name in ("stream_order", "scheduler")]
+# These are torch's waits, and qrepack's own functions around them.
+WAITS = re.compile(r"wait_stream|wait_event|synchronize|record_stream|_?wait_for_\w+")
+SUITES = [f"tests/gpu/test_{name}.py" for name in ("scheduler", "stream_order")]
+# Importing these takes longer than the tests do, so each run is a fork of a process that has them.
+LIBRARIES = ("optimum.quanto", "peft", "transformers", "diffusers", "hypothesis")
 
 
 def without_each_wait(source: str) -> Iterator[tuple[ast.Call, str]]:
@@ -23,29 +29,45 @@ def without_each_wait(source: str) -> Iterator[tuple[ast.Call, str]]:
     tree = ast.parse(source)
     for statement in ast.walk(tree):
         match statement:
-            case ast.Expr(ast.Call(ast.Attribute(attr=name)) as call) if name in WAITS:
+            case ast.Expr(ast.Call(ast.Attribute(attr=name) | ast.Name(id=name)) as call) if WAITS.fullmatch(name):
                 statement.value = ast.Constant(None)
                 yield call, ast.unparse(tree)
                 statement.value = call
 
 
 def first_failure(folder: Path) -> str | None:
-    command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-p", "no:cacheprovider", *SUITES]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
-    output = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
-    return next(iter(re.findall(r"^(?:FAILED|ERROR) \S+::(\w+)", output, re.MULTILINE)), None)
+    """Runs the tests on the copy of qrepack in the folder."""
+    log = folder / "pytest.log"
+    if not (child := os.fork()):
+        try:
+            os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), sys.stdout.fileno())
+            sys.dont_write_bytecode = True
+            sys.path.insert(0, str(folder))
+            assert Path(importlib.import_module("qrepack").__file__).is_relative_to(folder)
+            status = pytest.main(["-qx", "--tb=no", "-p", "no:cacheprovider", *(str(ROOT / path) for path in SUITES)])
+            sys.stdout.flush()
+            os._exit(status)
+        finally:
+            os._exit(pytest.ExitCode.INTERNAL_ERROR)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    failures = re.findall(r"^(?:FAILED|ERROR) \S+::(\w+)", log.read_text(), re.MULTILINE)
+    if status and not failures:
+        sys.exit(f"{log.read_text()}\npytest ended with status {status}.")
+    return next(iter(failures), None)
 
 
 def main() -> int:
     survivors = 0
+    for library in LIBRARIES:
+        importlib.import_module(library)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        shutil.copy(ROOT / "pyproject.toml", folder)
-        for package in ("qrepack", "tests"):
-            shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / "qrepack", folder / "qrepack", ignore=shutil.ignore_patterns("__pycache__"))
         if failure := first_failure(folder):
             sys.exit(f"{failure} fails with every wait in place.")
         for path in sorted(set(folder.glob("qrepack/**/*.py")) - set(folder.glob("qrepack/_bench/*"))):
+            if not any(path.is_relative_to(folder / wanted) for wanted in sys.argv[1:] or ["qrepack"]):
+                continue
             source = path.read_text()
             for call, changed in without_each_wait(source):
                 path.write_text(changed)
