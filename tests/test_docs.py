@@ -9,6 +9,7 @@ import transformers
 import qrepack
 
 from .support import architectures
+from .support.adapters import tuned
 from .support.checkpoints import write_weights
 from .support.libraries import from_hub, tiny_flux, tiny_llama
 from .support.models import checkpoint_of
@@ -27,6 +28,7 @@ def checkpoints(tmp_path_factory):
         checkpoint_of(model := build(), exclude="lm_head")
         qrepack.save(model, folder / name)
     tiny_llama().save_pretrained(folder / "llm-float")
+    tuned(tiny_llama()).save_pretrained(folder / "my-lora")
     architectures.build("mixtral").save_pretrained(folder / "mixture-float")
     tiny_flux_pipeline().save_pretrained(folder / "flux-pipeline")
     model, original = wan()

@@ -73,6 +73,12 @@ def rewrites_base(start: object) -> bool:
     return isinstance(start, str) and start.lower().startswith(_REWRITING_STARTS)
 
 
+def depends_on_first_values(config: Any) -> bool:
+    """Tell whether an adapter means nothing without what its initialisation computes from the base."""
+    is_decomposed = _method_of(config) in _DECOMPOSE_BASE or getattr(config, "kasa_config", None) is not None
+    return is_decomposed or rewrites_base(getattr(config, "init_lora_weights", None))
+
+
 def outline_of(model: nn.Module) -> Json | None:
     """Describe the adapters of a library's model. Without "configs", the save must write PEFT's files."""
     inner = unwrapped(model)

@@ -94,12 +94,14 @@ def fill(tuner: Any, state: dict[str, Tensor], name: str, source: object, *, str
     # PEFT 0.17 writes VeRA's projections, and then draws them again from their seed.
     if unexpected := [key for key in result.unexpected_keys if not key.startswith("base_model.vera_")]:
         problem = f"has tensors for which the model has no layer: {abridged(unexpected)}"
-        message = f"The adapter {source} {problem}. Load it into the model and the class that it was trained on."
-        if strict:
-            raise CheckpointError(message)
-        warn(message)
     elif missing:
-        warn(f"The adapter {source} lacks {abridged(missing)}, which keep their initial values.")
+        problem = f"lacks {abridged(missing)}, which its config asks for"
+    else:
+        return
+    message = f"The adapter {source} {problem}. Load it into the model and the class that it was trained on."
+    if strict:
+        raise CheckpointError(message)
+    warn(message)
 
 
 def add_from_outline(model: Any, outline: Json, files: StoredTensors) -> None:

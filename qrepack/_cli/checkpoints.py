@@ -1,9 +1,11 @@
 """`qrepack quantize`, `qrepack convert`, `qrepack inspect` and `qrepack verify`."""
 
 import json
+import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from .._convert.convert import convert as convert_checkpoint
@@ -119,8 +121,18 @@ def quantize(options: Namespace) -> int:
     return convert(options)
 
 
+def _with_strength(word: str) -> tuple[str, float]:
+    """A path may have colons of its own."""
+    path, _, strength = word.rpartition(":")
+    with suppress(ValueError):
+        if path and not os.path.exists(word):
+            return path, float(strength)
+    return word, 1.0
+
+
 def convert(options: Namespace) -> int:
     arguments = {name: value for name, value in vars(options).items() if name != "command"}
+    arguments["merge"] = dict(map(_with_strength, options.merge or ()))
     report = convert_checkpoint(**arguments)
     if options.command == "quantize":
         layers = _count(len(report.layouts), "layer")

@@ -76,6 +76,7 @@ def _add_convert_options(command: argparse.ArgumentParser, *, needs_weights: boo
     add("--weights", required=needs_weights, metavar="QTYPE", help="qint2, qint4, qint8, qfloat8, or another float8")
     add("--include", action="extend", nargs="+", metavar="PATTERN", help="with --weights, the layers to quantize")
     add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="with --weights, layers to leave float")
+    add("--merge", action="append", metavar="ADAPTER[:STRENGTH]", help="PEFT's folder or a LoRA file; may be repeated")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="of the floats (default: the checkpoint's)")
     add("--config", metavar="FOLDER", help="or hub id with a single file's config, to give it diffusers' names")
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")

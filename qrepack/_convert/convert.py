@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from .._adapters.additions import Merge
 from .._destination.saving import save_folder, save_single_file
 from .._errors import CheckpointError, QRepackError
 from .._files.file_names import ADAPTER_CONFIG, PIPELINE_INDEX, SAFETENSORS_SUFFIXES, is_weights
@@ -50,6 +51,7 @@ def convert(
     weights: Weights | Mapping[str, Weights] | None = None,
     include: Patterns | Mapping[str, Patterns] = None,
     exclude: Patterns | Mapping[str, Patterns] = None,
+    merge: Merge = None,
     dtype: torch.dtype | str | None = None,
     config: GivenConfig = None,
     quantization_map: Mapping[str, Any] | PathLike | None = None,
@@ -137,5 +139,6 @@ def _refuse_adapter_alone(source: Source) -> None:
     weights = [name for name in names if is_weights(name) and not name.startswith(("adapter_model.", "training_args."))]
     if ADAPTER_CONFIG in names and CONFIG not in names and not weights:
         raise CheckpointError(
-            f"{source} holds only an adapter, which has no weights to quantize. Name its base model as the source."
+            f"{source} holds only an adapter, which has no weights to quantize. Name its base model as the source, "
+            "and this folder as `merge` (--merge on the command line)."
         )

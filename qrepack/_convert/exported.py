@@ -32,11 +32,13 @@ from .._passes.ties import have_same_values
 from .._weight.scheme import CODE_TYPES, Scheme, group_size_for
 from .guesses import chosen_among, possible_layers, refuse_wrong_guesses
 from .job import Job
+from .merged import with_merged_adapters
 
 
 def exported_entries(job: Job, target: type[Format], *, with_model: bool) -> Entries:
     """Describe the tensors to write in a format. With the model, a single file's original names become its own."""
     entries = _source_entries(job, target, with_model=with_model)
+    entries = with_merged_adapters(job, entries, target)
     entries = target.entries_for(job.export(entries, with_model=with_model))
     if with_model:
         entries = _with_ties(job, entries)
@@ -45,7 +47,7 @@ def exported_entries(job: Job, target: type[Format], *, with_model: bool) -> Ent
     result = in_forms(entries, forms, job.changes)
     result = target.finished(job.export(result, with_model=with_model), entries)
     if with_model and job.is_quantos:
-        widened = [key for key in entries if isinstance(entries[key], LazyWeight) and key not in weights]
+        widened = [key for key in entries if is_quantized_entry(entries[key]) and key not in weights]
         result = _in_float_shapes(job, result, widened, target)
     if not with_model and not job.is_quantos:
         refuse_wrong_guesses(job, result, takes_conv1d=target is QuantoFormat)

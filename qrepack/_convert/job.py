@@ -6,10 +6,11 @@ from typing import Any
 from torch import nn
 
 from .. import _libraries
+from .._adapters.additions import merges_folder
 from .._entries.forms import Changes
 from .._entries.lazy import Entries
 from .._errors import CheckpointError
-from .._files.file_names import OWN_MAP, is_library_checkpoint
+from .._files.file_names import ADAPTER_CONFIG, OWN_MAP, is_library_checkpoint
 from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import format_of
@@ -54,6 +55,13 @@ class Job:
         if self.model_class is None:  # A checkpoint of quanto's has one map, and so is one model.
             return self.whole if QuantoFormat.claims(self.whole) else main_model(self.whole)
         return one_model(self.whole, self.model_class, partial(build_empty, self.model_class, self.whole))
+
+    @cached_property
+    def takes_adapter(self) -> bool:
+        """Whether the source has an adapter beside it that is not merged, and so must come along."""
+        if ADAPTER_CONFIG not in self.origin.names():
+            return False
+        return not merges_folder(self.options.merge, self.origin.fetch([ADAPTER_CONFIG]))
 
     def empty_model(self) -> nn.Module:
         return build_empty(self.model_class, self.checkpoint, self.dtype)

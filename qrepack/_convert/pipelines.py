@@ -15,7 +15,7 @@ from .._formats.quanto import QuantoFormat
 from .._libraries.configs import class_named_by
 from .._load.empty_models import build_empty
 from .._load.options import LoadOptions
-from .._load.pipelines import SavedPipeline, settings_by_component, usual_weights, without_saves
+from .._load.pipelines import SavedPipeline, merges_by_component, settings_by_component, usual_weights, without_saves
 from .._load.report import LoadReport
 from .._save.model_saving import SaveOptions
 from .job import Job
@@ -64,10 +64,12 @@ def _prepared_components(
         checkpoints,
         lambda name: build_empty(class_named_by(checkpoints[name].read_config()), checkpoints[name]),
     )
+    merges = merges_by_component(arguments, saved, checkpoints)
     jobs = {}
     for name, checkpoint in checkpoints.items():
         origin = saved.source.inside(name).around(checkpoint.location)
-        jobs[name] = Job(checkpoint, origin, LoadOptions.among(own_settings[name]), needs_class=False)
+        options = LoadOptions.among(own_settings[name] | {"merge": merges[name]})
+        jobs[name] = Job(checkpoint, origin, options, needs_class=False)
     floats = {name for name, job in jobs.items() if isinstance(job.format, FloatFormat) and job.options.weights is None}
     if target is QuantoFormat and floats == jobs.keys():
         raise CheckpointError(

@@ -54,7 +54,7 @@ def prepare(job: Job, target: type[Format], saving: SaveOptions, file_name: str 
     location = job.whole.location
     names = [location.entry, *job.whole.files, CONFIG, *map_names(location.folder.files, location.entry)]
     files = [location.folder.path / name for name in names if name in location.folder.files]
-    saving = saving._replace(source=job.origin, converted_files=files, takes_adapter=True)
+    saving = saving._replace(source=job.origin, converted_files=files, takes_adapter=job.takes_adapter)
     if target is QuantoFormat and job.model_class is not None:
         new_model, outline = _as_loaded(job, saving)
     else:
@@ -82,6 +82,11 @@ def _as_loaded(job: Job, saving: SaveOptions) -> tuple[NewModel, LoadReport]:
 
 
 def _as_exported(job: Job, target: type[Format], saving: SaveOptions, file_name: str) -> tuple[NewModel, LoadReport]:
+    if target.is_one_file and job.takes_adapter:
+        raise CheckpointError(
+            f"{job.origin} has an adapter beside its weights, which one file cannot hold. Pass the folder as `merge` "
+            f"(--merge on the command line), or move {ADAPTER_CONFIG} out of it for the base alone."
+        )
     with_model = job.model_explains_layers if target.is_one_file else job.model_class is not None
     entries = exported_entries(job, target, with_model=with_model)
     _refuse_unwritten_schemes(job, entries, target)
@@ -153,8 +158,6 @@ def _other_models(job: Job) -> Entries:
 
 
 def _one_file(job: Job, entries: Entries, target: type[Format], name: str, saving: SaveOptions) -> NewModel:
-    if ADAPTER_CONFIG in job.origin.names():
-        job.changes.remarks.append("The adapter beside the source is not in the file. To keep it, merge it first.")
     contents = Contents(entries, target, title=_TITLE)
 
     def write(staging: Staging) -> None:

@@ -46,9 +46,13 @@ def base_and_adapter(source: Source) -> tuple[Source, Adapter | None]:
         return source, None
     folder = source.fetch(ADAPTER_FILES)
     if CONFIG not in names:
-        source = Source(
-            str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")), source.subfolder, source.hub
-        )
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        if not base:
+            raise CheckpointError(
+                f"{folder / ADAPTER_CONFIG} names no base model. Load the base as it was in training, and pass it to "
+                "peft.PeftModel.from_pretrained. Or name the base as the source, and this folder as `merge`."
+            )
+        source = Source(str(base), source.subfolder, source.hub)
     return source, Adapter(folder)
 
 

@@ -64,3 +64,9 @@ def record_source(model: Any, source: str) -> None:
         model.name_or_path = model.config.name_or_path = source
     elif _libraries.diffusers.is_model(model):
         model.register_to_config(_name_or_path=source)
+
+
+def forget_as_base(model: Any) -> None:
+    """Keep PEFT from naming the source as a later adapter's base, since the source lacks what was merged in."""
+    if _libraries.transformers.is_model(model):
+        model.name_or_path = None

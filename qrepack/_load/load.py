@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from .._adapters.additions import Merge, merges_folder
 from .._entries.forms import Changes
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
@@ -29,7 +30,7 @@ from .._weight.packings import Layout
 from .._weight.scheme import Weights
 from .adapters import Adapter
 from .device_map import choose_placement
-from .empty_models import build_empty, record_source
+from .empty_models import build_empty, forget_as_base, record_source
 from .options import DeviceMap, LoadOptions, MaxMemory
 from .placement import Placement
 from .report import LoadReport
@@ -51,6 +52,7 @@ def load(
     weights: Weights | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    merge: Merge = None,
     dtype: torch.dtype | str | None = None,
     device: DeviceLike | None = None,
     layout: Layout | None = None,
@@ -80,6 +82,9 @@ def load(
             format's weights are quantized again, unless they have that qtype.
         include: With `weights`, shell patterns, of which a layer's name must match one.
         exclude: With `weights`, shell patterns for the names of layers that stay float.
+        merge: An adapter to merge on the way, a list of them, or a dict that gives each a strength. Each is PEFT's
+            folder or, for diffusers, a LoRA file. Floats take it before they are quantized, and a layer that is
+            quantized already becomes qint8.
         dtype: What the floats are cast to, before they are quantized. By default each keeps the checkpoint's.
         device: Where the tensors go. By default the model's device, or the CPU for a model on `meta`.
         layout: The layout for every weight that can run in it, in place of the one that the device wants. The report
@@ -111,6 +116,8 @@ def load(
     with checkpoint.location.blaming_changes():
         format = format_of(one_model(checkpoint, type(unwrapped(module)), lambda: module))
         report = load_format(module, format, options, placement, Changes())
+    if options.merge:
+        forget_as_base(unwrapped(module))
     if report.layouts:
         ORIGINS[unwrapped(module)] = found.around(checkpoint.location)
     return replace(report, seconds=time.perf_counter() - started)
@@ -143,6 +150,8 @@ def build_and_load(
     origin = source.around(checkpoint.location)
     remote = RemoteCode(origin.name, origin.subfolder or None, source.hub._asdict()) if trusts_code else None
     options = for_adapters_base(options, checkpoint, adapter)
+    if adapter is not None and merges_folder(options.merge, adapter.folder):
+        adapter = None
     options = replace(options, loads_adapter=adapter is not None or holds_adapters(checkpoint))
     with checkpoint.location.blaming_changes():
         build_any = partial(build_empty, model_class, checkpoint, torch.float32, overrides, remote)
@@ -159,5 +168,7 @@ def build_and_load(
     if options.layout is not None:
         warn_of_refusals(report.layout_refusals, options.layout)
     record_source(model, source.name)
+    if options.merge:
+        forget_as_base(model)
     add_adapters(model, checkpoint, adapter, strict=options.strict)
     return model.eval(), report

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._adapters.additions import Addition, additions_in
 from .._entries.state import Quantizations
 from .._errors import CheckpointError, QRepackError
-from .._files.sources import Location, PathLike
+from .._files.sources import HubOptions, Location, PathLike
 from .._formats.checkpoint import Checkpoint, GivenMap
 from .._model.selection import Patterns, chosen_layers, qtype_named
 from .._runtime.devices import DeviceLike
@@ -27,6 +28,7 @@ class LoadOptions:
     weights: str | None = None
     include: Patterns = None
     exclude: Patterns = None
+    merge: tuple[Addition, ...] = ()
     dtype: torch.dtype | None = None
     device: DeviceLike | None = None
     layout: Layout | None = None
@@ -56,7 +58,9 @@ class LoadOptions:
         if options.weights is not None and options.quantization_map is not None:
             raise CheckpointError("Both weights and a quantization_map say what to quantize. Pass one of them.")
         weights = None if options.weights is None else qtype_named(options.weights)
-        return replace(options, weights=weights, dtype=one_dtype(options.dtype, arguments.get("torch_dtype")))
+        dtype = one_dtype(options.dtype, arguments.get("torch_dtype"))
+        merge = additions_in(options.merge, HubOptions.among(arguments))
+        return replace(options, weights=weights, dtype=dtype, merge=merge)
 
     def open(self, location: Location) -> Checkpoint:
         return Checkpoint(location, mmap=self.mmap, checksums=self.checksums, given_map=self.quantization_map)

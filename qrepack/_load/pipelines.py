@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from .. import _libraries
+from .._adapters.additions import Addition, additions_in, by_component
 from .._errors import CheckpointError, warn
 from .._files.file_names import PIPELINE_INDEX, is_file_name, is_weights, library_entries
 from .._files.json_files import read_json
@@ -142,11 +144,12 @@ def load_pipeline(
             checkpoints,
             lambda name: build_empty(class_of(name), checkpoints[name]),
         )
+        merges = merges_by_component(arguments, saved, checkpoints)
         components = {}
         dtypes = {"default": _settings_of("default", arguments)["dtype"]}
         for name, checkpoint in checkpoints.items():
-            own = own_settings[name]
-            if own["weights"] is not None or needs_qrepack(checkpoint) or holds_adapters(checkpoint):
+            own = own_settings[name] | {"merge": merges[name]}
+            if own["weights"] is not None or own["merge"] or needs_qrepack(checkpoint) or holds_adapters(checkpoint):
                 options = LoadOptions.among({**arguments, **own, "torch_dtype": None})
                 folder = Source(checkpoint.location.folder.path)
                 components[name], _ = build_and_load(class_of(name), folder, checkpoint, options, {})
@@ -160,6 +163,21 @@ def load_pipeline(
         if arguments["device"] is not None and name not in components:
             to_device(model, arguments["device"])
     return pipeline
+
+
+def merges_by_component(
+    arguments: Mapping[str, Any], saved: SavedPipeline, checkpoints: Mapping[str, Checkpoint]
+) -> dict[str, tuple[Addition, ...]]:
+    """Give each model its part of the adapters that `merge` names."""
+    additions = additions_in(arguments["merge"], saved.source.hub)
+    if not additions:
+        return dict.fromkeys(checkpoints, ())
+    import diffusers
+
+    pipeline_class = getattr(diffusers, str(read_json(saved.folder / PIPELINE_INDEX).get("_class_name")), None)
+    loader = pipeline_class if hasattr(pipeline_class, "lora_state_dict") else None
+    unet_config = SimpleNamespace(**checkpoints["unet"].read_config()) if "unet" in checkpoints else None
+    return by_component(additions, loader, checkpoints, unet_config)
 
 
 def usual_weights(weights: object, components: Collection[str]) -> object:

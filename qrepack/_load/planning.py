@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .. import _libraries
+from .._adapters.additions import merges_own_adapter
 from .._entries.forms import Changes, in_forms
 from .._entries.lazy import Entries, LazyTensor
 from .._entries.state import GivenTensor, State, no_tensor, stored_keys
@@ -21,6 +22,7 @@ from .._model.names import Names
 from .._model.qmodules import REMOVED_HOOKS, has_quantizable_weight, is_qmodule, remove_hooks
 from .._passes.experts import as_the_model_has_them, with_conv1ds_transposed
 from .._passes.fitting import fitted, forms_for, with_lost_dimensions
+from .._passes.merged_adapters import Merging, with_merged
 from .._passes.module_code import extra_state_owners, through_module_code
 from .._passes.renaming import under_model_names
 from .._passes.ties import with_abandoned_ties, with_ties, without_tied_copies
@@ -62,9 +64,11 @@ class Plan:
 def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Changes) -> Plan:
     """Give the model its quantized modules, and fit the state to it."""
     state = under_model_names(Names(model), state)
-    state = without_adapter_keys(model, state, is_allowed=options.loads_adapter, strict=options.strict)
+    has_own_files = options.loads_adapter or merges_own_adapter(options.merge, state.files)
+    state = without_adapter_keys(model, state, is_allowed=has_own_files, strict=options.strict)
     if state.kind == "float":  # The modules' loading code sees the float model, which is what it was written for.
         state = through_module_code(model, state)
+    state = with_merged(model, state, Merging(options.merge, dtype=options.dtype, weights=options.weights))
 
     quantizations = unfold_experts(model, choose_layers(model, state, options), state)
     unmatched = apply_map(model, quantizations)

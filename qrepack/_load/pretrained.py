@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import _libraries
+from .._adapters.additions import Merge
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
 from .._libraries.loader_options import drop_library_options
@@ -29,6 +30,7 @@ def from_pretrained(
     weights: Weights | Mapping[str, Weights] | None = None,
     include: Patterns | Mapping[str, Patterns] = None,
     exclude: Patterns | Mapping[str, Patterns] = None,
+    merge: Merge = None,
     dtype: _DType | Mapping[str, _DType] = None,
     torch_dtype: _DType | Mapping[str, _DType] = None,
     device: DeviceLike | None = None,
@@ -55,7 +57,7 @@ def from_pretrained(
 
     Args:
         model_class: A model class, an Auto class or a diffusers pipeline's class. For a pipeline, `weights` is a dict
-            by component, and `include`, `exclude` and `dtype` may be.
+            by component, and `include`, `exclude` and `dtype` may be. `merge` takes LoRAs for the whole pipeline.
         torch_dtype: The libraries' older name for `dtype`.
         trust_remote_code: Whether the Python files that come with the checkpoint may run.
         overrides: Fields of the config, arguments of the constructor, and transformers' `attn_implementation`,

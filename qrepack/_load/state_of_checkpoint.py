@@ -29,7 +29,7 @@ def dtype_for(model: nn.Module, format: Format, options: LoadOptions) -> torch.d
 
 
 def refuse_floats_without_weights(format: Format, options: LoadOptions) -> None:
-    if isinstance(format, FloatFormat) and not options.takes_floats:
+    if isinstance(format, FloatFormat) and not (options.takes_floats or options.merge):
         raise CheckpointError(
             f"{format.checkpoint.location.path} holds no quantized weights. Pass `weights`, such as weights='qint8', "
             "to quantize and freeze it while it loads, or run `qrepack quantize`. `load` takes adapters for a "

@@ -121,7 +121,8 @@ def test_integers_without_scales_do_not_pass_for_floats(options):
         qrepack.convert("bare.safetensors", "./out", **options)
 
 
-def test_an_adapter_that_a_comfy_file_leaves_out_is_noted(tmp_path):
+def test_an_adapter_that_a_comfy_file_would_leave_out_is_refused(tmp_path):
     folder = saved_to(tmp_path / "float", tiny_llama())
     write_json(folder / "adapter_config.json", {})
-    assert "adapter" in str(qrepack.convert(folder, "out.safetensors", to="comfy", weights="qint8").notes)
+    with pytest.raises(qrepack.CheckpointError, match="adapter beside its weights"):
+        qrepack.convert(folder, "out.safetensors", to="comfy", weights="qint8")
