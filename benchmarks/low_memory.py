@@ -63,7 +63,7 @@ def _offloaded(subject: Subject, device: torch.device, max_pinned: int, limit: i
     model, outcomes = subject.skeleton(), []
 
     def run() -> None:
-        qrepack.load(model, subject.entry, mmap=True, layout="plain")  # qint4 then stays in the file too.
+        qrepack.load(model, subject.entry, mmap=True)
         weights = [layer.weight for layer in steps.linears(model.double_blocks[0])]
         block = sum(qrepack.PackedWeight.from_quanto(weight).nbytes for weight in weights)
         budget = smallest_budget(model, device, max_pinned) + (0 if limit else block)

@@ -1,4 +1,4 @@
-"""Leaving the CPU's layout: a move to a second device, and `state_dict()`. The device is simulated in host memory."""
+"""Leaving tinygemm_cpu: a move to a second device, and `state_dict()`. The device is simulated in host memory."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,7 +28,8 @@ def _time_layer(device: torch.device, repeats: int) -> list[Row]:
 
     def timed(requantize: Callable[..., Any], step: Callable[[nn.Module], Any]) -> Callable[[], float]:
         def run() -> float:
-            model = _loaded(requantize, flux.one_layer(), checkpoint, torch.device("cpu"))
+            with qrepack.use_matmul("quanto"):  # Otherwise the CPU keeps the plain layout.
+                model = _loaded(requantize, flux.one_layer(), checkpoint, torch.device("cpu"))
             return seconds_of(lambda: step(model))
 
         return run

@@ -68,3 +68,8 @@ def skeleton():
 def quantos_matmul(_isolated):
     """For the tests of bit identity with quanto's outputs."""
     qrepack.use_matmul("quanto")
+
+
+@pytest.fixture
+def quantos_layouts(quantos_matmul):
+    """For the tests that need the CPU to choose a layout other than plain, which it does only for quanto's matmul."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._weight.weight import Weight
+from .plain_scopes import optimizations_enabled
 
 _ALIGNMENT = 64
 # torch's qint8 x bfloat16 kernel reads whole aligned vectors of this many inputs, whatever a row's length.
@@ -24,3 +25,8 @@ def int8_matmul(rows: Tensor, weight: Weight) -> Tensor | None:
 def int4_matmul(rows: Tensor, weight: Weight) -> Tensor:
     group_size = weight.group_size or weight.shape[1]
     return torch._weight_int4pack_mm_for_cpu(rows.contiguous(), weight.data, group_size, weight.scale)
+
+
+def repacking_int4_matmul(rows: Tensor, weight: Weight) -> Tensor | None:
+    """Give quanto's bits for a plain weight that quanto would have repacked, as it does unless told not to."""
+    return int4_matmul(rows, weight.repack("tinygemm_cpu")) if optimizations_enabled() else None

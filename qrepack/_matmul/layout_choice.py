@@ -1,9 +1,7 @@
 """Chooses the layout that a weight gets on a device, among those whose matmul can run it there."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 import torch
 
@@ -16,6 +14,8 @@ from .._weight.first_use import DeviceTraits
 from .._weight.packings import AWQ, LAYOUTS, MARLIN8, PACKINGS, PLAIN, Packing, why_not_held
 from .._weight.scheme import WeightTraits
 from .._weight.weight import Weight
+from .plain_scopes import optimizations_enabled
+from .preference import is_fastest
 from .table import why_not_run
 
 
@@ -27,12 +27,15 @@ def choose_packing(weight: WeightTraits, device: DeviceTraits) -> Packing:
 def packing_or_reason(weight: WeightTraits, device: DeviceTraits) -> Packing | str:
     """Return the packing that a weight gets on a device, or the reason why it stays plain.
 
-    This is quanto's choice, except where quanto's matmul would fail on the weight. The marlin layout is never chosen.
+    This is quanto's choice, except where quanto's matmul would fail on the weight, or is slower than qrepack's own. The
+    marlin layout is never chosen.
     """
     if weight.scheme.qtype == "qfloat8_e4m3fn":
         candidate = MARLIN8[weight.scheme.qtype]
     elif weight.scheme.qtype != "qint4":
         return f"{weight.scheme.qtype} runs in the plain layout"
+    elif device.kind == "cpu" and is_fastest():
+        return "qint4 is fastest in the plain layout on a CPU"
     elif weight.scheme.group_size != 128:
         return "it is not in groups of 128"
     elif weight.dtype == torch.float16:
@@ -48,32 +51,6 @@ def packing_or_reason(weight: WeightTraits, device: DeviceTraits) -> Packing | s
     if reason is None and not candidate.interleaves_scales:
         reason = device.why_no_toolchain
     return candidate if reason is None else f"not {candidate.layout}, since {reason}"
-
-
-@dataclass
-class _Scope:
-    # An asyncio task that starts inside a block inherits its scope and may outlive the block, so the scope records that
-    # the block has ended.
-    is_open: bool = True
-
-
-_plain_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("qrepack_plain_scopes", default=())
-
-
-def optimizations_enabled() -> bool:
-    scopes = _plain_scopes.get()
-    return not scopes or not any(scope.is_open for scope in scopes)
-
-
-@contextmanager
-def only_plain() -> Iterator[None]:
-    """Make the plain layout every device's choice, in this thread or task."""
-    scope = _Scope()
-    try:
-        _plain_scopes.set((*(outer for outer in _plain_scopes.get() if outer.is_open), scope))
-        yield
-    finally:
-        scope.is_open = False
 
 
 _requested_layout: ContextVar[str | None] = ContextVar("qrepack_requested_layout", default=None)
@@ -106,7 +83,13 @@ def wanted_packing(weight: WeightTraits, device: DeviceTraits) -> Packing:
 
 
 def packing_for(weight: Weight, device: torch.device) -> Packing:
-    return wanted_packing(weight.traits(), describe(device))
+    traits, target = weight.traits(), describe(device)
+    is_free_choice = _requested_layout.get() is None and optimizations_enabled()
+    # Going to the plain layout would round such a weight's shifts once more, and change its values.
+    is_stuck = weight.has_lost_shifts() and target.kind == "cpu" and weight.packing is target.tinygemm
+    if is_stuck and is_free_choice and why_not_run(weight.packing, traits, target) is None:
+        return weight.packing
+    return wanted_packing(traits, target)
 
 
 def placed(

@@ -20,10 +20,10 @@ from .._runtime.native import FLOAT_TYPES, current_isa
 from .._runtime.torch_private import without_autocast
 from .._weight.capabilities import describe
 from .._weight.first_use import DeviceTraits
-from .._weight.packings import Layout, Packing, why_not_multiples
+from .._weight.packings import Layout, Packing, why_not_held, why_not_multiples
 from .._weight.scheme import WeightTraits
 from .._weight.weight import Weight
-from .cpu_matmuls import INT8_VECTOR, int4_matmul, int8_matmul
+from .cpu_matmuls import INT8_VECTOR, int4_matmul, int8_matmul, repacking_int4_matmul
 from .dense import dense_linear, is_slow_on_cpu, whole_linear
 from .gpu_matmuls import MAX_ELEMENTS, gpu_matmul
 from .native_matmul import native_matmul
@@ -92,6 +92,15 @@ def _why_not_tinygemm(layout: Layout, weight: WeightTraits, device: DeviceTraits
     return f"its matmul takes under 2^31 codes, and the weight has {count:,}" if count > MAX_ELEMENTS else None
 
 
+def _why_not_repacked(weight: WeightTraits, device: DeviceTraits) -> str | None:
+    scheme = weight.scheme
+    if (scheme.qtype, scheme.group_size, scheme.has_zero_points, weight.dtype) != ("qint4", 128, False, torch.bfloat16):
+        return "quanto repacks only qint4 in torch.bfloat16, with groups of 128 and float shifts"
+    if device.tinygemm is None:
+        return "the device has no int4 matmul"
+    return _why_not_tinygemm("tinygemm_cpu", weight, device) or why_not_held(device.tinygemm, weight)
+
+
 def _why_not_extension(layout: Layout, weight: WeightTraits, device: DeviceTraits) -> str | None:
     (n, k), scheme = weight.shape, weight.scheme
     if not device.has_quanto_kernels:
@@ -126,6 +135,9 @@ _ON_GPU = _on_matrix(gpu_matmul)
 MATMULS = [
     Matmul("qrepack's own matmul", "plain", _why_not_native, _own_rows, native_matmul, is_quantos=False),
     Matmul("torch's int8 matmul", "plain", _why_not_int8, lambda *_: 0, _on_matrix(int8_matmul)),
+    Matmul(
+        "a repack and torch's int4 matmul", "plain", _why_not_repacked, lambda *_: 0, _on_matrix(repacking_int4_matmul)
+    ),
     Matmul(
         "qrepack's own matmul", "tinygemm_cpu", _why_not_tinygemm_cpu, lambda *_: 1, native_matmul, is_quantos=False
     ),

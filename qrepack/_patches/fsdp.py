@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._errors import LayoutError, QRepackError
-from .._matmul.layout_choice import only_plain, placed
+from .._matmul.layout_choice import placed
+from .._matmul.plain_scopes import only_plain
 from .._runtime import torch_private
 from .._runtime.devices import META
 from .._runtime.native import as_bytes

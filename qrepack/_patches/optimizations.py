@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from typing_extensions import Never
 
-from .._matmul.layout_choice import only_plain
+from .._matmul.plain_scopes import only_plain
 from .._runtime.torch_private import context_decorator
 from .table import WHILE_PLAIN
 

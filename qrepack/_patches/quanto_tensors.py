@@ -12,7 +12,8 @@ import torch
 from optimum.quanto import QTensor, WeightQBitsTensor, WeightQBytesTensor
 from torch.nn import functional
 
-from .._matmul.layout_choice import optimizations_enabled, placed
+from .._matmul.layout_choice import placed
+from .._matmul.plain_scopes import optimizations_enabled
 from .._runtime.torch_private import Arguments, Keywords, Operator, decomposed, inference, is_traced, tree_leaves
 from .._tensor.attributes import QUANTIZED_WEIGHTS, build_stock
 from .._tensor.cell import cell_of, weight_of, why_unreadable

@@ -143,11 +143,20 @@ class Weight:
         if self.packing is other.packing and (self.plain_shift() is None or other.plain_shift() is None):
             # A stock tensor has lost its exact shifts, so only what the matmul reads can be compared.
             return all(map(same_bytes, (self.data, self.scale, self.shift), (other.data, other.scale, other.shift)))
-        return all(map(same_bytes, self.repack("plain").tensors(), other.repack("plain").tensors()))
+        if all(map(same_bytes, self.repack("plain").tensors(), other.repack("plain").tensors())):
+            return True
+        for stock, exact in ((self, other), (other, self)):
+            if stock.has_lost_shifts() and not exact.has_lost_shifts():
+                return stock.equals(exact.converted(stock.packing, exact.device))
+        return False
+
+    def has_lost_shifts(self) -> bool:
+        """Tell whether the weight has only TinyGemm's rounded form of its shifts, as those have that quanto built."""
+        return self.packing.interleaves_scales and self.original_shift is None
 
     def with_plain_shift(self) -> "Weight":
-        """Fill in `original_shift` for a TinyGemm weight that lacks it, as those do that quanto built."""
-        if not self.packing.interleaves_scales or self.original_shift is not None:
+        """Fill in `original_shift` for a TinyGemm weight that lacks it."""
+        if not self.has_lost_shifts():
             return self
         return replace(self, original_shift=self.scales_in(self.packing.plain)[1])
 

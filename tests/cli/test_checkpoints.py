@@ -22,6 +22,7 @@ def run(capsys):
     return run
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_inspect_predicts_the_load_from_headers(tmp_path, monkeypatch, run):
     def build():
         shapes = [(256, 64), (256, 1000), (192, 64), (128, 64)]

@@ -13,9 +13,8 @@ def test_a_sound_installation(capsys):
     main(["doctor"])
     output = capsys.readouterr().out
     assert all(text in output for text in ("0.2.7", native.current_isa(), "passed their check", "CUDA kernels"))
-    assert re.search(
-        r"own matmul up to 1 row, else torch's int4 matmul up to \d+ rows, else dequ.*: qint4/bfloat16\n", output
-    )
+    assert re.search(r"own matmul up to \d+ rows, else dequ.*: .*qfloat8_e4m3fn/bfloat16", output)
+    assert re.search(r"own matmul.*: .*qint4/bfloat16", output)
     with qrepack.use_matmul("quanto"):
         main(["doctor"])
     output = capsys.readouterr().out

@@ -21,6 +21,7 @@ def codes_of(layer):
 
 
 @pytest.mark.parametrize("qtype", ["qint2", "qint4", "qint8", "qfloat8"])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_what_needs_no_repack_stays_in_the_file(tmp_path, skeleton, qtype):
     report = qrepack.load(skeleton, write_shards(tmp_path, checkpoint := checkpoint_of(mlp(), qtype)), mmap=True)
     assert is_mapped(codes_of(skeleton[0])) == (report.layouts["0"] == "plain") == (qtype != "qint4")
@@ -30,9 +31,10 @@ def test_what_needs_no_repack_stays_in_the_file(tmp_path, skeleton, qtype):
     assert not is_mapped(copy.deepcopy(skeleton)[0].bias)
 
 
+@pytest.mark.parametrize("qtype", ["qint8", "qint4"])
 @pytest.mark.parametrize("has_hook", [False, True])
-def test_nothing_is_read(tmp_path, monkeypatch, skeleton, has_hook):
-    write_folder(tmp_path, checkpoint_of(mlp(), "qint8"))
+def test_nothing_is_read(tmp_path, monkeypatch, skeleton, has_hook, qtype):
+    write_folder(tmp_path, checkpoint_of(mlp(), qtype))
     if has_hook:
         skeleton._register_load_state_dict_pre_hook(lambda *_: None)
     monkeypatch.delattr(file_access.FileReader, "read_into")

@@ -15,6 +15,7 @@ def traits(gpu):
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_bytes_cross_once_and_the_gpu_repacks_if_it_can(gpu, stand_in, traits, monkeypatch, has_kernels):
     monkeypatch.setitem(capabilities._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
     source = sample()
@@ -31,6 +32,7 @@ def test_bytes_cross_once_and_the_gpu_repacks_if_it_can(gpu, stand_in, traits, m
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_a_download_that_cpu_kernels_will_read_blocks(gpu, traits, monkeypatch, has_kernels):
     monkeypatch.setitem(capabilities._described, gpu, traits._replace(has_qrepack_kernels=has_kernels))
     source = sample()

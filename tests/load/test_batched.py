@@ -38,6 +38,7 @@ def batches(monkeypatch):
 @pytest.mark.parametrize("qtype", QTYPES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("is_float", [False, True])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_a_batch_gives_what_the_general_way_gives(tmp_path, monkeypatch, batches, isa, qtype, dtype, is_float):
     if is_float:
         source, options = write_weights(tmp_path / "a.safetensors", layers(dtype).state_dict()), {"weights": qtype}

@@ -83,6 +83,7 @@ def test_quantized_activations(weights, activations, affine):
     assert_like_quanto(checkpoint, build)
 
 
+@pytest.mark.usefixtures("quantos_matmul")
 def test_subclasses_of_linear():
     class Dense(nn.Linear):
         pass
@@ -196,6 +197,7 @@ def test_reloading_a_quantized_model(in_map):
     assert_same_bits(output_of(model), output_of(loaded(checkpoint)))
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_the_report():
     checkpoint = checkpoint_of(mlp())
     report = qrepack.requantize(on_meta(mlp), *checkpoint, "cpu")

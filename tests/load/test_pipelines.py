@@ -78,6 +78,7 @@ def test_saved_reloaded_moved_and_offloaded(tmp_path, build, weights, budget):
 
 
 @pytest.mark.parametrize("cls", [DiffusionPipeline, diffusers.AutoPipelineForText2Image])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_a_class_that_picks_the_pipelines(flux, cls):
     pipeline = qrepack.from_pretrained(cls, flux[1])
     assert_same(pipeline, flux[0])
@@ -223,6 +224,7 @@ def test_the_hub_gives_the_maps_and_not_what_is_passed_in(tmp_path, flux, hub, m
         assert_same_state(encoder.state_dict(), flux[0].text_encoder_2.state_dict())
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_inspect(flux, capsys):
     assert main(["inspect", str(flux[1]), "--json"]) == 0
     components = json.loads(capsys.readouterr().out)["components"]

@@ -62,8 +62,13 @@ FP8 = WeightTraits(Scheme("qfloat8_e4m3fn"), (3072, 3072), torch.bfloat16)
         (FP8, CPU, "plain"),
     ],
 )
+@pytest.mark.usefixtures("quantos_layouts")
 def test_the_choice(weight, device, layout):
     assert choose_packing(weight, device).layout == layout
+
+
+def test_the_fastest_matmul_changes_only_the_cpus_choice():
+    assert [choose_packing(BF16, device).layout for device in (CPU, AMPERE)] == ["plain", "tinygemm_cuda"]
 
 
 @pytest.mark.parametrize("weight", [BF16, FP16, FP8])

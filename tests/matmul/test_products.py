@@ -72,15 +72,21 @@ MANY = OWN if current_isa().startswith("avx") and dense.is_slow_on_cpu(torch.bfl
 
 
 @pytest.mark.parametrize(
-    ("qtype", "names"),
-    [("qint8", [OWN, OWN, MANY]), ("qfloat8", [OWN, OWN, DENSE]), ("qint4", [OWN, INT4, DENSE])],
+    ("qtype", "layout", "names"),
+    [
+        ("qint8", None, [OWN, OWN, MANY]),
+        ("qfloat8", None, [OWN, OWN, DENSE]),
+        ("qint4", None, [OWN, OWN, MANY]),
+        ("qint4", "tinygemm_cpu", [OWN, INT4, DENSE]),
+    ],
 )
 @pytest.mark.parametrize("way", ["eager", "with gradients", "compiled", "offloaded", "autocast"])
-def test_every_way_of_calling_takes_the_same_choice(calls, qtype, names, way):
-    model, inputs = layer_of(qtype), [torch.randn(1, rows, 256).bfloat16() for rows in (1, 8, 100)]
+def test_every_way_of_calling_takes_the_same_choice(calls, qtype, layout, names, way):
+    model = qrepack.to_device(layer_of(qtype), "cpu", layout=layout)
+    inputs = [torch.randn(1, rows, 256).bfloat16() for rows in (1, 8, 100)]
     expected = list(map(model, inputs))
     if way == "offloaded":
-        qrepack.offload(model, "cpu")
+        qrepack.offload(model, "cpu", layout=layout)
     elif way == "compiled":
         torch.compiler.reset()
         model = torch.compile(model, backend="aot_eager")
@@ -208,3 +214,42 @@ def test_a_shortcut_gives_what_the_general_way_gives_and_follows_every_change(qt
         change()
         assert_same_bits(layer(input), copy.deepcopy(layer)(input))
         assert not torch.equal(layer(input), before)
+
+
+@pytest.mark.parametrize("layout", ["plain", "tinygemm_cpu"])
+@pytest.mark.parametrize("way", ["with gradients", "autocast", "autocast to another dtype", "compiled"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_shortcut_serves_every_way_of_calling(layout, way, rows, monkeypatch):
+    model, input = qrepack.to_device(layer_of("qint4"), "cpu", layout=layout), torch.randn(rows, 1, 256).bfloat16()
+    monkeypatch.setattr(compiled, "_shortcuts", {})
+    call = torch.compile(model, backend="aot_eager") if way == "compiled" else model
+    lowered = torch.bfloat16 if way == "autocast" else torch.float16
+    with torch.autocast("cpu", lowered, enabled=way.startswith("autocast")):
+        first = call(input)
+        monkeypatch.setattr(linear, "multiply", None)
+        assert_same_bits(call(input), first)
+
+
+@pytest.mark.parametrize("wanted", ["input", "weight", "bias"])
+def test_the_shortcut_loses_no_gradient(wanted):
+    layer, input = layer_of("qint8")[0], torch.randn(1, 256).bfloat16()
+    layer(input)
+    tensor = {"input": input, "weight": layer.weight, "bias": layer.bias}[wanted].requires_grad_()
+    layer(input).sum().backward()
+    assert tensor.grad.abs().sum() > 0
+
+
+@torch.no_grad()
+def test_a_shortcut_follows_memory_that_moves():
+    layer, input = layer_of("qint4")[0], torch.randn(1, 256).bfloat16()
+    first = layer(input)
+    layer.share_memory()
+    assert_same_bits(layer(input), first)
+
+
+def test_compiled_layers_of_one_form_keep_their_own_weights():
+    model = qrepack.quantize(nn.Sequential(*(nn.Linear(128, 128) for _ in range(3))).bfloat16(), "qint8")
+    call, input = torch.compile(model.requires_grad_(False), backend="aot_eager"), torch.randn(1, 128).bfloat16()
+    assert_same_bits(call(input), model(input))
+    model[1].weight.neg_()
+    assert_same_bits(call(input), model(input))

@@ -63,6 +63,7 @@ def test_the_gradient_is_a_dense_embeddings(cls, freeze):
 
 
 @pytest.mark.parametrize("qtype", ["qint8", "qint4"])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_an_embedding_compiles(qtype):
     dense, checkpoint = table_and_checkpoint(Shifted, qtype)
     model = embedding_from(checkpoint, Shifted).requires_grad_(False)

@@ -35,6 +35,7 @@ def move(checkpoint, folder, layout):
 
 
 @pytest.mark.parametrize("call", [load, offload, move])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_every_weight_that_can_gets_the_layout(tmp_path, call):
     checkpoint = checkpoint_of(mlp())
     assert layouts_in(loaded(checkpoint)) == ["tinygemm_cpu", "tinygemm_cpu", "plain"]
@@ -70,12 +71,14 @@ def test_a_layout_that_is_not_the_default_runs():
 
 
 @pytest.mark.parametrize("call", [offload, move])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_a_call_without_a_report_warns(tmp_path, call):
     with pytest.warns(qrepack.QRepackWarning, match=r"awq layout cannot run 0, 2.*needs NVIDIA") as caught:
         model = call(checkpoint_of(mlp()), tmp_path, "awq")
     assert (len(caught), layouts_in(model)[0]) == (1, "tinygemm_cpu")
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_from_pretrained_and_single_weights(tmp_path):
     qrepack.save(qrepack.quantize(tiny_llama(), "qint4"), tmp_path)
     model = qrepack.from_pretrained(transformers.AutoModelForCausalLM, tmp_path, layout="plain")
@@ -86,6 +89,7 @@ def test_from_pretrained_and_single_weights(tmp_path):
         assert qrepack.to_device(qrepack.PackedWeight.from_quanto(weight), "cpu", layout="awq").layout == "tinygemm_cpu"
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_pipelines(tmp_path):
     tiny_flux_pipeline().save_pretrained(tmp_path)
     options = {"weights": {"transformer": "qint4"}, "dtype": torch.bfloat16}

@@ -30,6 +30,7 @@ def model(request, qtype, monkeypatch):
 
 
 @pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_a_whole_checkpoint(model, qtype, assign):
     checkpoint, weight, keys = checkpoint_of(mlp(), qtype), model[0].weight, list(model.state_dict())
     model.load_state_dict(checkpoint.state, assign=assign)
@@ -57,6 +58,7 @@ def test_a_partial_dict_leaves_the_rest(model):
 
 
 @pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_a_float_tensor_is_quantized_in(model, assign):
     layout, values = layout_of(model[0].weight), mlp().state_dict()
     assert model.load_state_dict(values, strict=False, assign=assign).unexpected_keys == []

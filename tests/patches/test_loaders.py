@@ -138,6 +138,7 @@ def test_diffusers_still_loads_what_its_quanto_config_made(tmp_path, writer):
         assert_same_state(Flux.from_pretrained(tmp_path / "quantized").state_dict(), model.state_dict())
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_transformers_pipeline(tmp_path):
     qrepack.save(model := quantized(qtype="qint4"), tmp_path)
     (tokenizer := tiny_tokenizer()).save_pretrained(tmp_path)

@@ -10,6 +10,7 @@ from tests.support.models import checkpoint_of, layout_of, loaded, mlp
 from tests.support.quanto_state import quanto_state
 from tests.support.weights import assert_same_state
 
+pytestmark = pytest.mark.usefixtures("quantos_layouts")
 PACKED = "tinygemm_cpu"
 
 

@@ -118,6 +118,7 @@ def test_shapes_that_crash_quantos_freeze_stay_plain():
 
 
 @pytest.mark.parametrize("shard_size", ["5GB", "100KB"])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_quantized_model_for_causal_lm(patch_and_forbid_slow_paths, tmp_path, shard_size):
     patch_and_forbid_slow_paths()
     saved = quanto.QuantizedModelForCausalLM.quantize(tiny_llama().eval(), weights="qint4", exclude="lm_head")
@@ -132,6 +133,7 @@ def test_quantized_model_for_causal_lm(patch_and_forbid_slow_paths, tmp_path, sh
     assert layout_of(model.model.layers[0].mlp.up_proj.weight) == "tinygemm_cpu"
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_quantized_diffusers_model(patch_and_forbid_slow_paths, tmp_path):
     class QuantizedFlux(quanto.QuantizedDiffusersModel):
         base_class = type(on_meta(tiny_flux))

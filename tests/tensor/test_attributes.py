@@ -50,6 +50,7 @@ def test_other_scales_reach_every_reader(weight):
     assert_same_bits(weight.weight_qbits_tensor().dequantize(), before * 2)
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_tinygemm_derives_the_plain_scales_and_refuses_a_write_into_them():
     source = sample()
     weight = source.weight.to("cpu").to_quanto()
@@ -70,6 +71,7 @@ def test_attributes_of_another_layout_are_refused(weight):
 @pytest.mark.parametrize("qtype", FUNCTIONS)
 @pytest.mark.parametrize("replaced", ["forward", "backward", "class"])
 @pytest.mark.parametrize("way", ["built", "stock under patch", "offloaded", "compiled"])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_replaced_linear_functions_run(monkeypatch, qtype, replaced, way):
     def run():
         (output := call(inputs := torch.ones(2, 256).bfloat16().requires_grad_())).sum().backward()

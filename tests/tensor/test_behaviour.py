@@ -34,7 +34,9 @@ def stock_layer(qtype, dtype=torch.bfloat16, shape=SHAPE):
 
 @pytest.fixture(params=["built", "stock under patch"])
 def made(request):
-    return lambda model: qrepack.to_device(model, "cpu") if request.param == "built" else qrepack.patch() and model
+    if request.param == "built":  # Unless it is told, `to_device` leaves a stock tinygemm_cpu weight in its layout.
+        return lambda model: qrepack.to_device(model, "cpu", layout="plain")
+    return lambda model: qrepack.patch() and model
 
 
 class TestOnTheCpu(WeightBehaviour):

@@ -27,6 +27,7 @@ def test_plain_stock_weights_take_the_devices_layout(mode):
     assert_same_bits(output_of(model), output_of(loaded(checkpoint, requantize=quanto.requantize)))
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_single_weights():
     source = sample()
     parameter = torch.nn.Parameter(source.stock, requires_grad=False)

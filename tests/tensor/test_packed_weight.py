@@ -36,6 +36,7 @@ def test_keeping_the_shift_costs_under_three_percent():
     assert weight.nbytes < weight.repack("tinygemm_cpu").nbytes <= 1.03 * weight.nbytes
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_to_picks_the_devices_layout_unless_told():
     source = sample()
     assert source.weight.to("cpu").layout == "tinygemm_cpu"

@@ -42,6 +42,14 @@ def test_dequantize_gives_the_plain_weights_bits_and_passes_gradients():
     assert torch.equal(weight.grad, torch.ones(64, 256))
 
 
+def test_a_plain_weight_equals_the_stock_one_that_quanto_repacked(checkpoint):
+    ours, theirs = loaded(checkpoint), loaded(checkpoint, requantize=quanto.requantize)
+    other = loaded(checkpoint_of(mlp(), checkpoint.map["0"]["weights"]))
+    assert torch.equal(ours[0].weight, theirs[0].weight)
+    assert not torch.equal(other[0].weight, theirs[0].weight)
+
+
+@pytest.mark.usefixtures("quantos_layouts")
 def test_equality_with_stock_weights(checkpoint):
     ours, theirs = loaded(checkpoint), loaded(checkpoint, requantize=quanto.requantize)
     other = loaded(checkpoint_of(mlp(), checkpoint.map["0"]["weights"]))
@@ -101,5 +109,6 @@ def test_only_unpacked_codes_take_a_memory_format():
         assert_same_bits(moved, values)
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_repr_names_the_layout():
     assert "tinygemm_cpu" in repr(sample().weight.to("cpu").to_quanto())

@@ -51,6 +51,7 @@ def test_a_faulty_vector_kernel_gives_way_to_the_portable_one(monkeypatch):
 
 
 @pytest.mark.parametrize("operator", ["_convert_weight_to_int4pack_for_cpu", "_weight_int4pack_mm_for_cpu"])
+@pytest.mark.usefixtures("quantos_layouts")
 def test_an_unknown_torch_layout_keeps_weights_plain(monkeypatch, operator):
     original = getattr(torch, operator)
     monkeypatch.setattr(torch, operator, lambda *arguments: original(*arguments).flip(0))
