@@ -5,6 +5,7 @@ kernels. A shortcut remembers the table's choice, and has the arguments of each 
 with ordinary tensors that nothing traces, and gives exactly what `multiply` would.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,8 +21,10 @@ from .native_matmul import can_run, native_matmul
 from .preference import is_fastest
 from .table import Matmul, matmuls_for
 
-# This takes the input, its number of rows, the weight's `tensors()` and the bias. It may decline by returning None.
-_Prepared = Callable[[Tensor, int, Sequence[Tensor], Tensor | None], Tensor | None]
+_Shape = tuple[int, ...]
+# This takes the input, its number of rows, the output's shape, the weight's `tensors()` and the bias. It may decline by
+# returning None.
+_Prepared = Callable[[Tensor, int, _Shape, Sequence[Tensor], Tensor | None], Tensor | None]
 _PLAIN = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
 
@@ -40,30 +43,40 @@ class Shortcut:
         is_usable = all(weight.shape) and are_readable(weight.tensors())
         # The dense matmul has no layout, and takes too long for its Python to matter.
         self._calls = [(rows, _prepared(matmul, weight)) for rows, matmul in matmuls if is_usable and matmul.layout]
+        # This is the last input's shape with its plan. It is replaced as a whole, since threads may share a shortcut.
+        self._last: tuple[object, _Prepared | None, int, _Shape] = None, None, 0, ()
 
     def multiply(self, input: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         """Return the product, or None if the call has to go through `multiply`. No gradient is recorded."""
-        if not (self._calls and self._takes(input) and input.ndim and input.shape[-1] == self._columns):
+        if not self._takes(input) or not is_fastest() or is_watched():
             return None
         if bias is not None and not (type(bias) in _PLAIN and bias.shape == self._bias_shape and self._takes(bias)):
             return None
-        if not is_fastest() or is_watched():
-            return None
-        rows = input.numel() // self._columns
-        for most_rows, call in self._calls:
-            if rows <= most_rows:
-                return call(input, rows, parts, bias)
-        return None
+        shape, call, rows, output_shape = self._last
+        if input.shape != shape:
+            shape, call, rows, output_shape = self._last = self._plan(input.shape)
+        return None if call is None else call(input, rows, output_shape, parts, bias)
 
-    def multiply_lowered(self, input: Tensor, parts: Sequence[Tensor], lowered: torch.dtype) -> Tensor | None:
-        """Do the same as under autocast to `lowered`, without a bias."""
+    def multiply_lowered(
+        self, input: Tensor, parts: Sequence[Tensor], bias: Tensor | None, lowered: torch.dtype
+    ) -> Tensor | None:
+        """Do the same as under autocast to `lowered`."""
         dtype = self.dtype
         if dtype is lowered:
-            return self.multiply(input if input.dtype is dtype else input.to(dtype), parts, None)
+            return self.multiply(input if input.dtype is dtype else input.to(dtype), parts, bias)
         if dtype is torch.float16:  # Its kernels would overflow where bfloat16 does not.
             return None
         output = self.multiply(input.to(lowered).to(dtype), parts, None)
-        return None if output is None else output.to(lowered)
+        if output is None:
+            return None
+        return output.to(lowered) if bias is None else output.to(lowered) + bias
+
+    def _plan(self, shape: torch.Size) -> tuple[torch.Size, _Prepared | None, int, _Shape]:
+        """Give an input's shape its kernel, if there is one, its number of rows and the shape of its output."""
+        rows = math.prod(shape[:-1])
+        calls = self._calls if shape[-1:] == (self._columns,) else []
+        call = next((call for most_rows, call in calls if rows <= most_rows), None)
+        return shape, call, rows, (*shape[:-1], *self._bias_shape)
 
     def _takes(self, tensor: Tensor) -> bool:
         if tensor.dtype is not self.dtype or tensor.layout is not _STRIDED:
@@ -91,7 +104,7 @@ def _prepared(matmul: Matmul, weight: Weight) -> _Prepared:
     if matmul.layout == "tinygemm_cuda":
         return _prepared_tinygemm(weight)
     rebuild = weight.rebuilder()
-    return lambda input, rows, parts, bias: matmul.call(input, rebuild(parts), bias)
+    return lambda input, rows, shape, parts, bias: matmul.call(input, rebuild(parts), bias)
 
 
 def _prepared_native(weight: Weight) -> _Prepared:
@@ -101,10 +114,10 @@ def _prepared_native(weight: Weight) -> _Prepared:
     run = lib.PreparedMatmul((buffer(weight.data), packing), scales, (n, k), weight.groups()).run
     gpu = None if device.type == "cpu" else device.index
 
-    def call(input: Tensor, rows: int, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
+    def call(input: Tensor, rows: int, shape: _Shape, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         if gpu is not None and torch.cuda.current_device() != gpu:
             return None
-        output = input.new_empty((*input.shape[:-1], n))
+        output = input.new_empty(*shape)
         run(
             input.data_ptr(),
             rows,
@@ -124,10 +137,10 @@ def _prepared_tinygemm(weight: Weight) -> _Prepared:
     (n, k), group_size = weight.shape, weight.group_size or weight.shape[1]
     most_rows = MAX_ELEMENTS // max(n, k)
 
-    def call(input: Tensor, rows: int, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
+    def call(input: Tensor, rows: int, shape: _Shape, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         if not 0 < rows <= most_rows:
             return None
         output = torch._weight_int4pack_mm(input.view(rows, k), parts[0], group_size, parts[1])
-        return (output if bias is None else output + bias).view(*input.shape[:-1], n)
+        return (output if bias is None else output + bias).view(*shape)
 
     return call

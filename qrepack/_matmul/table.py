@@ -168,7 +168,10 @@ def matmuls_for(layout: str, weight: WeightTraits, device: DeviceTraits, fastest
 
 
 def multiply(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    """Compute `input @ weight.T + bias`. The input may be a quantized activation. The bias has the weight's dtype."""
+    """Compute `input @ weight.T + bias`. The input may be a quantized activation.
+
+    The bias has the weight's dtype, and under autocast also the dtype of that.
+    """
     fastest, (n, k), dtype = is_fastest(), weight.shape, weight.dtype
     if isinstance(input, QTensor):
         if weight.packing.is_unpacked and not (fastest and input.is_cpu):
@@ -181,7 +184,7 @@ def multiply(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Tenso
         return functional.linear(input, weight.dequantize(), bias)
     if (lowered := autocast_dtype(input, dtype)) is not None and fastest:
         with without_autocast():
-            return _pick_and_call(input.to(lowered), weight, None, fastest)
+            return _pick_and_call(input.to(lowered), weight, bias, fastest)
     if input.dtype != dtype and lowered is None and not weight.packing.is_unpacked:
         raise RuntimeError(f"The input is {input.dtype} and the weight {dtype}. They must have the same dtype.")
     return _pick_and_call(input if input.dtype == dtype else input.to(dtype), weight, bias, fastest)

@@ -77,7 +77,9 @@ def _cpu_launch(isa: str, count: int) -> lib.Launch:
 
 
 def cpu_launch() -> lib.Launch:
-    return _cpu_launch(current_isa(), threads())
+    """Describe a kernel launch on the CPU. Every call of a layer comes here, so the usual case is kept short."""
+    count = threads() if _spared_cores.get() else torch.get_num_threads()
+    return _cpu_launch(_forced_isa.get() or _default_isa, count)
 
 
 _cuda_launch = lru_cache(maxsize=256)(lib.Launch.cuda)

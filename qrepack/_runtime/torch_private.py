@@ -22,6 +22,10 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 is_any_autocast_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
+# Every call of a layer asks these, so they are looked up once.
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_are_transforms_active = torch._C._are_functorch_transforms_active
 # An operator's arguments, as torch hands them to a tensor subclass.
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
@@ -247,12 +251,12 @@ class Context(Protocol):
 
 def is_transformed() -> bool:
     """Tell whether this thread is inside vmap, another of `torch.func`'s transforms, or a forward derivative."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_watched() -> bool:
     """Tell whether something records or transforms this thread's operators, and so must see every one of them."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or is_transformed()
+    return _count_dispatch_modes() > 0 or _is_jit_tracing() or is_transformed()
 
 
 def current_raw_stream(index: int) -> int:

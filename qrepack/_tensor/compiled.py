@@ -87,8 +87,8 @@ def _packed_matmul(
     if shortcut is not None and not is_foreign(quanto_function(shortcut.packing).forward):
         if autocast is None:
             output = shortcut.multiply(input, inner, bias)
-        elif bias is None:
-            output = shortcut.multiply_lowered(input, inner, autocast)
+        else:
+            output = shortcut.multiply_lowered(input, inner, bias, autocast)
     if output is None:
         weight = Weight.from_signature(signature, inner)
         output = _general_matmul(input, weight, backward, bias, autocast)

@@ -109,8 +109,7 @@ def _by_shortcut(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor |
     if not is_any_autocast_on() or (lowered := autocast_dtype(input, shortcut.dtype)) is None:
         return shortcut.multiply(input, parts, bias)
     with without_autocast():
-        output = shortcut.multiply_lowered(input, parts, lowered)
-    return output if output is None or bias is None else output + bias
+        return shortcut.multiply_lowered(input, parts, bias, lowered)
 
 
 def _split_bias(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -119,7 +118,7 @@ def _split_bias(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Ten
         bias is None
         or bias.dtype != weight.dtype
         or bias.shape != weight.shape[:1]
-        or autocast_dtype(input, bias.dtype)
+        or autocast_dtype(input, bias.dtype) not in (None, bias.dtype)
     ):
         return None, bias
     return bias, None

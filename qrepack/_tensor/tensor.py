@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -154,9 +154,11 @@ class Repackable(QTensor):
         return unpickle, (plain, optimize, self.requires_grad, isinstance(self, nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], str]:
-        weight = weight_of(self)
-        self._cell.is_compiled |= torch_private.is_compiling()
-        return _inner_names(weight.signature), weight.signature
+        # A compiled graph's guards call this for every weight in every run.
+        cell = self._cell
+        cell.is_compiled = cell.is_compiled or torch_private.is_compiling()
+        signature = cell.weight.signature
+        return list(_inner_names(signature)), signature
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], signature: str, size: object, stride: object) -> Tensor:
@@ -214,8 +216,9 @@ def _add_properties() -> None:
 _add_properties()
 
 
-def _inner_names(signature: str) -> list[str]:
-    return [f"_inner_{field}" for field in Weight.fields_in(signature)]
+@lru_cache(maxsize=1024)
+def _inner_names(signature: str) -> tuple[str, ...]:
+    return tuple(f"_inner_{field}" for field in Weight.fields_in(signature))
 
 
 class PlainQBitsTensor(Repackable, WeightQBitsTensor): ...
