@@ -27,9 +27,6 @@ _TIME_LIMITS_OF_THE_DEMO = {"quantize": 5, "load": 5, "forward": 3, "move": 2, "
 
 def bench(options: Namespace) -> int:
     device = resolve_device(options.device)
-    for path in filter(None, (options.json, options.plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise QRepackError(f"Cannot write {path}. Name a file in a folder that exists.")
     figure = options.plot and new_figure(options.plot)
     time_limit = options.time_limit or _TIME_LIMIT
     try:

@@ -10,21 +10,24 @@ from typing import Any
 
 from .._convert.convert import convert as convert_checkpoint
 from .._errors import CheckpointError
-from .._files.file_names import ADAPTER_CONFIG, PIPELINE_INDEX
+from .._files.file_names import PIPELINE_INDEX
 from .._files.sources import HubOptions, Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import format_of
 from .._formats.floats import FloatFormat, UnscaledFloat8Format
 from .._formats.quanto import QuantoFormat
-from .._inspect import survey
-from .._inspect import verify as verification
+from .._inspect.file_reports import inspect_files, verify_files
 from .._inspect.pipeline_reports import inspect_pipeline, verify_pipeline
 from .._libraries.configs import Json
 from .._load.pipelines import SavedPipeline
+from .._load.report import LoadReport
 from .._passes.bundles import main_model
+from .._sizes import format_size
+from .early_checks import unreadable_report
 
 _DEVICES = {"cpu": "this CPU", "cuda": "an NVIDIA GPU (sm_80 or newer, Linux)", "other": "any other device"}
 _FAULTS_SHOWN = 20
+_NOTABLE_SHARE = 0.01  # A float tensor is listed if it takes this much of what was written.
 
 
 def source_of(options: Namespace) -> Source:
@@ -41,46 +44,56 @@ def _report(
     return of_pipeline(SavedPipeline(source, options.variant))
 
 
-def _size(count: int) -> str:
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / unit:.1f} {name}"
-
-
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def inspect(options: Namespace) -> int:
-    report = _report(options, survey.inspect, inspect_pipeline)
+    report = _report(options, inspect_files, inspect_pipeline)
     if options.json:
         print(json.dumps(report, indent=2))
+    elif "components" in report:
+        _print_pipeline(report)
     else:
-        (_print_pipeline if "components" in report else _print_model)(report)
+        _print_files(report)
     return 0
 
 
 def _print_pipeline(report: Json) -> None:
-    print(f"{report['source']}: {_size(report['bytes'])} in {_count(len(report['components']), 'component')}")
+    print(f"{report['source']}: {format_size(report['bytes'])} in {_count(len(report['components']), 'component')}")
     for name, component in report["components"].items():
         kinds = ", ".join(component.get("qtypes", ())) or component.get("dtype")
-        weights = f"{_size(component['bytes']):>10}  {kinds or ''}" if "bytes" in component else ""
+        weights = f"{format_size(component['bytes']):>10}  {kinds or ''}" if "bytes" in component else ""
         print(f"  {name:<20}{component['class']:<36}{weights}".rstrip())
     for component in report["components"].values():
         if "layers" in component:
             print()
-            _print_model(component)
+            _print_files(component)
+
+
+def _print_files(report: Json) -> None:
+    print(f"{report['source']}: {format_size(report['bytes'])} in {_count(len(report['files']), 'file')}")
+    if "models" not in report:
+        _print_model(report)
+    for prefix, model in report.get("models", {}).items():
+        print(f"\n== {prefix + '*' if prefix else 'the other keys'}: {format_size(model['bytes'])}")
+        _print_model(model)
 
 
 def _print_model(report: Json) -> None:
-    print(f"{report['source']}: {_size(report['bytes'])} in {_count(len(report['files']), 'file')}")
     if report["format"] == QuantoFormat.name:
         print(f"Quantization map: {report['quantization_map'] or 'none, so a load derives it'}\n")
     else:
-        print(f"Format: {report['format']}", *report["notes"], "", sep="\n")
+        print(f"Format: {report['format'] or 'one that qrepack does not read'}", *report["notes"], "", sep="\n")
     for qtype, totals in report["qtypes"].items():
         counts = f"{_count(totals['layers'], 'layer')}, {_count(totals['weights'], 'weight')}"
-        print(f"{qtype:<18}{_size(totals['bytes']):>10}  {counts}")
-    print(f"{'unquantized':<18}{_size(report['unquantized_bytes']):>10}")
+        print(f"{qtype:<18}{format_size(totals['bytes']):>10}  {counts}")
+    if report["layers"]:
+        print(f"{'unquantized':<18}{format_size(report['unquantized_bytes']):>10}")
+    for dtype, totals in report["dtypes"].items():
+        label = f"  {dtype}" if report["layers"] else dtype
+        counts = f"{_count(totals['tensors'], 'tensor')}, {_count(totals['values'], 'value')}"
+        print(f"{label:<18}{format_size(totals['bytes']):>10}  {counts}")
     for device, title in _DEVICES.items() if report["layers"] else ():
         print(f"\nOn {title}:")
         groups: dict[tuple[str, Any], list[str]] = defaultdict(list)
@@ -93,16 +106,17 @@ def _print_model(report: Json) -> None:
 
 def verify(options: Namespace) -> int:
     try:
-        report = _report(options, verification.verify, verify_pipeline)
+        report = _report(options, verify_files, verify_pipeline)
     except CheckpointError as error:
         if not options.json:
             raise
-        report = {"source": options.source, "ok": False, "layers": 0, "faults": [str(error)], "notes": []}
+        report = unreadable_report(options.source, error)
     faults = report["faults"]
     if options.json:
         print(json.dumps(report, indent=2))
     else:
-        print(f"{report['source']}: {_count(len(faults), 'fault')} in {_count(report['layers'], 'quantized layer')}")
+        where = f" in {_count(report['layers'], 'quantized layer')}" if report["layers"] else ""
+        print(f"{report['source']}: {_count(len(faults), 'fault')}{where}")
         more = [f"--json lists {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
         for line in (*faults[:_FAULTS_SHOWN], *more, *report["notes"]):
             print(f"- {line}")
@@ -112,9 +126,13 @@ def verify(options: Namespace) -> int:
 def quantize(options: Namespace) -> int:
     """Convert, but refuse to round a model twice, which loses more than quantizing its floats."""
     source = source_of(options)
-    if PIPELINE_INDEX not in source.names() and ADAPTER_CONFIG not in source.names():
-        checkpoint = main_model(Checkpoint(source.locate(options.variant)))
-        if not isinstance(format_of(checkpoint), FloatFormat | UnscaledFloat8Format):
+    if PIPELINE_INDEX in source.names():
+        pipeline = SavedPipeline(source, options.variant)
+        checkpoints = list(map(pipeline.checkpoint, pipeline.classes))
+    else:
+        checkpoints = [main_model(Checkpoint(source.locate(options.variant)))]
+    for checkpoint in checkpoints:
+        if checkpoint is not None and not isinstance(format_of(checkpoint), FloatFormat | UnscaledFloat8Format):
             raise CheckpointError(
                 f"{checkpoint.location.path} is quantized already. Name the float checkpoint, or run `qrepack convert`."
             )
@@ -140,8 +158,17 @@ def convert(options: Namespace) -> int:
     else:
         layers = _count(len(report.layouts), "quantized layer")
         print(f"Wrote {options.destination} as {options.to}, with {layers}, in {report.seconds:.1f} s.")
+    _print_outcome(report)
+    return 0
+
+
+def _print_outcome(report: LoadReport) -> None:
+    sizes = f"{format_size(report.bytes)} -> {format_size(report.written_bytes)}"
+    print(f"Size: {sizes} ({report.written_bytes / max(report.bytes, 1):.0%} of the source's).")
     if report.layouts:
-        print(f"That is {report.quantized_share:.1%} of the parameters' bytes.", *report.largest_floats, sep="\n")
+        print(f"The quantized layers held {report.quantized_share:.1%} of the parameters' bytes.")
+        for tensor in report.largest_floats:
+            if tensor.bytes >= _NOTABLE_SHARE * report.written_bytes:
+                print(tensor)
     for note in report.notes:
         print(note)
-    return 0

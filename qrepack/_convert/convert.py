@@ -1,6 +1,7 @@
 """`convert`."""
 
 import os
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,16 +11,17 @@ from typing import Any, Literal, get_args
 import torch
 
 from .._adapters.additions import Merge
+from .._destination.new_model import ADAPTER_STEM
 from .._destination.saving import save_folder, save_single_file
 from .._errors import CheckpointError, QRepackError
-from .._files.file_names import ADAPTER_CONFIG, PIPELINE_INDEX, SAFETENSORS_SUFFIXES, is_weights
+from .._files.file_names import PIPELINE_INDEX, SAFETENSORS_SUFFIXES, is_weights, stem_of
 from .._files.sources import HubOptions, PathLike, Source
+from .._formats.checkpoint import Checkpoint
 from .._formats.comfy import ComfyFormat
 from .._formats.compressed_tensors import CompressedTensorsFormat
 from .._formats.floats import FloatFormat
 from .._formats.interface import Format
 from .._formats.quanto import QuantoFormat
-from .._libraries.configs import CONFIG
 from .._load.options import LoadOptions
 from .._load.report import LoadReport
 from .._model.selection import Patterns
@@ -40,6 +42,10 @@ _TARGETS: dict[str, type[Format]] = {
     "comfy": ComfyFormat,
     "float": FloatFormat,
 }
+# The matrices of LoRA and its relatives, as PEFT, diffusers, kohya and LyCORIS name them.
+_ADAPTER_FACTOR = re.compile(
+    r"[._](lora[._](A|B|up|down|mid|embedding_[AB])|(lokr|hada)_[wt]\w+|dora_scale|diff)(\.|$)"
+)
 
 
 @without_collections()
@@ -105,19 +111,22 @@ def convert(
 
 def _check_destination(path: Path, to: Target) -> None:
     suffix = path.suffix[1:].lower()
-    if _TARGETS[to].is_one_file and (suffix not in SAFETENSORS_SUFFIXES or path.is_dir()):
-        raise CheckpointError(f"to={to!r} writes one file, not the folder {path}. Name a .safetensors file.")
-    if not _TARGETS[to].is_one_file and (is_weights(path.name) or suffix == "gguf") and not path.is_dir():
-        reason = "qrepack writes no GGUF: " if suffix == "gguf" else ""
-        raise CheckpointError(f"{reason}to={to!r} writes a folder, not the file {path}. Name a folder.")
+    is_one_file = _TARGETS[to].is_one_file
+    remedy = "Name a .safetensors file." if is_one_file else "Name a folder."
+    if suffix == "gguf" and not path.is_dir():
+        raise CheckpointError(f"qrepack writes no GGUF, so {path} would be misnamed. {remedy}")
+    if is_one_file and (suffix not in SAFETENSORS_SUFFIXES or path.is_dir()):
+        raise CheckpointError(f"to={to!r} writes one file, not the folder {path}. {remedy}")
+    if not is_one_file and is_weights(path.name) and not path.is_dir():
+        raise CheckpointError(f"to={to!r} writes a folder, not the file {path}. {remedy}")
 
 
 def _convert_model(
     source: Source, destination: Path, target: type[Format], arguments: Mapping[str, Any], saving: SaveOptions
 ) -> LoadReport:
     options = LoadOptions.among(arguments)
-    _refuse_adapter_alone(source)
     checkpoint = options.open(source.locate(arguments["variant"]))
+    _refuse_adapter_alone(checkpoint)
     config = arguments["config"]
     if config is not None:
         checkpoint.use_config(read_given_config(config, None, source.hub._replace(revision=None), None))
@@ -134,11 +143,12 @@ def _convert_model(
     return prepared.report()
 
 
-def _refuse_adapter_alone(source: Source) -> None:
-    names = source.names()
-    weights = [name for name in names if is_weights(name) and not name.startswith(("adapter_model.", "training_args."))]
-    if ADAPTER_CONFIG in names and CONFIG not in names and not weights:
+def _refuse_adapter_alone(checkpoint: Checkpoint) -> None:
+    """PEFT's own file is known by its name, since it may also hold whole layers, such as a new head."""
+    matrices = [key for key, header in checkpoint.headers.items() if len(header.shape) > 1]
+    has_only_factors = bool(matrices) and all(map(_ADAPTER_FACTOR.search, matrices))
+    if has_only_factors or stem_of(checkpoint.location.entry) == ADAPTER_STEM:
         raise CheckpointError(
-            f"{source} holds only an adapter, which has no weights to quantize. Name its base model as the source, "
-            "and this folder as `merge` (--merge on the command line)."
+            f"{checkpoint.location.path} holds only an adapter, and no model to quantize or convert. Name its base "
+            "model as the source, and this as `merge` (--merge on the command line)."
         )

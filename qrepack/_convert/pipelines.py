@@ -40,7 +40,7 @@ def convert_pipeline(
         saved = SavedPipeline(source, arguments["variant"])
         prepared = _prepared_components(saved, target, arguments, saving)
         others = [name for name in saved.classes if name not in prepared]
-        files = {f"{name}/{file}": path for name in others for file, path in _files_of(source.inside(name)).items()}
+        files = {f"{name}/{file}": path for name in others for file, path in _files_of(saved, name).items()}
         files[PIPELINE_INDEX] = saved.folder / PIPELINE_INDEX
 
     def write_rest(staging: Path) -> None:
@@ -67,7 +67,7 @@ def _prepared_components(
     merges = merges_by_component(arguments, saved, checkpoints)
     jobs = {}
     for name, checkpoint in checkpoints.items():
-        origin = saved.source.inside(name).around(checkpoint.location)
+        origin = saved.source_of(name).around(checkpoint.location)
         options = LoadOptions.among(own_settings[name] | {"merge": merges[name]})
         jobs[name] = Job(checkpoint, origin, options, needs_class=False)
     floats = {name for name, job in jobs.items() if isinstance(job.format, FloatFormat) and job.options.weights is None}
@@ -79,9 +79,12 @@ def _prepared_components(
     return {name: prepare(job, FloatFormat if name in floats else target, saving) for name, job in jobs.items()}
 
 
-def _files_of(component: Source) -> dict[str, Path]:
+def _files_of(saved: SavedPipeline, component_name: str) -> dict[str, Path]:
     """Fetch the files of a component that is no model, such as a tokenizer."""
-    names = list(component.names())
+    component = saved.source_of(component_name)
+    names = list(saved.files_of(component_name))
+    if not names:
+        raise CheckpointError(f"{component} is missing or empty, so the new pipeline would not load. Download it.")
     if any(is_weights(name) or is_index(name) for name in names):
         raise CheckpointError(f"{component} has weights only in another variant. Pass that as `variant`.")
     folder = component.fetch(names)
@@ -103,6 +106,7 @@ def _joined(reports: Mapping[str, LoadReport]) -> LoadReport:
         missing_modules=[],
         layouts={f"{name}.{layer}": "plain" for name, report in reports.items() for layer in report.layouts},
         bytes=nbytes,
+        written_bytes=sum(report.written_bytes for report in reports.values()),
         seconds=0.0,
         notes=[f"{name}: {note}" for name, report in reports.items() for note in report.notes],
         largest_added_error=max(errors, default=None),

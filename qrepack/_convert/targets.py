@@ -11,7 +11,7 @@ from .._entries.forms import Changes
 from .._entries.lazy import Entries, Lazy, LazyWeight
 from .._entries.state import State, stored_tensors
 from .._errors import CheckpointError, abridged
-from .._files.file_names import ADAPTER_CONFIG, DIFFUSERS_STEM, QUANTO_MAP, TRANSFORMERS_STEM, map_names
+from .._files.file_names import ADAPTER_CONFIG, DIFFUSERS_STEM, QUANTO_MAP, TRANSFORMERS_STEM, is_weights, map_names
 from .._files.json_files import write_json
 from .._formats.floats import FloatFormat
 from .._formats.interface import Format
@@ -40,11 +40,16 @@ class Prepared:
     job: Job
     new_model: NewModel
     outline: LoadReport  # This has all that is known before the values are read.
+    file_sizes: list[int]  # Those of the weights files are added when they have been written.
 
     def report(self) -> LoadReport:
         changes = self.job.changes
         return replace(
-            self.outline, bytes=self.job.whole.nbytes, notes=changes.notes(), largest_added_error=changes.largest_error
+            self.outline,
+            bytes=self.job.whole.nbytes,
+            written_bytes=sum(self.file_sizes),
+            notes=changes.notes(),
+            largest_added_error=changes.largest_error,
         )
 
 
@@ -60,12 +65,15 @@ def prepare(job: Job, target: type[Format], saving: SaveOptions, file_name: str 
     else:
         new_model, outline = _as_exported(job, target, saving, file_name)
 
+    file_sizes: list[int] = []
+
     def write(staging: Staging) -> None:
         with location.blaming_changes():
             new_model.write(staging)
         location.check_unchanged()
+        file_sizes.extend(file.stat().st_size for file in staging.path.iterdir() if is_weights(file.name))
 
-    return Prepared(job, replace(new_model, write=write), outline)
+    return Prepared(job, replace(new_model, write=write), outline, file_sizes)
 
 
 def _as_loaded(job: Job, saving: SaveOptions) -> tuple[NewModel, LoadReport]:

@@ -12,7 +12,7 @@ from .. import _libraries
 from .._errors import abridged
 from .._files.file_names import ADAPTER_CONFIG, is_file_name, is_index, is_weights, map_names
 from .._files.sources import Source
-from .._libraries.configs import CONFIG, GENERATION_CONFIG, MARKER
+from .._libraries.configs import CONFIG, GENERATION_CONFIG, is_marked
 from .._load.adapters import ADAPTER_FILES
 from .companions import Companions, companions_in, is_tokenizer_file, is_whole_tokenizer, json_or_none
 from .comparing import adds_nothing, chat_templates, says_the_same, vocabulary_relation
@@ -137,8 +137,7 @@ def _replaced_configs(scene: Scene, *, overwrite: bool) -> set[str]:
 
 def _is_saved_config(file: Path | None) -> bool:
     """Tell whether a config is one that was written with a model, by qrepack or by a library."""
-    config = json_or_none(file)
-    return isinstance(config, dict) and MARKER in str(config.get("quantization_config"))
+    return is_marked(json_or_none(file))
 
 
 def replaced_adapter(scene: Scene, *, overwrite: bool) -> set[str]:

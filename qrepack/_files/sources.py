@@ -5,32 +5,20 @@ A `Folder` records each file's stamp when it is listed. If the files of the chec
 the last read, they were all there at once, and untouched. If not, that is the cause of whatever else went wrong.
 """
 
-import glob
 import os
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
 
 from .._errors import CheckpointError, warn
 from .._libraries.configs import CONFIG, GENERATION_CONFIG
 from .file_access import changed
 from .file_names import choose_entry, is_index, is_weights, map_names
 from .folder import Folder, settled
+from .hub import HubOptions, PathLike, Repository, is_hub_id, no_such_source
 from .json_files import read_index
 from .replacing import finish_save_around, finishing
-
-PathLike = str | os.PathLike[str]
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-
-
-def is_hub_id(source: PathLike) -> bool:
-    """Tell whether a source names a repository. One that ends like a file does only if its folder does not exist."""
-    if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or os.path.lexists(source):
-        return False
-    return not (is_weights(source) or is_index(source)) or not Path(source).parent.is_dir()
 
 
 class Location:
@@ -64,81 +52,6 @@ class Location:
             raise
 
 
-class HubOptions(NamedTuple):
-    revision: str | None = None
-    token: str | bool | None = None
-    cache_dir: PathLike | None = None
-    local_files_only: bool | None = False
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "HubOptions":
-        """Pick the hub's options out of a call's arguments."""
-        return cls(*map(arguments.get, cls._fields))
-
-
-class _Repository:
-    """One revision of a repository on the hub."""
-
-    def __init__(self, name: str, hub_options: HubOptions) -> None:
-        import huggingface_hub as hub
-
-        self._name, self._options = name, (options := hub_options._asdict())
-        local_files_only = options.pop("local_files_only")
-        self.paths: list[PurePosixPath] | None = None  # None if the hub was not asked, or did not answer.
-        try:
-            self._snapshot: Path | None = Path(
-                hub.snapshot_download(name, local_files_only=True, allow_patterns=[], **options)
-            )
-        except (OSError, ValueError):
-            self._snapshot = None
-        if local_files_only:
-            return
-        try:
-            # One request, with `hf_hub_download`'s patience. `list_repo_files` has no time limit, and tries again.
-            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
-            info = hub.model_info(name, revision=options["revision"], token=options["token"], timeout=timeout)
-        except Exception as error:  # The hub's HTTP client differs between its versions, and so do the errors.
-            if self._snapshot is None:
-                raise self._unavailable(error) from error
-            return
-        self.paths = [PurePosixPath(file.rfilename) for file in info.siblings or ()]
-        if self._snapshot is not None and self._snapshot.name != info.sha:
-            self._snapshot = None
-
-    def cached(self) -> Path:
-        """The folder that has the revision's files, as far as they have been fetched."""
-        if self._snapshot is None:
-            raise CheckpointError(
-                f"{self._name!r} is no local file or folder, and is not in the Hugging Face cache. Check the path, or "
-                "load it once without local_files_only."
-            )
-        return self._snapshot
-
-    def fetch(self, paths: list[PurePosixPath]) -> Path:
-        """Fetches those that the repository has and the cache lacks. All calls get the same commit."""
-        import huggingface_hub as hub
-
-        wanted = set(paths).intersection(self.paths or ())
-        if absent := [path for path in wanted if self._snapshot is None or not (self._snapshot / path).is_file()]:
-            # Only a download by the revision's name records where that name points, for use without a connection.
-            options = dict(self._options)
-            if self._snapshot is not None:
-                options["revision"] = self._snapshot.name
-            patterns = [glob.escape(str(path)) for path in absent]
-            try:
-                self._snapshot = Path(hub.snapshot_download(self._name, allow_patterns=patterns, **options))
-            except Exception as error:
-                raise self._unavailable(error) from error
-        return self.cached()
-
-    def _unavailable(self, error: Exception) -> CheckpointError:
-        reason = " ".join(str(error).split())
-        return CheckpointError(
-            f"{self._name!r} is no local file or folder, and could not be fetched from the Hugging Face hub "
-            f"({reason:.300}). Check the path, or else the name, the revision, your login and the connection."
-        )
-
-
 class Source:
     """What the user names, with the subfolder to look into. Files of a hub id are fetched when they are asked for."""
 
@@ -150,7 +63,7 @@ class Source:
         self.name, self.subfolder, self.hub = os.fspath(name), subfolder or "", hub or HubOptions()
         self.is_local, self._root = not is_hub_id(name), Path(os.path.expanduser(name))
         self.weights_stamp: tuple[str, object] | None = None  # The file that was found here, as it was then.
-        self._repository = None if self.is_local else _Repository(self.name, self.hub)
+        self._repository = None if self.is_local else Repository(self.name, self.hub)
         if self._repository is not None and self._repository.paths is None:  # Only the cache can answer.
             self._root, self._repository = self._repository.cached(), None
 
@@ -182,7 +95,7 @@ class Source:
         elif os.path.isdir(path := self._root):
             path /= self.subfolder
         elif not (os.path.lexists(path) or is_weights(path.name) or is_index(path.name)):
-            raise CheckpointError(f"{path} does not exist. Pass a checkpoint's file or folder, or a hub id.")
+            raise no_such_source(path)
         elif self.subfolder or variant:
             raise CheckpointError(f"{path} is one file, and has no subfolder or variant. Pass its folder instead.")
         else:

@@ -48,8 +48,12 @@ def foreign_mark_in(keys: Collection[str]) -> tuple[str, str] | None:
     return next(((name, key) for name, mark in _MARKS.items() for key in marked if re.search(mark, key)), None)
 
 
+class NotReadError(CheckpointError):
+    """A checkpoint may be sound, but qrepack does not read its format."""
+
+
 def not_read(checkpoint: Checkpoint, name: str, evidence: str) -> CheckpointError:
-    return CheckpointError(
+    return NotReadError(
         f"{checkpoint.location.path} is a {name} checkpoint ({evidence}), which qrepack does not read. Load it with "
         "the library that wrote it, or start from the float checkpoint."
     )

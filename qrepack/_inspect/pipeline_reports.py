@@ -4,8 +4,8 @@ from .._errors import CheckpointError
 from .._formats.detection import needs_qrepack
 from .._libraries.configs import CONFIG, Json
 from .._load.pipelines import SavedPipeline, saved_dtype
-from .survey import inspect
-from .verify import float_faults, verify
+from .file_reports import inspect_files, verify_files
+from .verify import file_faults, value_faults
 
 
 def inspect_pipeline(pipeline: SavedPipeline) -> Json:
@@ -15,7 +15,7 @@ def inspect_pipeline(pipeline: SavedPipeline) -> Json:
         if (checkpoint := pipeline.checkpoint(name)) is None:
             continue
         if needs_qrepack(checkpoint):
-            components[name] |= inspect(checkpoint)
+            components[name] |= inspect_files(checkpoint)
         else:
             components[name] |= {
                 "bytes": checkpoint.nbytes,
@@ -39,7 +39,8 @@ def verify_pipeline(pipeline: SavedPipeline) -> Json:
 
 
 def _verify_component(pipeline: SavedPipeline, name: str) -> Json:
-    files, checkpoint = pipeline.source.inside(name).names(), pipeline.checkpoint(name)
+    files = pipeline.files_of(name)
+    checkpoint = pipeline.checkpoint(name)
     if not files:
         return {"faults": ["Its folder is missing or empty. Download it, or pass the component in when you load."]}
     if checkpoint is None:
@@ -50,4 +51,6 @@ def _verify_component(pipeline: SavedPipeline, name: str) -> Json:
         return {"faults": ["It has a config but no weights. Download them, or name their variant."] if is_model else []}
     if CONFIG not in files:
         return {"faults": [f"It has no {CONFIG}. Copy the original model's there."]}
-    return verify(checkpoint) if needs_qrepack(checkpoint) else {"faults": float_faults(checkpoint)}
+    if needs_qrepack(checkpoint):
+        return verify_files(checkpoint)
+    return {"faults": [*file_faults(checkpoint), *value_faults(checkpoint)]}

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -10,7 +11,8 @@ from torch import nn
 from .._entries.forms import Changes
 from .._errors import CheckpointError, abridged
 from .._formats.checkpoint import Checkpoint
-from .._formats.detection import format_of, is_quantized
+from .._formats.detection import format_of
+from .._formats.floats import FloatFormat
 from .._formats.interface import ForeignFormat, StoredWeight
 from .._formats.quanto import QuantoFormat
 from .._formats.quanto_maps import find_map
@@ -21,7 +23,6 @@ from .._load.state_of_checkpoint import note_activations
 from .._matmul.layout_choice import packing_or_reason
 from .._model.names import Names
 from .._model.unfolding import unfolded_shapes
-from .._passes.bundles import main_model
 from .._runtime.devices import CPU
 from .._weight.capabilities import describe, expected_of_nvidia
 from .._weight.first_use import DeviceTraits
@@ -31,17 +32,18 @@ _EASY_SHAPE = (1024, 1024)  # Every layout runs it.
 
 
 class Survey:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        if not QuantoFormat.claims(checkpoint):
-            checkpoint = main_model(checkpoint)
+    """`has_config` says whether the folder's config, if there is one, describes this model."""
+
+    def __init__(self, checkpoint: Checkpoint, *, has_config: bool = True) -> None:
+        if not checkpoint.headers:
+            raise CheckpointError(f"{checkpoint.location.path} holds no tensors. Download or save it again.")
         self.checkpoint = checkpoint
         self.format = format_of(checkpoint)
-        if not is_quantized(checkpoint):
-            raise CheckpointError(
-                f"{checkpoint.location.path} holds no quantized weights. Run `qrepack quantize` on it first."
-            )
+        self._has_config = has_config and checkpoint.has_config
+        self.is_float = isinstance(self.format, FloatFormat)
+        self.is_quantos = isinstance(self.format, QuantoFormat)
         self.is_foreign = isinstance(self.format, ForeignFormat)
-        self.map = None if self.is_foreign else find_map(checkpoint)
+        self.map = find_map(checkpoint) if self.is_quantos else None
         if isinstance(self.format, ForeignFormat):
             self.format.refuse_strays()
 
@@ -57,7 +59,7 @@ class Survey:
     @cached_property
     def model(self) -> nn.Module | str:
         """The empty model that the config describes, or why there is none."""
-        if not self.checkpoint.has_config:
+        if not self._has_config:
             return f"there is no {CONFIG}"
         config = self.checkpoint.read_config()
         try:
@@ -109,8 +111,20 @@ def _has_groups(weight: StoredWeight) -> bool:
     return isinstance(weight.scheme, Scheme) and weight.scheme.group_size is not None
 
 
-def inspect(checkpoint: Checkpoint) -> Json:
-    survey, layers, qtypes = Survey(checkpoint), [], dict[str, Counter[str]]()
+def totals_by_dtype(checkpoint: Checkpoint, keys: Iterable[str]) -> dict[str, Counter[str]]:
+    totals: dict[str, Counter[str]] = {}
+    for key in keys:
+        header = checkpoint.headers.get(key)
+        if header is not None:
+            name = str(header.dtype).removeprefix("torch.")
+            totals.setdefault(name, Counter()).update(tensors=1, values=math.prod(header.shape), bytes=header.nbytes)
+    return dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
+
+
+def inspect(checkpoint: Checkpoint, *, has_config: bool = True) -> Json:
+    survey = Survey(checkpoint, has_config=has_config)
+    layers = []
+    qtypes: dict[str, Counter[str]] = {}
     devices = {
         "cpu": describe(CPU),
         "cuda": expected_of_nvidia((8, 0), "12.1", "linux"),
@@ -141,5 +155,6 @@ def inspect(checkpoint: Checkpoint) -> Json:
         "bytes": checkpoint.nbytes,
         "unquantized_bytes": checkpoint.nbytes - sum(totals["bytes"] for totals in qtypes.values()),
         "qtypes": qtypes,
+        "dtypes": totals_by_dtype(checkpoint, survey.format.dense_keys),
         "layers": layers,
     }

@@ -16,7 +16,10 @@ Json = dict[str, Any]
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 
 BUILD_IT = "Build the model yourself, and pass it to qrepack.load."
-MARKER = "a checkpoint of quanto's own. Call qrepack.patch() first, or load it with qrepack.from_pretrained."
+# The markers of all versions end like this, and are recognized by it.
+_REMEDY = "Call qrepack.patch() first, or load it with qrepack.from_pretrained."
+# This completes the libraries' "... but found" and "Unknown quantization type, got".
+MARKER = f"a quantized model that needs the qrepack package. {_REMEDY}"
 
 
 class RemoteCode(NamedTuple):
@@ -48,4 +51,7 @@ def class_named_by(config: Json) -> Any:
 
 
 def is_marked(config: object) -> bool:
-    return MARKER in str(getattr(config, "quantization_config", None))
+    """Tell whether a library's config, or the JSON of one, has the marker."""
+    if isinstance(config, dict):
+        return _REMEDY in str(config.get("quantization_config"))
+    return _REMEDY in str(getattr(config, "quantization_config", None))

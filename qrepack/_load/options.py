@@ -42,6 +42,7 @@ class LoadOptions:
     # The rest are no arguments of `load`. This tells the layers that a library's `QuantoConfig` leaves out.
     stays_float: Callable[[str, nn.Module], bool] | None = None
     loads_adapter: bool = False  # Whether the caller loads an adapter's own files next.
+    keeps_floats: bool = False  # Whether a float checkpoint may load as it is.
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "LoadOptions":
@@ -79,7 +80,7 @@ class LoadOptions:
 
     @property
     def takes_floats(self) -> bool:
-        return self.weights is not None or self.quantization_map is not None
+        return self.weights is not None or self.quantization_map is not None or self.keeps_floats
 
 
 def one_dtype(dtype: object, torch_dtype: object) -> torch.dtype | None:

@@ -21,6 +21,7 @@ from .._files.sources import Source
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import first_checkpoint, first_needs_qrepack, needs_qrepack
 from .._formats.floats import FloatFormat
+from .._libraries.configs import CONFIG
 from .._libraries.diffusers_pipelines import Pipeline
 from .._model.move import to_device
 from .._model.selection import idle_patterns, listed_patterns, refuse_idle_patterns
@@ -61,9 +62,27 @@ class SavedPipeline:
                 "it. Correct the name."
             )
 
+    def source_of(self, name: str) -> Source:
+        """Find a component's folder. diffusers' early pipelines keep their one model and their scheduler at the top."""
+        own = self.source.inside(name)
+        return self.source if not own.names() and self._files_at_top(name) else own
+
+    def files_of(self, name: str) -> Collection[str]:
+        return self.source.inside(name).names() or self._files_at_top(name)
+
+    def _files_at_top(self, name: str) -> Collection[str]:
+        names = self.source.names()
+        if f"{name}_config.json" in names:
+            return [f"{name}_config.json"]
+        if CONFIG not in names:
+            return ()
+        config = read_json(self.source.fetch([CONFIG]) / CONFIG)
+        return names if config.get("_class_name") == self.classes[name][1] else ()
+
     def checkpoint(self, name: str, *, mmap: bool = False, checksums: bool = True) -> Checkpoint | None:
         """Open a component's weights, if it has any."""
-        return first_checkpoint(self.source.inside(name), self._entries, mmap=mmap, checksums=checksums)
+        entries = filter(self.files_of(name).__contains__, self._entries)
+        return first_checkpoint(self.source_of(name), entries, mmap=mmap, checksums=checksums)
 
     def is_quantized(self, passed: Collection[str]) -> bool:
         """Tell whether any component that is not passed in is quantized, without fetching a shard."""

@@ -31,6 +31,8 @@ class LoadReport:
     """The share of the model's parameters that is quantized, by the bytes that they would take as floats."""
     largest_floats: list[FloatTensor] = field(default_factory=list)
     """The five largest parameters that stayed float, each with its `key`, its `bytes` and the `reason`."""
+    written_bytes: int = 0
+    """For a conversion, the size of the weights files that it wrote."""
 
     def __repr__(self) -> str:
         layouts = ", ".join(f"{count} {layout}" for layout, count in Counter(self.layouts.values()).items())

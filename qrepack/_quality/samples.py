@@ -115,7 +115,7 @@ def _placed(sample: Tensor | Mapping[str, Any], model: Any) -> Tensor | dict[str
 
 def _completed(inputs: Tensor | dict[str, Any], model: Any) -> dict[str, Any]:
     """Add what a model of transformers needs beside its tokens."""
-    arguments = {"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs)
+    arguments: dict[str, Any] = {"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs)
     tokens = arguments.get("input_ids")
     if not _takes_tokens(model) or tokens is None:
         return arguments

@@ -5,8 +5,11 @@ import torch
 from torch import nn
 
 import qrepack
+from qrepack._cli import spellings
 from qrepack._cli.main import main
 from qrepack._files.places import Place
+from qrepack._sizes import format_size
+from qrepack._weight.scheme import QTYPE_NAMES
 from tests.support.checkpoints import write_folder, write_json, write_shards, write_weights
 from tests.support.libraries import seeded_llama, tiny_llama
 from tests.support.models import checkpoint_of, loaded, mlp
@@ -107,10 +110,97 @@ def test_an_unreadable_file_is_a_fault_in_json_too(tmp_path, run):
     assert (status, report["ok"]) == (1, False)
 
 
-@pytest.mark.parametrize("command", ["inspect", "verify"])
-def test_a_float_checkpoint_is_answered_with_a_command(tmp_path, capsys, command):
-    assert main([command, str(write_weights(tmp_path / "model.safetensors", mlp().state_dict()))]) == 1
-    assert "no quantized weights. Run `qrepack quantize`" in "".join(capsys.readouterr())
+def test_inspect_takes_a_float_checkpoint(tmp_path, run):
+    state = mlp().state_dict() | {"steps": torch.zeros(5, dtype=torch.int64)}
+    file = write_weights(tmp_path / "model.safetensors", state)
+    status, report = run("inspect", file, "--json")
+    values = sum(weight.numel() for weight in mlp().parameters())
+    assert (status, report["format"], report["layers"]) == (0, "float", [])
+    assert report["dtypes"] == {
+        "bfloat16": {"tensors": 7, "values": values, "bytes": 2 * values},
+        "int64": {"tensors": 1, "values": 5, "bytes": 40},
+    }
+    assert f"7 tensors, {values:,} values" in run("inspect", file)[1]
+
+
+FLOAT_FAULTS = {
+    "lm_head.weight has 1 values": lambda state: state["lm_head.weight"][0, 0].fill_(torch.inf),
+    "stack has 1 values": lambda state: state.update(stack=torch.tensor([[[-torch.inf, torch.nan]]])),
+    "a.weight holds integers": lambda state: state.update({"a.weight": torch.ones(3, 3, dtype=torch.int8)}),
+    "model.norm.weight": lambda state: state.pop("model.norm.weight"),
+    "lm_head.weight": lambda state: state.update({"lm_head.weight": torch.ones(3, 3)}),
+}
+
+
+@pytest.mark.parametrize("fault", FLOAT_FAULTS)
+def test_verify_takes_a_float_checkpoint(tmp_path, run, fault):
+    (model := seeded_llama()).save_pretrained(tmp_path)
+    assert run("verify", tmp_path, "--json")[1]["faults"] == []
+    FLOAT_FAULTS[fault](state := model.state_dict())
+    write_weights(tmp_path / "model.safetensors", state)
+    status, report = run("verify", tmp_path, "--json")
+    assert (status, len(report["faults"])) == (1, 1)
+    assert fault in report["faults"][0]
+
+
+def test_quantize_prints_the_sizes_and_no_small_floats(tmp_path, run):
+    (model := seeded_llama()).save_pretrained(tmp_path / "float")
+    options = ["--weights", "int4", "--max-shard-size", "100kB"]
+    printed = run("quantize", tmp_path / "float", tmp_path / "out", *options)[1]
+    before = sum(weight.nbytes for weight in model.parameters())
+    after = sum(file.stat().st_size for file in tmp_path.glob("out/*.safetensors"))
+    assert f"Size: {format_size(before)} -> {format_size(after)} ({after / before:.0%} of" in printed
+    assert [line.split()[3] for line in printed.splitlines() if "Left as" in line] == ["model.embed_tokens.weight,"]
+
+
+@pytest.mark.parametrize(
+    ("options", "qtype", "dtype"),
+    [
+        ("--weights int4 --dtype fp16", "qint4", "float16"),
+        ("--weights INT8 --dtype bf16", "qint8", "bfloat16"),
+        ("--weights fp8 --dtype fp32", "qfloat8_e4m3fn", "float32"),
+    ],
+)
+def test_short_names(tmp_path, run, options, qtype, dtype):
+    file = write_weights(tmp_path / "float.safetensors", mlp().state_dict())
+    assert run("quantize", file, tmp_path / "out", *options.split())[0] == 0
+    layers = run("inspect", tmp_path / "out", "--json")[1]["layers"]
+    assert {(layer["qtype"], layer["dtype"]) for layer in layers} == {(qtype, dtype)}
+
+
+def test_the_command_line_knows_every_qtype():
+    assert set(spellings.QTYPES) == set(QTYPE_NAMES)
+
+
+@pytest.mark.parametrize("command", ["quantize", "convert"])
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("model.gguf", [], "writes no GGUF"),
+        ("Model.GGUF", [], "writes no GGUF"),
+        ("model.gguf", ["--to", "comfy"], "writes no GGUF"),
+        ("model.safetensors", [], "writes a folder"),
+    ],
+)
+def test_a_destination_that_names_another_kind_of_file_is_refused(tmp_path, capsys, command, name, options, reason):
+    file = write_weights(tmp_path / "float.safetensors", mlp().state_dict())
+    assert main([command, str(file), str(tmp_path / name), "--weights", "qint8", *options]) == 1
+    assert reason in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize("source", ["lora", "lora/adapter_model.safetensors", "bare.safetensors", "kohya.safetensors"])
+def test_an_adapter_alone_is_refused(tmp_path, capsys, source):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(seeded_llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "lora")
+    write_weights(tmp_path / "bare.safetensors", peft.get_peft_model_state_dict(model))
+    kohya = {"lora_down.weight": torch.ones(16, 64), "lora_up.weight": torch.ones(64, 16), "alpha": torch.ones(())}
+    write_weights(tmp_path / "kohya.safetensors", {f"lora_unet_to_q.{key}": value for key, value in kohya.items()})
+    assert main(["quantize", str(tmp_path / source), str(tmp_path / "out"), "--weights", "qint8"]) == 1
+    assert "only an adapter" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+    assert main(["verify", str(tmp_path / source)]) == main(["inspect", str(tmp_path / source)]) == 0
 
 
 def test_quantize_says_why_layers_stay_float(tmp_path, run):

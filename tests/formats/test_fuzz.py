@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import qrepack
 from qrepack._files.sources import Source
 from qrepack._formats.checkpoint import Checkpoint
-from qrepack._inspect.survey import inspect
-from qrepack._inspect.verify import verify
+from qrepack._inspect.file_reports import inspect_files, verify_files
 from tests.support.checkpoints import assert_holds, write_shards
 from tests.support.models import checkpoint_of, mlp, on_meta
 
@@ -34,8 +33,8 @@ def try_with(tmp_path_factory):
         (folder / name).write_bytes(damage((folder / name).read_bytes()))
         model = on_meta(mlp)
         for use in (
-            lambda: inspect(Checkpoint(Source(folder).locate())),
-            lambda: verify(Checkpoint(Source(folder).locate())),
+            lambda: inspect_files(Checkpoint(Source(folder).locate())),
+            lambda: verify_files(Checkpoint(Source(folder).locate())),
             lambda: qrepack.load(model, folder),
         ):
             try:

@@ -16,8 +16,7 @@ from transformers import AutoModelForCausalLM
 import qrepack
 from qrepack._files.sources import Source
 from qrepack._formats.checkpoint import Checkpoint
-from qrepack._inspect.survey import inspect
-from qrepack._inspect.verify import verify
+from qrepack._inspect.file_reports import inspect_files, verify_files
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import assert_values, comfy_state, declaration, net, write_compressed, write_gguf
 from tests.support.libraries import seeded_llama
@@ -79,7 +78,7 @@ def with_tensor(state, key, tensor):
 
 def use(source, build, expected):
     """Return whether a load succeeded. `expected` gives the right values, and raises if the file has none."""
-    for command in (inspect, verify):
+    for command in (inspect_files, verify_files):
         with suppress(qrepack.CheckpointError):
             command(Checkpoint(Source(source).locate()))
     has_loaded = False

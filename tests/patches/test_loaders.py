@@ -78,6 +78,8 @@ def test_the_library_returns_the_saved_model(tmp_path, build, cls, run, writer, 
     if writer != "unpatched":
         with pytest.raises(ValueError, match=r"Call qrepack\.patch\(\) first"):
             cls.from_pretrained(tmp_path, subfolder="part")
+        with pytest.raises(ValueError, match=r"(found|got) a quantized model that needs the qrepack package"):
+            cls.from_pretrained(tmp_path, subfolder="part")
     with qrepack.patch():
         again = cls.from_pretrained(str(tmp_path), subfolder="part")
     assert (type(again), again.training) == (type(model), False)

@@ -40,6 +40,16 @@ def test_a_model_opens_whole(is_patched):
     torch.testing.assert_close(model(IDS).logits, EXPECTED["logits"], atol=1e-4, rtol=0)
 
 
+def test_the_earlier_marker_does_not_follow_a_config_to_float_weights(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(FOLDER / "model")
+    unet = diffusers.UNet2DModel.from_config(diffusers.UNet2DModel.load_config(FOLDER / "pipeline/unet"))
+    qrepack.patch()
+    for name, model in (("llm", transformers.AutoModelForCausalLM.from_config(config)), ("unet", unet)):
+        assert "quanto's own" in str(model.config)
+        model.save_pretrained(tmp_path / name)
+        assert "quantization_config" not in (tmp_path / name / "config.json").read_text()
+
+
 def test_a_pipeline_opens_whole():
     assert_is_pipeline(qrepack.from_pretrained(diffusers.DiffusionPipeline, FOLDER / "pipeline"), "pipeline")
 

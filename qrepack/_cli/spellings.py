@@ -1,0 +1,41 @@
+"""The names of qtypes and dtypes that the command line takes. A wrong one is found without importing torch."""
+
+from argparse import ArgumentTypeError
+
+_SHORT_QTYPES = {"int2": "qint2", "int4": "qint4", "int8": "qint8", "fp8": "qfloat8", "float8": "qfloat8"}
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+QTYPES = ("qint2", "qint4", "qint8", "qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2")
+QTYPES_HELP = f"{', '.join(QTYPES)}, or for short int2, int4, int8 and fp8"
+DTYPES_HELP = f"{', '.join(_SHORT_DTYPES.values())}, or for short bf16, fp16 and fp32"
+
+
+def _full_qtype(text: str) -> str | None:
+    name = text.lower()
+    return name if name in QTYPES else _SHORT_QTYPES.get(name)
+
+
+def _full_dtype(text: str) -> str | None:
+    name = text.lower().removeprefix("torch.")
+    return name if name in _SHORT_DTYPES.values() else _SHORT_DTYPES.get(name)
+
+
+def qtype(text: str) -> str:
+    name = _full_qtype(text)
+    if name is not None:
+        return name
+    hint = f" For floats, run `qrepack convert --to float --dtype {text}`." if _full_dtype(text) else ""
+    raise ArgumentTypeError(f"{text!r} is no qtype. Pass one of {QTYPES_HELP}.{hint}")
+
+
+def dtype(text: str) -> str:
+    name = _full_dtype(text)
+    if name is not None:
+        return name
+    hint = f" To quantize, pass --weights {text}." if _full_qtype(text) else ""
+    raise ArgumentTypeError(f"{text!r} is no dtype of floats. Pass one of {DTYPES_HELP}.{hint}")
+
+
+def weights_setting(text: str) -> str:
+    """Spell out the qtype at the end of a `--weights`."""
+    layers, sign, name = text.rpartition("=")
+    return text if sign and name == "float" else layers + sign + qtype(name)
