@@ -1,9 +1,10 @@
 """Tells a hub id from a path, and fetches a repository's files. The command line uses it before it imports torch."""
 
-import glob
 import os
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .file_names import is_index, is_weights
 
 PathLike = str | os.PathLike[str]
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_DOWNLOADS_AT_ONCE = 8
 
 
 def is_hub_id(source: PathLike) -> bool:
@@ -83,20 +85,26 @@ class Repository:
 
     def fetch(self, paths: list[PurePosixPath]) -> Path:
         """Fetches those that the repository has and the cache lacks. All calls get the same commit."""
+        wanted = sorted(set(paths).intersection(self.paths or ()))
+        if wanted and self._snapshot is None:
+            # Only a download by the revision's name records where that name points, for use without a connection.
+            first = wanted[0]
+            self._snapshot = self._download(first, self._options["revision"]).parents[len(first.parts) - 1]
+        snapshot = self.cached()
+        absent = [path for path in wanted if not (snapshot / path).is_file()]
+        # `snapshot_download` would list the files again, and silently leave some out if that request failed.
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "qrepack-download") as pool:
+            list(pool.map(partial(self._download, revision=snapshot.name), absent))
+        return snapshot
+
+    def _download(self, path: PurePosixPath, revision: str | None) -> Path:
         import huggingface_hub as hub
 
-        wanted = set(paths).intersection(self.paths or ())
-        if absent := [path for path in wanted if self._snapshot is None or not (self._snapshot / path).is_file()]:
-            # Only a download by the revision's name records where that name points, for use without a connection.
-            options = dict(self._options)
-            if self._snapshot is not None:
-                options["revision"] = self._snapshot.name
-            patterns = [glob.escape(str(path)) for path in absent]
-            try:
-                self._snapshot = Path(hub.snapshot_download(self._name, allow_patterns=patterns, **options))
-            except Exception as error:
-                raise self._unavailable(error) from error
-        return self.cached()
+        options: dict[str, Any] = self._options | {"revision": revision}
+        try:
+            return Path(hub.hf_hub_download(self._name, str(path), **options))
+        except Exception as error:
+            raise self._unavailable(error) from error
 
     def _unavailable(self, error: Exception) -> CheckpointError:
         reason = " ".join(str(error).split())

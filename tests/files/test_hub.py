@@ -34,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         }
         commit, digests = digest(b"".join(files.values())), {name: digest(data) for name, data in files.items()}
         headers = {}
+        if parts[:2] == ["api", "models"] and commit in parts and not hub.describes_commits:
+            return self.send_error(404)
         if parts[:2] == ["api", "models"] and parts[4:5] == ["tree"]:
             listing = [{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files]
             body = json.dumps(listing).encode()
@@ -65,6 +67,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.requests, server.revisions = tmp_path / "remote", [], set()
         server.is_silent, server.closing = False, threading.Event()
+        server.describes_commits = True
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
@@ -100,6 +103,14 @@ def hub(tmp_path, monkeypatch):
 def fetched(**options):
     qrepack.load(model := on_meta(mlp), "someone/flux", **options)
     return model
+
+
+def test_a_mirror_that_lists_no_commits_completes_the_cache(hub, checkpoint):
+    write_folder(hub.folder, checkpoint)
+    (hub.folder / "tokenizer.json").write_text("{}")
+    huggingface_hub.hf_hub_download("someone/flux", "tokenizer.json")  # As loading the tokenizer would.
+    hub.describes_commits = False
+    assert_holds(fetched(), checkpoint)
 
 
 def test_a_hub_id_fetches_only_its_own_files(tmp_path, hub, checkpoint):
