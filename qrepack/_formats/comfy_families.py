@@ -27,7 +27,7 @@ _UNQUANTIZED = (
     Family(
         "a ControlNet or a model patch",
         r"(model\.)?control_model\.|controlnet_\w+\.|control_(blocks|layers|all_x_embedder)\.|zero_convs\."
-        r"|after_proj_list\.|lora_controlnet$|lllite_|feature_embedder\.mid_layer_norm\.",
+        r"|control_img_in\.|after_proj_list\.|lora_controlnet$|lllite_|feature_embedder\.mid_layer_norm\.",
     ),
 )
 _CHECKED = (

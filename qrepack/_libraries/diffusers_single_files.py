@@ -29,7 +29,21 @@ def has_converter(cls: object) -> bool:
 def converter_of(model: Any) -> Converter | None:
     if (recipe := _recipe_of(type(model))) is None:
         return None
-    return lambda state: recipe["checkpoint_mapping_fn"](checkpoint=state, config=dict(model.config))
+    rename = recipe["checkpoint_mapping_fn"]
+    is_flux3 = any(base.__name__ == "Flux3Transformer2DModel" for base in type(model).__mro__)
+    prepare = _with_qkv_apart if is_flux3 else dict
+    return lambda state: rename(checkpoint=prepare(state), config=dict(model.config))
+
+
+def _with_qkv_apart(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """ComfyUI's int8 files of FLUX.3 join three projections that the original, and so the converter, has apart."""
+    result = dict(state)
+    for key in state:
+        if key.endswith(".qkv.weight"):
+            block = key.removesuffix("qkv.weight")
+            for letter, rows in zip("qkv", result.pop(key).chunk(3), strict=True):
+                result[f"{block}{letter}_proj.weight"] = rows
+    return result
 
 
 def usual_subfolders(cls: object) -> list[str]:

@@ -12,6 +12,7 @@ from .._adapters.additions import merges_own_adapter
 from .._entries.forms import Changes, in_forms
 from .._entries.lazy import Entries, LazyTensor
 from .._entries.state import GivenTensor, State, no_tensor, stored_keys
+from .._formats.comfy_extras import is_comfy_extra
 from .._formats.quanto_keys import ACTIVATION_SCALES
 from .._libraries.transformers_keys import is_never_loaded, is_never_saved
 from .._libraries.wrappers import bare_name, unwrapped
@@ -194,7 +195,7 @@ def _unexpected_keys(
     keys = [stored for key, entry in unused.items() for stored in stored_keys(key, entry)]
     keys += [key for key in objects if key not in nones]
     inner = unwrapped(model)
-    return [key for key in dict.fromkeys(keys) if not is_never_loaded(inner, key)]
+    return [key for key in dict.fromkeys(keys) if not is_never_loaded(inner, key) and not is_comfy_extra(inner, key)]
 
 
 def _is_none(key: str, spare: Entries, objects: Mapping[str, object]) -> bool:

@@ -1,4 +1,4 @@
-"""Every change that qrepack makes to another library: what is changed, when, and why.
+"""The changes that qrepack makes to other libraries: what is changed, when, and why.
 
 Two small ones are made where they are needed. While quanto compiles, `bounded_lock_waits` gives torch's build lock a
 time limit. And `give_methods` tells `copyreg` how to copy a quantized module to which it has bound methods.

@@ -95,6 +95,7 @@ def test_floats_of_another_family_need_include():
         (["control_model.input_blocks.1.1.proj_in"], "a ControlNet"),
         (["controlnet_blocks.0", "transformer_blocks.0.img_mlp.net.2"], "a ControlNet"),
         (["control_layers.0.attention.to_q"], "a ControlNet"),
+        (["control_img_in", "control_transformer_blocks.0.attn.to_q"], "a ControlNet"),
         (["text_model.encoder.layers.0.mlp.fc1"], "CLIP"),
         (["vision_model.encoder.layers.0.mlp.fc1"], "CLIP"),
         (["decoder.mid.attn_1.q"], "a VAE"),

@@ -140,6 +140,29 @@ def test_comfys_tensors(root, comfy, suffix, tensor):
 
 
 @pytest.fixture(scope="module")
+def float8():
+    """Only its keys show that this file is scaled."""
+    state, values = comfy_state(net(torch.float32).state_dict(), ["0", "2"], "e4m3")
+    return {key: value for key, value in state.items() if not key.endswith("comfy_quant")}, values
+
+
+@given(suffix=st.sampled_from([*SUFFIXES, "scale_weight", "input_scale"]), tensor=TENSORS)
+@example(suffix="weight_scale", tensor=torch.ones(512))
+@example(suffix="weight_scale", tensor=torch.ones(256))
+@example(suffix="weight_scale", tensor=None)
+@example(suffix="input_scale", tensor=None)
+def test_the_tensors_of_undeclared_float8(root, float8, suffix, tensor):
+    state = with_tensor(float8[0], f"0.{suffix}", tensor)
+
+    def expected():
+        assert suffix in ("weight", "weight_scale", "input_scale") or tensor is None
+        return float8[1] | {"0.weight": state["0.weight"].float() * state["0.weight_scale"].view(-1, 1)}
+
+    has_loaded = use(write_weights(root / "float8.safetensors", state), empty_net, expected)
+    assert has_loaded or suffix != "input_scale"
+
+
+@pytest.fixture(scope="module")
 def gguf_file(root):
     values = write_gguf(root / "sound.gguf", net().state_dict(), reshaped=["2.weight"])
     data_start = pytest.importorskip("gguf").GGUFReader(root / "sound.gguf").data_offset

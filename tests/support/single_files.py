@@ -6,7 +6,7 @@ import diffusers
 import torch
 
 
-def _renamed(state, names):
+def renamed(state, names):
     for new, old in names.items():
         state = {re.sub(new, old, key): value for key, value in state.items()}
     return state
@@ -20,7 +20,7 @@ def wan():
     names |= {r"\.scale_shift_table": ".modulation", "scale_shift_table": "head.modulation"}
     names |= {"condition_embedder.time_proj": "time_projection.1"}
     names |= {rf"condition_embedder.(\w+)_embedder.linear_{n}": rf"\1_embedding.{2 * n - 2}" for n in (1, 2)}
-    return model, _renamed(model.state_dict(), names)
+    return model, renamed(model.state_dict(), names)
 
 
 def flux_shapes(width, double, single, inputs=16, context=256, pooled=32):
@@ -103,4 +103,4 @@ def sdxl():
                 names[f"up_blocks.{n}.{kind}.{layer}"] = f"output_blocks.{3 * n + layer}.{place}"
     names |= {"mid_block.attentions.0": "middle_block.1", "down_blocks.0.downsamplers.0.conv": "input_blocks.3.0.op"}
     names |= {"up_blocks.0.upsamplers.0": "output_blocks.2.2", "^": "model.diffusion_model."}
-    return model, _renamed(model.state_dict(), names) | {"first_stage_model.quant_conv.bias": torch.ones(8)}
+    return model, renamed(model.state_dict(), names) | {"first_stage_model.quant_conv.bias": torch.ones(8)}
