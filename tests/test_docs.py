@@ -17,7 +17,7 @@ from .support.pipelines import tiny_flux_pipeline
 from .support.processes import ROOT
 from .support.single_files import wan
 
-PAGES = {path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]}
 EXAMPLES = {path: re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE) for path, text in PAGES.items()}
 
 
