@@ -2,15 +2,19 @@
 
 import math
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from .._bench.report import new_figure
 from .._errors import QRepackError
+from .._files.file_names import PIPELINE_INDEX
 from .._files.json_files import write_json
 from .._files.sources import HubOptions, Source
+from .._formats.checkpoint import Checkpoint
 from .._libraries.configs import Json
+from .._load.adapters import base_and_adapter
+from .._load.pipelines import SavedPipeline
 from .._quality.compare import Comparison
 from .._quality.compare import compare as compare_models
 from .._runtime.devices import resolve_device
@@ -37,12 +41,23 @@ def compare(options: Namespace) -> int:
         comparison = compare_models(reference, model, samples, rank_layers=options.rank_layers)
     except (IndexError, RuntimeError, TypeError, ValueError) as error:  # Any model's code may run here.
         raise QRepackError(f"The models cannot run these samples ({type(error).__name__}: {error}).") from error
+    if options.dtype is not None:  # That is only how the models ran, and says nothing of what quantizing saved.
+        reference_bytes = _stored_bytes(sources[0], options.variant)
+        comparison = replace(comparison, reference_bytes=reference_bytes, bytes=_stored_bytes(sources[1]))
     print(f"{sources[0]} -> {sources[1]}", comparison, sep="\n")
     if options.json:
         write_json(options.json, {"reference": str(sources[0]), "model": str(sources[1]), **_as_json(comparison)})
     if options.plot:
         _plot(comparison, str(sources[1]), figure, options.plot)
     return 0
+
+
+def _stored_bytes(source: Source, variant: str | None = None) -> int:
+    if PIPELINE_INDEX in source.names():
+        pipeline = SavedPipeline(source, variant)
+        return sum(checkpoint.nbytes for checkpoint in filter(None, map(pipeline.checkpoint, pipeline.classes)))
+    base, _ = base_and_adapter(source)
+    return Checkpoint(base.locate(variant)).nbytes
 
 
 def _as_json(comparison: Comparison) -> Json:

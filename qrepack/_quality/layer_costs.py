@@ -97,6 +97,8 @@ class LayerCosts:
         if not torch.is_grad_enabled():
             return None
         probe = probes.setdefault(name, torch.zeros((), device=expected.device, requires_grad=True))
+        if error.itemsize > 2:  # It is kept until the backward pass, and a sum over so many values needs few digits.
+            error = error.bfloat16()
         return expected + probe * error.nan_to_num_()
 
     def ranked(self) -> list[LayerCost]:

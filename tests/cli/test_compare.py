@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import processors
 
 import qrepack
@@ -68,6 +69,7 @@ def test_either_side_may_be_in_any_format(compare, tmp_path):
     assert compare("qint8", "exported", *text)["divergence"] < 1e-5
     found = compare("qint8", "qint4", *text, "--dtype", "bf16", "--no-layers")
     assert (found["positions"], found["layers"]) == (30, [])
+    assert found["bytes"] == sum(tensor.nbytes for tensor in load_file("qint4/model.safetensors").values())
     assert found["divergence"] > 10 * compare("float", "qint8", *text)["divergence"] > 0
 
 
