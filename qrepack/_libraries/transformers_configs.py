@@ -11,7 +11,7 @@ from torch import nn
 
 from .._errors import CheckpointError
 from .._runtime.weightless import weightless
-from .classes import shallow_copy
+from .classes import library_version, shallow_copy
 from .configs import CONFIG, GENERATION_CONFIG, MARKER, Json, RemoteCode, UnknownOptions, is_marked
 from .transformers import declared_ties, initialize
 
@@ -128,7 +128,12 @@ def _copy_config(given: Any, dtype: torch.dtype, overrides: dict[str, Any]) -> t
 
 
 def _set_dtype(config: "PretrainedConfig", dtype: torch.dtype) -> None:
-    setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", dtype)
+    if library_version("transformers") >= (4, 56):
+        config.dtype = dtype
+        return
+    config.torch_dtype = dtype
+    if hasattr(config, "dtype"):  # A later version wrote this config. To this one, the field is just a string.
+        config.dtype = str(dtype).removeprefix("torch.")
 
 
 def _config_to_save(model: "PreTrainedModel", is_untied: bool, has_marker: bool) -> "PretrainedConfig":

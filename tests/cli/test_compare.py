@@ -28,9 +28,9 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compare")
     language_model().save_pretrained(folder / "float")
     tokenizer().save_pretrained(folder / "float")
-    for qtype in ("qint4", "qint8"):
-        qrepack.convert(folder / "float", folder / qtype, weights=qtype)
-    qrepack.convert(folder / "qint8", folder / "exported", to="compressed-tensors")
+    for qtype in ("qint4", "qint8", "qfloat8"):
+        qrepack.convert(folder / "float", folder / qtype, weights=qtype, exclude="lm_head")
+    qrepack.convert(folder / "qfloat8", folder / "exported", to="compressed-tensors")
     (folder / "text.txt").write_text(" ".join(WORDS))
     (folder / "blank.txt").write_text("\n")
     (folder / "latin.txt").write_bytes("café au lait".encode("latin-1"))
@@ -66,7 +66,7 @@ def test_the_command_gives_the_functions_figures(compare, tmp_path, capsys):
 def test_either_side_may_be_in_any_format(compare, tmp_path):
     text = ["--text", "text.txt", "--tokens", 30]
     assert compare("float", "float/model.safetensors", *text, "--plot", tmp_path / "chart.png")["divergence"] == 0
-    assert compare("qint8", "exported", *text)["divergence"] < 1e-5
+    assert compare("qfloat8", "exported", *text)["divergence"] < 1e-5
     found = compare("qint8", "qint4", *text, "--dtype", "bf16", "--no-layers")
     assert (found["positions"], found["layers"]) == (30, [])
     assert found["bytes"] == sum(tensor.nbytes for tensor in load_file("qint4/model.safetensors").values())
