@@ -11,6 +11,7 @@ from .host_memory import pinned_size
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _GOLDEN_RATIO = 0.6180339887
+_SMALL_SHARE = 1 / 8  # A block is small if it fills less of a buffer than this.
 USUAL_STEPS = 20  # A denoiser runs about this often for one image.
 
 
@@ -103,6 +104,10 @@ def plan_memory(demands: Sequence[Demand], room: int) -> Plan:
     # Keeping what has arrived saves uploads now, but may fill the room less well, which costs at every step.
     afresh = [demand._replace(has_arrived=False) for demand in demands]
     choices = [_fitting(demands, rest, room), _fitting(afresh, rest, room)]
+    # A norm's few bytes may keep out a whole layer, so one choice gives such blocks only the room that is left.
+    layers = _fitting(demands, [index for index in rest if sizes[index] >= size * _SMALL_SHARE], room)
+    small = [index for index in rest if sizes[index] < size * _SMALL_SHARE]
+    choices.append(layers + _fitting(demands, small, room - sum(sizes[index] for index in layers)))
     chosen = max(choices, key=lambda choice: sum(_bytes_saved(demands[index]) for index in choice))
     return Plan(large | set(chosen), [size] * count, [])
 

@@ -116,3 +116,8 @@ def test_autocast_reaches_an_offloaded_matmul():
         expected = output_of(model)
         with qrepack.offload(model, "cpu"):
             assert output_of(model).dtype == expected.dtype == torch.bfloat16
+
+
+def test_a_small_block_does_not_keep_out_a_layer():
+    plan = plan_memory([Demand(8, 1), *[Demand(1000, 1)] * 10], 7004)
+    assert (len(plan.resident - {0}), plan.buffers) == (5, [1000, 1000])
