@@ -6,6 +6,7 @@ make gpu-rehearsal RUN="scripts/remove_waits.py qrepack/_offload"  # only the wa
 
 import ast
 import importlib
+import inspect
 import os
 import re
 import shutil
@@ -15,13 +16,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 # These are torch's waits, and qrepack's own functions around them.
 WAITS = re.compile(r"wait_stream|wait_event|synchronize|record_stream|_?wait_for_\w+")
 SUITES = [f"tests/gpu/test_{name}.py" for name in ("scheduler", "stream_order")]
 # Importing these takes longer than the tests do, so each run is a fork of a process that has them.
-LIBRARIES = ("optimum.quanto", "peft", "transformers", "diffusers", "hypothesis")
+LIBRARIES = ("optimum.quanto", "peft", "transformers", "diffusers", "accelerate", "hypothesis")
+LOG = "pytest.log"
 
 
 def without_each_wait(source: str) -> Iterator[tuple[ast.Call, str]]:
@@ -35,16 +38,22 @@ def without_each_wait(source: str) -> Iterator[tuple[ast.Call, str]]:
                 statement.value = call
 
 
+class QuickTestsFirst:
+    def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
+        items.sort(key=lambda item: "@given" in inspect.getsource(item.function))
+
+
 def first_failure(folder: Path) -> str | None:
     """Runs the tests on the copy of qrepack in the folder."""
-    log = folder / "pytest.log"
+    log = folder / LOG
     if not (child := os.fork()):
         try:
             os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), sys.stdout.fileno())
             sys.dont_write_bytecode = True
             sys.path.insert(0, str(folder))
             assert Path(importlib.import_module("qrepack").__file__).is_relative_to(folder)
-            status = pytest.main(["-qx", "--tb=no", "-p", "no:cacheprovider", *(str(ROOT / path) for path in SUITES)])
+            arguments = ["-qx", "--tb=short", "-p", "no:cacheprovider", *(str(ROOT / path) for path in SUITES)]
+            status = pytest.main(arguments, plugins=[QuickTestsFirst()])
             sys.stdout.flush()
             os._exit(status)
         finally:
@@ -60,11 +69,14 @@ def main() -> int:
     survivors = 0
     for library in LIBRARIES:
         importlib.import_module(library)
+    # torch refuses CUDA after a fork, which a real driver does not survive. The stand-in is only host memory.
+    torch.empty(0, device="cuda")
+    torch.cuda._is_in_bad_fork = lambda: False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copytree(ROOT / "qrepack", folder / "qrepack", ignore=shutil.ignore_patterns("__pycache__"))
         if failure := first_failure(folder):
-            sys.exit(f"{failure} fails with every wait in place.")
+            sys.exit(f"{(folder / LOG).read_text()}\n{failure} fails with every wait in place.")
         for path in sorted(set(folder.glob("qrepack/**/*.py")) - set(folder.glob("qrepack/_bench/*"))):
             if not any(path.is_relative_to(folder / wanted) for wanted in sys.argv[1:] or ["qrepack"]):
                 continue
