@@ -14,13 +14,14 @@ from torch import nn
 from .._errors import CheckpointError
 from .._files.file_names import ADAPTER_CONFIG
 from .._files.json_files import read_json
+from .._formats.quanto_maps import map_entry
 from .._libraries.configs import Json
 from .._libraries.peft import bases_of_adapters
 from .._libraries.wrappers import bare_name
 from .._model.fused_projections import fused_copies
 from .._model.inventory import modules_in
-from .._model.qmodules import FIRST_QTYPE, is_qmodule, quantization_of
-from .._weight.scheme import QTYPE_NAMES, SCALE_DTYPES
+from .._model.qmodules import first_quantization_of, is_qmodule, quantization_of
+from .._weight.scheme import QTYPE_NAMES, SCALE_DTYPES, Quantization
 
 FIELD = "qrepack_base"
 _FIRST_EXPERTS = "_qrepack_first_experts"
@@ -43,8 +44,9 @@ def record_base(model: nn.Module) -> None:
 def remember_experts(module: nn.Module, name: str, experts: nn.Module) -> None:
     """Note the qtypes of a stack that an adapter is about to turn into floats, which keep the rounded values."""
     layers = {number: layer for number, layer in experts.named_children() if is_qmodule(layer)}
-    qtypes = {f"{name}.{number}": quantization_of(layer).weights for number, layer in layers.items()}
-    vars(module).setdefault(_FIRST_EXPERTS, {}).update(qtypes)
+    # These are plain tuples, so that a pickle of the model names no private class.
+    entries = {f"{name}.{number}": tuple(quantization_of(layer)) for number, layer in layers.items()}
+    vars(module).setdefault(_FIRST_EXPERTS, {}).update(entries)
 
 
 def forget_base(config: Any) -> None:
@@ -58,13 +60,15 @@ def recorded_base(folder: Path) -> Base | None:
         return None
     try:
         layers = {name: QTYPE_NAMES[qtype] for qtype, names in mapping[FIELD]["weights"].items() for name in names}
+        groups = mapping[FIELD].get("group_sizes", {})
+        sizes = {name: int(size) for size, names in groups.items() for name in names}
         dtype = {str(dtype): dtype for dtype in SCALE_DTYPES}[f"torch.{mapping[FIELD]['dtype']}"]
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"{folder / ADAPTER_CONFIG} describes its base in a way that this version cannot read ({error!r:.100}). "
             "Upgrade qrepack, or pass `weights` to qrepack.from_pretrained."
         ) from error
-    return Base({name: {"weights": qtype, "activations": "none"} for name, qtype in layers.items()}, dtype)
+    return Base({name: map_entry(Quantization(qtype, None, sizes.get(name))) for name, qtype in layers.items()}, dtype)
 
 
 def _record_of(model: nn.Module) -> Json | None:
@@ -74,12 +78,15 @@ def _record_of(model: nn.Module) -> Json | None:
     # The scales of quantized activations come from a calibration, which only a saved base can hold.
     if not layers or any(quantization_of(layer).activations for layer in layers.values()):
         return None
-    weights: dict[str, list[str]] = {}
-    for name, layer in layers.items():
-        if qtype := vars(layer).get(FIRST_QTYPE) or quantization_of(layer).weights:
-            weights.setdefault(qtype, []).append(bare_name(name, model))
+    entries = {bare_name(name, model): first_quantization_of(layer) for name, layer in layers.items()}
     for path, module in modules.items():
-        for name, qtype in vars(module).get(_FIRST_EXPERTS, {}).items():
-            weights.setdefault(qtype, []).append(f"{bare_name(path, model)}.{name}")
+        for name, fields in vars(module).get(_FIRST_EXPERTS, {}).items():
+            entries[f"{bare_name(path, model)}.{name}"] = Quantization(*fields)
     ((dtype, _),) = Counter(layer.weight.dtype for layer in layers.values()).most_common(1)
-    return {"dtype": str(dtype).removeprefix("torch."), "weights": weights}
+    record: Json = {"dtype": str(dtype).removeprefix("torch."), "weights": {}}
+    for name, entry in entries.items():
+        if entry.weights is not None:
+            record["weights"].setdefault(entry.weights, []).append(name)
+        if entry.group_size is not None:
+            record.setdefault("group_sizes", {}).setdefault(str(entry.group_size), []).append(name)
+    return record

@@ -29,6 +29,7 @@ from .._model.selection import layers_for_codes
 from .._passes.experts import folded, stacks_among
 from .._passes.single_files import from_original_names
 from .._passes.ties import have_same_values
+from .._weight.parts import with_stored_groups
 from .._weight.scheme import CODE_TYPES, Scheme, group_size_for
 from .guesses import chosen_among, possible_layers, refuse_wrong_guesses
 from .job import Job
@@ -95,7 +96,7 @@ def _with_true_shapes(job: Job, entries: Entries, target: type[Format], *, with_
         stored = job.format.stored_weights.get(key)
         if key in loaded:
             shape = loaded[key].shape
-            scheme = entry.scheme._replace(group_size=group_size_for(math.prod(shape[1:])))
+            scheme = with_stored_groups(entry.scheme, shape, entry.parts[1])
             result[key] = replace(entry, scheme=scheme, shape=shape)
         elif stored is not None and not stored.is_shape_known:
             remedy = f"Put the model's {CONFIG} beside {job.checkpoint.location.path}, or pass `config`"

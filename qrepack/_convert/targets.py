@@ -11,12 +11,20 @@ from .._entries.forms import Changes
 from .._entries.lazy import Entries, Lazy, LazyWeight
 from .._entries.state import State, stored_tensors
 from .._errors import CheckpointError, abridged
-from .._files.file_names import ADAPTER_CONFIG, DIFFUSERS_STEM, QUANTO_MAP, TRANSFORMERS_STEM, is_weights, map_names
+from .._files.file_names import (
+    ADAPTER_CONFIG,
+    DIFFUSERS_STEM,
+    OWN_MAP,
+    QUANTO_MAP,
+    TRANSFORMERS_STEM,
+    is_weights,
+    map_names,
+)
 from .._files.json_files import write_json
 from .._formats.floats import FloatFormat
 from .._formats.interface import Format
 from .._formats.quanto import QuantoFormat, quanto_state
-from .._formats.quanto_maps import write_map
+from .._formats.quanto_maps import has_own_groups, write_map
 from .._libraries.configs import CONFIG, GENERATION_CONFIG, Json
 from .._libraries.transformers_configs import untie
 from .._load.dry_run import DryRun, without_warnings
@@ -187,7 +195,8 @@ def _folder(job: Job, entries: Entries, target: type[Format], saving: SaveOption
     def write(staging: Staging) -> None:
         contents.write_shards(staging.path, stem, saving.shard_bytes, target.notes_for(job.checkpoint), staging.notes)
         if state.quantizations:
-            write_map(staging.path / QUANTO_MAP, state.quantizations)
+            map_name = OWN_MAP if has_own_groups(state.quantizations) else QUANTO_MAP
+            write_map(staging.path / map_name, state.quantizations)
         if config:
             write_json(staging.path / CONFIG, config)
         if config and generation_config is not None:

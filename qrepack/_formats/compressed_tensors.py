@@ -18,7 +18,7 @@ from .._entries.lazy import Lazy, LazyTensor, LazyWeight, decoded, together
 from .._files.file_contents import Header
 from .._libraries.configs import CONFIG, Json
 from .._runtime.devices import CPU
-from .._weight.scheme import SCALE_DTYPES, Scheme, group_size_for
+from .._weight.scheme import SCALE_DTYPES, STORED_GROUP_SIZES, Scheme
 from .._weight.torch_quantize import packed, unpacked
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
@@ -262,9 +262,9 @@ def _exact_scheme(layer: _Layer, codes: torch.dtype) -> Scheme | str:
     (n, k), bits, _, (height, width), has_zero_points, is_reordered = layer
     if bits == 8 and width == k and height in (1, n) and not has_zero_points:
         return Scheme(BYTE_QTYPES[codes])
-    # quanto's layers choose their group size themselves.
-    if bits == 4 and height == 1 and width == (group_size_for(k) or k) and not is_reordered:
-        return Scheme("qint4", group_size_for(k), has_zero_points=True)
+    has_known_groups = width == k or (width in STORED_GROUP_SIZES and k % width == 0)
+    if bits == 4 and height == 1 and has_known_groups and not is_reordered:
+        return Scheme("qint4", None if width == k else width, has_zero_points=True)
     kind = f"{'float' if codes.is_floating_point else 'int'}{bits} with a scale for each {height} x {width} values"
     return kind + " and zero-points" * has_zero_points + ", reordered" * is_reordered
 

@@ -14,7 +14,7 @@ from .._entries.state import State, stored_state, stored_tensors
 from .._errors import CheckpointError
 from .._files.file_names import map_names
 from .._libraries.wrappers import bare_name
-from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme
+from .._weight.scheme import SCALE_DTYPES, STORED_GROUP_SIZES, Quantization, Scheme
 from .._weight.weight import Weight
 from .checkpoint import Checkpoint
 from .interface import Format, StoredWeight, foreign_mark_in
@@ -47,7 +47,8 @@ class QuantoFormat(Format):
             raise CheckpointError(f"The tensors of {key} fit no qtype. Run `qrepack verify` on the checkpoint.")
         qtype = entry.weights if entry and entry.weights and entry.weights in stored.qtypes else stored.qtypes[0]
         shape, outputs = stored.grouped_shape, bias and math.prod(bias.shape)
-        has_groups = stored.is_packed and shape[1:] in ((32,), (64,), (96,), (128,)) and outputs != shape[0]
+        is_group_wide = len(shape) == 2 and shape[1] in STORED_GROUP_SIZES
+        has_groups = stored.is_packed and is_group_wide and outputs != shape[0]
         activations = entry.activations if entry else None
         scheme = Scheme(qtype, shape[1] if has_groups else None, activations, stored.has_zero_points)
         if has_groups and outputs:
@@ -142,7 +143,7 @@ def quanto_state(entries: Entries) -> State:
     result = dict(entries)
     for name, weight in layers.items():
         result |= unit_scales(name, weight.dtype)
-    quantizations = {name: Quantization(weight.scheme.qtype, None) for name, weight in layers.items()}
+    quantizations = {name: Quantization.of(weight.scheme, weight.shape) for name, weight in layers.items()}
     return State(result, "quanto" if layers else "float", quantizations)
 
 

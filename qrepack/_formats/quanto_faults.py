@@ -7,7 +7,7 @@ from .._entries.state import stored_tensors
 from .._errors import abridged
 from .._files.file_contents import Header
 from .._libraries.wrappers import bare_name
-from .._weight.scheme import group_size_for
+from .._weight.scheme import STORED_GROUP_SIZES
 from .checkpoint import Checkpoint
 from .quanto import spelled
 from .quanto_keys import ACTIVATION_SCALES, StoredParts, frozen_weights_in, tensor_key
@@ -55,8 +55,8 @@ def _frozen_faults(key: str, stored: StoredParts, bias: Header | None) -> Iterat
         yield f"{name} has the shape {list(bias.shape)}, and should be a vector. {SAVE_AGAIN}"
     elif not outputs or (rows % outputs if stored.is_packed else rows != outputs):
         yield f"{name} has {outputs} values, which does not fit the scales of {key}. {SAVE_AGAIN}"
-    elif stored.is_packed and (expected := group_size_for(inputs := rows // outputs * width) or inputs) != width:
-        yield f"{key} has groups of {width} values, where quanto's layers have {expected}. {SAVE_AGAIN}"
+    elif stored.is_packed and rows != outputs and width not in STORED_GROUP_SIZES:
+        yield f"{key} has groups of {width} values, which is none of {sorted(STORED_GROUP_SIZES)}. {SAVE_AGAIN}"
 
 
 def map_faults(checkpoint: Checkpoint) -> Iterator[str]:

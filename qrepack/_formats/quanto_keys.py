@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._weight.parts import Part, plain_weight, why_not_parts_of
+from .._weight.parts import Part, plain_weight, why_not_parts_of, with_stored_groups
 from .._weight.scheme import CODE_TYPES, Scheme
 from .._weight.weight import Weight
 
@@ -49,6 +49,7 @@ def quantized_modules_in(keys: Iterable[str]) -> list[str]:
 def assembled(key: str, tensors: Mapping[str, Tensor], scheme: Scheme, skeleton: Tensor) -> Weight:
     """Build a plain weight over the stored tensors themselves, once they are found to fit the skeleton."""
     parts = {name: tensors[name] for name in part_keys(key, scheme.qtype)}
+    scheme = with_stored_groups(scheme, skeleton.shape, parts[scale_key(key)])
     if misfit := why_not_parts_of(scheme, skeleton.shape, parts):
         raise CheckpointError(f"{misfit}. {MISFIT_REMEDY}")
     return plain_weight(scheme, parts.values(), skeleton)

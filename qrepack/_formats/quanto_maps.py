@@ -12,7 +12,7 @@ from .._files.file_contents import refuse_oversized
 from .._files.file_names import map_names
 from .._files.json_files import read_json, write_json
 from .._libraries.wrappers import bare_name
-from .._weight.scheme import CODE_TYPES, QTYPE_NAMES, Quantization
+from .._weight.scheme import CODE_TYPES, GROUP_SIZES, QTYPE_NAMES, Quantization
 from .checkpoint import Checkpoint
 from .quanto_keys import ACTIVATION_SCALES, StoredParts, frozen_weights_in, quantized_modules_in, scale_key
 
@@ -59,7 +59,8 @@ def _written_map(checkpoint: Checkpoint) -> FoundMap | None:
 
 
 def first_difference(*maps: Quantizations) -> str | None:
-    first, second = ({bare_name(name): entry for name, entry in entries.items()} for entries in maps)
+    """Compare the qtypes alone, since a weight's scales show its groups."""
+    first, second = ({bare_name(name): entry[:2] for name, entry in entries.items()} for entries in maps)
     return next((name for name in first | second if first.get(name) != second.get(name)), None)
 
 
@@ -127,12 +128,36 @@ def _parse_entry(name: str, entry: object) -> Quantization:
         return None if found in (None, "none") else QTYPE_NAMES[str(found)]
 
     byte_qtypes = tuple(alias for alias, full in QTYPE_NAMES.items() if not CODE_TYPES[full].is_packed)
-    return Quantization(qtype("weights", tuple(QTYPE_NAMES)), qtype("activations", byte_qtypes))
+    group_size = entry.get("group_size")
+    if group_size is not None and not _is_group_size(group_size):
+        raise CheckpointError(
+            f"The quantization map's entry {name!r}: expected a group_size of one of {list(GROUP_SIZES)}, found "
+            f"{group_size!r:.40}. Correct the map."
+        )
+    return Quantization(qtype("weights", tuple(QTYPE_NAMES)), qtype("activations", byte_qtypes), group_size)
+
+
+def _is_group_size(size: object) -> bool:
+    """A weight that was stored with one group in each row has the length of its rows here."""
+    return type(size) is int and size >= min(GROUP_SIZES)
 
 
 def write_map(path: Path, quantizations: Quantizations) -> None:
-    fields = {name: entry._asdict().items() for name, entry in quantizations.items()}
-    write_json(path, {name: {field: qtype or "none" for field, qtype in items} for name, items in fields.items()})
+    write_json(path, {name: map_entry(quantization) for name, quantization in quantizations.items()})
+
+
+def map_entry(quantization: Quantization) -> dict[str, object]:
+    """Spell an entry as quanto does. Only groups that quanto would not choose add a field."""
+    entry: dict[str, object] = {"weights": quantization.weights or "none"}
+    entry["activations"] = quantization.activations or "none"
+    if quantization.group_size is not None:
+        entry["group_size"] = quantization.group_size
+    return entry
+
+
+def has_own_groups(quantizations: Quantizations) -> bool:
+    """quanto's layers choose their group size themselves, so it must not find a map with other groups."""
+    return any(entry.group_size is not None for entry in quantizations.values())
 
 
 def bare_entries(found: FoundMap | None) -> Quantizations:

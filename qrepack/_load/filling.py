@@ -17,6 +17,7 @@ from .._matmul.layout_choice import packing_for, wanted_packing
 from .._model.freezing import quantize_onto
 from .._model.inventory import Slot
 from .._model.move import move_tensor
+from .._model.qmodules import take_groups_of_weight
 from .._passes.fitting import fitted_to
 from .._runtime.devices import CPU, META
 from .._runtime.memory import taken_from
@@ -84,6 +85,8 @@ class Filler:
     def commit(self) -> None:
         for slot, value in self._values.items():
             slot.put(value)
+            if slot.scheme is not None:
+                take_groups_of_weight(slot.module)
 
     def restore_trainable_identities(self, undo: ExitStack) -> None:
         """Put the new values into the old trainable Parameters, which an optimizer or DDP may hold."""

@@ -133,6 +133,16 @@ def unfold_experts(model: nn.Module, quantizations: Quantizations, state: State)
     return layers
 
 
+def with_groups_kept(quantizations: Quantizations, state: State) -> Quantizations:
+    """Keep the groups of another format's codes that have their layer's qtype, unless other groups are asked for."""
+    layers = dict(quantizations)
+    for name, wanted in quantizations.items() if state.kind == "foreign" else ():
+        entry = state.entries.get(f"{name}.weight")
+        if wanted.group_size is None and isinstance(entry, LazyWeight) and entry.scheme.qtype == wanted.weights:
+            layers[name] = Quantization.of(entry.scheme, entry.shape, wanted.activations)
+    return layers
+
+
 def apply_map(model: nn.Module, quantizations: Mapping[str, Quantization]) -> dict[str, str]:
     """Quantize the modules that the map names. Return the entries that it could not apply, with what it found."""
     modules = modules_in(model)

@@ -28,7 +28,7 @@ from .._passes.module_code import extra_state_owners, through_module_code
 from .._passes.renaming import under_model_names
 from .._passes.ties import with_abandoned_ties, with_ties, without_tied_copies
 from .adapters import unsaved_adapters, with_trainable_copies, without_adapter_keys
-from .layers import apply_map, choose_layers, unfold_experts
+from .layers import apply_map, choose_layers, unfold_experts, with_groups_kept
 from .mismatches import complain_of_missing, complain_of_unmatched, refuse_offloaded
 from .options import LoadOptions
 
@@ -72,6 +72,7 @@ def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Cha
     state = with_merged(model, state, Merging(options.merge, dtype=options.dtype, weights=options.weights))
 
     quantizations = unfold_experts(model, choose_layers(model, state, options), state)
+    quantizations = with_groups_kept(quantizations, state)
     unmatched = apply_map(model, quantizations)
     complain_of_unmatched(unmatched, strict=options.strict)
     if state.kind != "float":

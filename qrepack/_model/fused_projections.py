@@ -49,8 +49,7 @@ def join_codes(attention: nn.Module) -> None:
             continue
         with inference(False), torch.no_grad():
             weight = _joined(sources)
-            layer: Any = to_qmodule(fused, name, Quantization(weight.qtype, None))
-            layer.weight_group_size = weight.group_size
+            layer: Any = to_qmodule(fused, name, Quantization.of(weight.scheme, weight.shape))
             tensor = tensor_for(placed(weight, fused.weight.device))
             layer.weight = as_parameter(tensor, sources[0].weight.requires_grad)
         give_methods([layer])

@@ -20,7 +20,7 @@ from .._tensor.tensor import adopt, as_parameter, copy_weight, tensor_for
 from .._weight.scheme import SCALE_DTYPES, Scheme
 from .._weight.weight import Weight
 from .freezing import quantize_onto
-from .qmodules import OWN_METHODS, has_default_quantizer, is_qmodule, scheme_of
+from .qmodules import OWN_METHODS, has_default_quantizer, is_qmodule, scheme_of, take_groups_of_weight
 from .unfolding import TransposedLinear
 
 
@@ -140,6 +140,7 @@ def _load_packed(module: QModuleMixin, weight: Weight, assign: bool) -> None:
         copy_weight(old, weight)
     else:
         old.data = tensor_for(placed(weight, old.device, copy=True))
+    take_groups_of_weight(module)
     if weight.dtype != dtype and not assign:  # The checkpoint's dtype wins, and a module runs in one.
         for name in ("bias", *ACTIVATION_SCALES):
             if (tensor := getattr(module, name, None)) is not None:

@@ -1,6 +1,5 @@
 """Turns a module into quanto's quantized counterpart, without creating a weight."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,13 +13,15 @@ from torch import nn
 from .. import _libraries
 from .._libraries.transformers_layers import is_conv1d
 from .._runtime.devices import CPU
-from .._weight.scheme import CODE_TYPES, Quantization, Scheme, group_size_for
+from .._tensor.cell import cell_of
+from .._weight.scheme import CODE_TYPES, Quantization, Scheme
 from .subclasses import ON_REQUEST, adds_forward, quantized_class
 from .unfolding import Expert, TransposedLinear, conv1d_for, linear_for, orient_adapters
 
-_QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks first_qtype"
+_QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype optimizer _quantize_hooks"
 REMOVED_HOOKS = "unquantized_activations"  # Checkpoints list them under this name, in the module's metadata.
-FIRST_QTYPE = "first_qtype"  # A module whose qtype has changed keeps the name of its first one here.
+_FIRST_QTYPE = "first_qtype"  # A module whose qtype has changed keeps the name of its first one here.
+_FIRST_GROUP_SIZE = "first_group_size"
 OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
 _QUANTOS_OWN = {nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm, nn.Linear: QLinear}
 
@@ -72,8 +73,21 @@ def scheme_of(module: QModuleMixin) -> Scheme | None:
 
 def quantization_of(module: QModuleMixin) -> Quantization:
     """Return the module's map entry. Its frozen weight decides, since that may have been replaced."""
-    weights = getattr(module.weight, "qtype", module.weight_qtype)
-    return Quantization(*(qtype and qtype.name for qtype in (weights, module.activation_qtype)))
+    activations = module.activation_qtype and module.activation_qtype.name
+    weight = module.weight
+    if cell := cell_of(weight):
+        return Quantization.of(cell.weight.scheme, cell.weight.shape, activations)
+    qtype = getattr(weight, "qtype", module.weight_qtype)
+    if qtype is None or weight is None:
+        return Quantization(qtype and qtype.name, activations)
+    scheme = Scheme(qtype.name, getattr(weight, "_group_size", module.weight_group_size))
+    return Quantization.of(scheme, weight.shape, activations)
+
+
+def take_groups_of_weight(module: nn.Module) -> None:
+    """Update a module that was given a frozen weight, whose scales decide its groups."""
+    if is_qmodule(module) and (cell := cell_of(module._parameters.get("weight"))):
+        vars(module)["weight_group_size"] = cell.weight.group_size
 
 
 def counterpart_of(module: nn.Module) -> Any:
@@ -105,8 +119,12 @@ def to_qmodule(module: nn.Module, name: str, quantization: Quantization) -> nn.M
         cls: type = type(module)
         qmodule = module if is_qmodule(module) else _successor(module, quantized_class(cls, counterpart))
         _configure(qmodule, quantization)
-    elif (qmodule := counterpart.from_module(module, **quantization._asdict())) is None:
-        return None
+    else:
+        qmodule = counterpart.from_module(module, weights=quantization.weights, activations=quantization.activations)
+        if qmodule is None:
+            return None
+        if quantization.group_size is not None:
+            vars(qmodule)["weight_group_size"] = quantization.group_size_in(qmodule.weight.shape)
     vars(qmodule)["name"] = name
     return qmodule
 
@@ -129,9 +147,19 @@ def with_own_code(module: nn.Module, qmodule: QModuleMixin) -> nn.Module:
 
 def set_weight_qtype(module: QModuleMixin, qtype: str, group_size: int | None = None) -> None:
     """Update a module whose weight has been replaced by one of another qtype."""
-    vars(module).setdefault(FIRST_QTYPE, module.weight_qtype.name)
+    first = Quantization.of(Scheme(module.weight_qtype.name, module.weight_group_size), module.weight.shape)
+    vars(module).setdefault(_FIRST_QTYPE, first.weights)
+    vars(module).setdefault(_FIRST_GROUP_SIZE, first.group_size)
     optimizer = MaxOptimizer() if CODE_TYPES[qtype].has_offsets else AbsmaxOptimizer()
     vars(module).update(weight_qtype=qtypes[qtype], weight_group_size=group_size, optimizer=optimizer)
+
+
+def first_quantization_of(module: QModuleMixin) -> Quantization:
+    """Return the map entry that a module had before a merge or `widen` changed its qtype."""
+    current = quantization_of(module)
+    if _FIRST_QTYPE not in vars(module):
+        return current
+    return current._replace(weights=vars(module)[_FIRST_QTYPE], group_size=vars(module).get(_FIRST_GROUP_SIZE))
 
 
 def to_float_module(module: QModuleMixin) -> nn.Module:
@@ -141,7 +169,7 @@ def to_float_module(module: QModuleMixin) -> nn.Module:
         hook.remove()
     bases = (cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, QModuleMixin))
     successor = _successor(module, next(bases))
-    for name in (*_QUANTIZATION_ATTRIBUTES.split(), *OWN_METHODS):
+    for name in (*_QUANTIZATION_ATTRIBUTES.split(), _FIRST_QTYPE, _FIRST_GROUP_SIZE, *OWN_METHODS):
         vars(successor).pop(name, None)
     if "_old_forward" in vars(module):  # accelerate's hook calls this.
         module._old_forward = successor._old_forward = type(successor).forward.__get__(successor)
@@ -181,7 +209,7 @@ def _configure(module: QModuleMixin, quantization: Quantization) -> None:
     is_packed = weights is not None and CODE_TYPES[weights.name].is_packed
     vars(module).update(
         weight_qtype=weights,
-        weight_group_size=group_size_for(math.prod(weight.shape[1:])) if is_packed else None,
+        weight_group_size=quantization.group_size_in(weight.shape) if is_packed else None,
         activation_qtype=activations,
         optimizer=None if weights is None else MaxOptimizer() if is_packed else AbsmaxOptimizer(),
         _quantize_hooks=hooks,

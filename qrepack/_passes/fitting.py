@@ -14,8 +14,8 @@ from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._formats.quanto_keys import MISFIT_REMEDY, part_keys
 from .._model.inventory import Slot
-from .._weight.parts import why_not_parts_of
-from .._weight.scheme import CODE_TYPES, Scheme, group_size_for
+from .._weight.parts import why_not_parts_of, with_stored_groups
+from .._weight.scheme import CODE_TYPES, Scheme
 
 
 def fitted(state: State, slots: Sequence[Slot]) -> Entries:
@@ -95,6 +95,7 @@ def _with_scheme(key: str, weight: LazyWeight, scheme: Scheme, shape: tuple[int,
 @lru_cache(maxsize=256)  # A model has few kinds of layer.
 def _scheme_of_parts(scheme: Scheme, shape: tuple[int, ...], headers: tuple[Header, ...]) -> Scheme | None:
     """Complete a layer's scheme from its parts, or return None if they do not fit it."""
+    scheme = with_stored_groups(scheme, shape, headers[1])
     if why_not_parts_of(scheme, shape, {str(number): header for number, header in enumerate(headers)}):
         return None
     return scheme._replace(has_zero_points=not headers[-1].dtype.is_floating_point)
@@ -103,10 +104,9 @@ def _scheme_of_parts(scheme: Scheme, shape: tuple[int, ...], headers: tuple[Head
 def in_shape(key: str, weight: LazyWeight, shape: tuple[int, ...]) -> LazyWeight:
     """Fit a weight of quanto's to a shape alone, for a layer that the model does not have."""
     is_packed = weight.scheme.codes.is_packed
-    size = group_size_for(math.prod(shape[1:])) if is_packed else None
     headers = tuple(part.header for part in weight.parts)
     for qtype in reversed(CODE_TYPES):
-        scheme = _scheme_of_parts(Scheme(qtype, size), shape, headers)
+        scheme = _scheme_of_parts(Scheme(qtype), shape, headers)
         if scheme is not None and scheme.codes.is_packed == is_packed:
             return LazyWeight(scheme, shape, weight.parts)
     raise CheckpointError(f"{key}: expected a quantized weight of shape {list(shape)}. {MISFIT_REMEDY}")

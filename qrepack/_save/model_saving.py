@@ -17,7 +17,7 @@ from .._files.safetensors_files import notes_for
 from .._files.sources import Source
 from .._formats.quanto import QuantoFormat
 from .._formats.quanto_keys import tensor_key
-from .._formats.quanto_maps import write_map
+from .._formats.quanto_maps import has_own_groups, write_map
 from .._libraries.wrappers import bare_name, unwrapped
 from .._load.mapped import check_mapped
 from .._model.fused_projections import fused_copies
@@ -59,7 +59,8 @@ class ModelSave:
         self._quantizations = {bare_name(name, model): quantization_of(module) for name, module in qmodules.items()}
         self._stem = ".".join(filter(None, [weights_stem(self._inner), options.variant]))
         self._has_adapters = _libraries.peft.has_adapters(model)
-        self._is_known_to_quanto = all(map(is_known_to_quanto, qmodules.values())) and not self._has_adapters
+        has_known_layers = all(map(is_known_to_quanto, qmodules.values())) and not self._has_adapters
+        self._is_known_to_quanto = has_known_layers and not has_own_groups(self._quantizations)
         self._notes = _notes_of(model, state)
 
         skipped = tuple(f"{name}." for name in copies)

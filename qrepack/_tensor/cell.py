@@ -92,7 +92,8 @@ class Cell:
     def forget_graphs_unless_like(self, new: Weight) -> None:
         """Drop the compiled graphs if they hold this weight, and torch would not notice that its layout changes."""
         old = self.weight
-        is_reformed = (old.packing, len(old.tensors())) != (new.packing, len(new.tensors()))
+        forms = [(weight.packing, weight.group_size, len(weight.tensors())) for weight in (old, new)]
+        is_reformed = forms[0] != forms[1]
         if _LACKS_GUARDS and self.is_compiled and is_reformed and old.device == new.device:
             warn("A compiled weight changed its layout, so every graph will be compiled again. torch 2.13 avoids that.")
             torch.compiler.reset()

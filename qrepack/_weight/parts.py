@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .packings import PLAIN
-from .scheme import SCALE_DTYPES, Scheme
+from .scheme import SCALE_DTYPES, STORED_GROUP_SIZES, Scheme
 from .weight import Weight
 
 
@@ -45,6 +45,18 @@ def why_not_parts_of(scheme: Scheme, shape: Sequence[int], parts: Mapping[str, P
                 f"{list(part.shape)} and dtype {part.dtype}"
             )
     return None
+
+
+def with_stored_groups(scheme: Scheme, shape: Sequence[int], scale: Part) -> Scheme:
+    """Read a weight's groups from the number of its scales. If no size gives that number, the scheme stays as it is."""
+    if not scheme.codes.has_groups or not scale.shape or not shape:
+        return scheme
+    rows = shape[0]
+    columns = math.prod(shape[1:])
+    if scale.shape[0] == rows:
+        return scheme._replace(group_size=None)
+    sizes = (size for size in STORED_GROUP_SIZES if columns % size == 0 and rows * columns // size == scale.shape[0])
+    return scheme._replace(group_size=next(sizes, scheme.group_size))
 
 
 def plain_weight(scheme: Scheme, parts: Iterable[Tensor], skeleton: Tensor) -> Weight:

@@ -1,10 +1,14 @@
 """Says how a weight is quantized, as data: the type of its codes, its groups, and the kind of its offsets."""
 
+import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
 
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+GROUP_SIZES = (32, 64, 128)  # Users may ask for these.
+STORED_GROUP_SIZES = (128, 96, 64, 32)  # A checkpoint may have these. quanto takes the first that divides a row.
 
 
 class CodeType(NamedTuple):
@@ -43,8 +47,8 @@ class Scheme(NamedTuple):
         return CODE_TYPES[self.qtype]
 
     def admits(self, other: "Scheme") -> bool:
-        """Tell whether a layer with this scheme can run a weight with the other. The kind of offset may differ."""
-        return self == other._replace(has_zero_points=self.has_zero_points)
+        """Tell whether a layer with this scheme can run a weight with the other. Groups and offsets may differ."""
+        return (self.qtype, self.activation_qtype) == (other.qtype, other.activation_qtype)
 
 
 class WeightTraits(NamedTuple):
@@ -60,8 +64,31 @@ class Quantization(NamedTuple):
 
     weights: str | None
     activations: str | None
+    group_size: int | None = None  # This is what `group_size_for` is asked for. None leaves the choice to quanto's rule.
+
+    @staticmethod
+    def of(scheme: Scheme, shape: Sequence[int], activations: str | None = None) -> "Quantization":
+        """Return the entry that gives a weight of this shape this scheme. It names only groups that are not quanto's."""
+        columns = math.prod(shape[1:])
+        size = scheme.group_size or columns
+        is_quantos = not scheme.codes.has_groups or size == (group_size_for(columns) or columns)
+        return Quantization(scheme.qtype, activations, None if is_quantos else size)
+
+    def group_size_in(self, shape: Sequence[int]) -> int | None:
+        """Return the size of the groups that a weight of this shape gets, or None for one group in each row."""
+        if self.weights is None or not CODE_TYPES[self.weights].has_groups:
+            return None
+        return group_size_for(math.prod(shape[1:]), self.group_size)
 
 
-def group_size_for(in_features: int) -> int | None:
-    """Choose the group size as quanto's layers do."""
-    return next((size for size in (128, 96, 64, 32) if in_features > 128 and in_features % size == 0), None)
+def group_size_for(in_features: int, asked: int | None = None) -> int | None:
+    """Choose the group size, by default as quanto's layers do. None means that each row is one group.
+
+    Rows that the `asked` size does not divide get the next smaller one that does.
+    """
+    if asked is None:
+        return next((size for size in STORED_GROUP_SIZES if in_features > 128 and in_features % size == 0), None)
+    if in_features <= asked:
+        return None
+    sizes = (size for size in STORED_GROUP_SIZES if size == asked or (size < asked and size in GROUP_SIZES))
+    return next((size for size in sizes if in_features % size == 0), None)
