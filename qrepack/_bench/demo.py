@@ -35,7 +35,7 @@ def prepare(name: str, qtype: Weights, folder: Path, quanto_runs: Callable[[], b
         return None
     print(f"Quantizing it to {qtype}/bf16 ...", flush=True)
     model.save_pretrained(floats := folder / "float")
-    save(ours := from_pretrained(type(model), floats, weights=qtype), folder)
+    save(ours := from_pretrained(type(model), floats, weights=qtype, include="*"), folder)  # This is quanto's choice.
     prompt = tokenizer(_PROMPT, return_tensors="pt").input_ids
     answer = tokenizer.decode(ours.generate(prompt, max_new_tokens=20)[0], skip_special_tokens=True)
     verdict = "Quantized by qrepack, it runs"

@@ -12,6 +12,7 @@ from .._libraries.configs import class_named_by
 from .._libraries.transformers_layers import is_conv1d
 from .._load.empty_models import build_empty
 from .._load.load import load
+from .._model.choice import Choice
 from .._model.names import Names
 from .._model.selection import chosen_layers
 from .._save.save import save
@@ -33,7 +34,8 @@ def from_float_checkpoint(location: Location, qtype: str) -> Subject | None:
     with suppress(QRepackError, TypeError):
         model = build_empty(class_named_by(checkpoint.read_config()), checkpoint)
         # quanto cannot quantize a `Conv1D`, so there would be nothing to compare with.
-        chosen = {name for name, layer in chosen_layers(model, None, None).items() if not is_conv1d(layer)}
+        selection = chosen_layers(model, Choice(QTYPE_NAMES[qtype], include="*"))
+        chosen = {name for name, layer in selection.modules.items() if not is_conv1d(layer)}
         skipped = {f"{name}.weight" for name, _ in model.named_modules() if name not in chosen}
         translate = Names(model).of_keys([f"{name}.weight" for name in layers])
         layers = {name: layer for name, layer in layers.items() if translate(f"{name}.weight") not in skipped}

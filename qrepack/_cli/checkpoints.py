@@ -4,7 +4,7 @@ import json
 import os
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -148,13 +148,30 @@ def _with_strength(word: str) -> tuple[str, float]:
     return word, 1.0
 
 
+def _parsed_weights(words: Sequence[str] | None) -> dict[str, Any] | None:
+    """Read each `--weights [[COMPONENT:]PATTERN=]QTYPE`. A qtype alone is for all the layers."""
+    if not words:
+        return None
+    weights: dict[str, Any] = {}
+    for word in words:
+        layers, _, qtype = word.rpartition("=")
+        component, _, pattern = layers.rpartition(":")
+        table = weights.setdefault(component, {}) if component else weights
+        if not isinstance(table, dict) or (pattern or "*") in table:
+            raise CheckpointError(f"--weights {word} is for layers that an earlier --weights has taken. Leave one out.")
+        table[pattern or "*"] = qtype
+    return weights
+
+
 def convert(options: Namespace) -> int:
     arguments = {name: value for name, value in vars(options).items() if name != "command"}
     arguments["merge"] = dict(map(_with_strength, options.merge or ()))
+    arguments["weights"] = _parsed_weights(options.weights)
     report = convert_checkpoint(**arguments)
     if options.command == "quantize":
         layers = _count(len(report.layouts), "layer")
-        print(f"Quantized {layers} to {options.weights} into {options.destination}, in {report.seconds:.1f} s.")
+        qtypes = dict.fromkeys(word.rpartition("=")[2] for word in options.weights if not word.endswith("=float"))
+        print(f"Quantized {layers} to {' and '.join(qtypes)} into {options.destination}, in {report.seconds:.1f} s.")
     else:
         layers = _count(len(report.layouts), "quantized layer")
         print(f"Wrote {options.destination} as {options.to}, with {layers}, in {report.seconds:.1f} s.")

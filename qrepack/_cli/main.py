@@ -102,7 +102,15 @@ def _add_convert_options(command: argparse.ArgumentParser, *, needs_weights: boo
     add("source", metavar="SOURCE", help=f"{_SOURCE}, or a pipeline's")
     add("destination", metavar="DESTINATION", help="a folder, or for comfy a .safetensors file")
     add("--to", default="quanto", choices=["quanto", "compressed-tensors", "comfy", "float"], help="(default: quanto)")
-    add("--weights", required=needs_weights, type=weights_setting, metavar="QTYPE", help=QTYPES_HELP)
+    add(
+        "--weights",
+        action="append",
+        required=needs_weights,
+        type=weights_setting,
+        metavar="[PATTERN=]QTYPE",
+        help=f"{QTYPES_HELP}; may be repeated, and a layer gets its first match",
+    )
+    add("--group-size", type=int, choices=[32, 64, 128], help="of qint4 and qint2 (default: 128 where the rows allow)")
     add("--include", action="extend", nargs="+", metavar="PATTERN", help="with --weights, the layers to quantize")
     add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="with --weights, layers to leave float")
     add("--merge", action="append", metavar="ADAPTER[:STRENGTH]", help="PEFT's folder or a LoRA file; may be repeated")

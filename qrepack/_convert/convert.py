@@ -24,13 +24,12 @@ from .._formats.interface import Format
 from .._formats.quanto import QuantoFormat
 from .._load.options import LoadOptions
 from .._load.report import LoadReport
-from .._model.selection import Patterns
+from .._model.choice import GivenWeights, Patterns
 from .._passes.single_files import GivenConfig, read_given_config
 from .._runtime.scoped import without_collections
 from .._runtime.torch_private import inference
 from .._save.model_saving import SaveOptions
 from .._sizes import parse_size
-from .._weight.scheme import Weights
 from .job import Job
 from .pipelines import convert_pipeline
 from .targets import prepare
@@ -54,7 +53,8 @@ def convert(
     destination: PathLike,
     *,
     to: Target = "quanto",
-    weights: Weights | Mapping[str, Weights] | None = None,
+    weights: GivenWeights | Mapping[str, GivenWeights] | None = None,
+    group_size: int | Mapping[str, int] | None = None,
     include: Patterns | Mapping[str, Patterns] = None,
     exclude: Patterns | Mapping[str, Patterns] = None,
     merge: Merge = None,
@@ -81,9 +81,9 @@ def convert(
         source: Anything that `load` takes, or a pipeline's folder or hub id.
         destination: A folder, or for "comfy" the path of one safetensors file.
         to: "quanto", "compressed-tensors" for transformers and vLLM, "comfy" for ComfyUI's int8, or "float".
-        weights: The qtype to which other weights are quantized. Without `include` and `exclude`, a quantized source
-            decides which layers stay float. In a pipeline, it applies to the denoisers and the text encoders, unless it
-            is a dict by component.
+        weights: The qtype to which other weights are quantized, or a dict with one for each pattern. Without any
+            patterns, a quantized source decides which layers stay float. In a pipeline, it applies to the denoisers and
+            the text encoders, except where its keys are components.
         config: The folder, the hub id or the dict of the model's config, for a source that has none. A single file
             then gets diffusers' names. Without it, the file keeps its own.
         overwrite: Whether the source, a float checkpoint or another library's may be replaced.

@@ -1,7 +1,7 @@
 """The passes of a conversion that keeps its source's names. The target format says which layers it takes."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -18,22 +18,25 @@ from .._libraries import transformers_keys
 from .._libraries.configs import CONFIG
 from .._libraries.transformers_layers import is_conv1d
 from .._load.dry_run import DryRun, without_warnings
-from .._load.layers import exact_qtype
+from .._load.layers import exact_qtype, has_qtype
 from .._load.load import load_format
 from .._load.options import LoadOptions
 from .._load.state_of_checkpoint import note_activations
 from .._model.freezing import float32_keys
 from .._model.inventory import modules_in
 from .._model.names import Names
-from .._model.selection import layers_for_codes
+from .._model.selection import layers_for_codes, spared_in
 from .._passes.experts import folded, stacks_among
 from .._passes.single_files import from_original_names
 from .._passes.ties import have_same_values
 from .._weight.parts import with_stored_groups
-from .._weight.scheme import CODE_TYPES, Scheme, group_size_for
+from .._weight.scheme import CODE_TYPES, Quantization, Scheme
 from .guesses import chosen_among, possible_layers, refuse_wrong_guesses
 from .job import Job
 from .merged import with_merged_adapters
+
+# This has what the caller asks for each weight, by its key. None keeps the codes that it has.
+_Wanted = dict[str, Quantization | None]
 
 
 def exported_entries(job: Job, target: type[Format], *, with_model: bool) -> Entries:
@@ -115,26 +118,46 @@ def _with_ties(job: Job, entries: Entries) -> Entries:
     return result
 
 
-def _weights_to_quantize(job: Job, entries: Entries, target: type[Format], *, with_model: bool) -> Collection[str]:
+def _weights_to_quantize(job: Job, entries: Entries, target: type[Format], *, with_model: bool) -> _Wanted:
     if target is FloatFormat:
-        return ()
+        return {}
     layers = _layers_of_model(job, entries) if with_model else possible_layers(job, entries)
     if target is QuantoFormat and job.is_quantos:
         own = {key: key.rpartition(".")[0] for key, entry in entries.items() if isinstance(entry, LazyWeight)}
         layers = own | layers
-    options = job.options
-    if options.weights is None or not (isinstance(job.format, FloatFormat) or options.has_patterns):
-        wanted = [key for key in layers if is_quantized_entry(entries[key])]
-    else:
-        has_float_layers = with_model and not job.is_quantos
-        chosen = set(options.layers_of(job.model)) if has_float_layers else chosen_among(job, entries, layers)
-        wanted = [key for key, name in layers.items() if name in chosen]
+    wanted = _wanted_quantizations(job, entries, layers, with_model=with_model)
     reasons = target.why_not_quantized(job.export(entries, with_model=with_model), wanted)
     for reason in dict.fromkeys(reasons.values()):
         floats = [key for key in reasons if reasons[key] == reason and not is_quantized_entry(entries[key])]
         if floats:
             job.changes.remarks.append(f"These stay floats, because {reason}: {abridged(floats)}.")
-    return dict.fromkeys(key for key in wanted if key not in reasons and len(entries[key].shape) > 1)
+    return {key: asked for key, asked in wanted.items() if key not in reasons and len(entries[key].shape) > 1}
+
+
+def _wanted_quantizations(job: Job, entries: Entries, layers: Mapping[str, str], *, with_model: bool) -> _Wanted:
+    """`layers` names the layer of each key that can be quantized."""
+    options = job.options
+    if options.weights is None:
+        return dict.fromkeys(key for key in layers if is_quantized_entry(entries[key]))
+    is_float = isinstance(job.format, FloatFormat)
+    if with_model and not job.is_quantos and (is_float or options.has_patterns):
+        model_key = Names(job.model).of_keys(entries)
+        chosen = options.selection_in(job.model, {model_key(key): entries[key] for key in entries}).quantizations
+        return {key: chosen[name] for key, name in layers.items() if name in chosen}
+
+    named: Collection[str] = ()
+    if is_float or options.has_patterns:
+        _, chosen, named, _ = chosen_among(job, entries, layers)
+        wanted = {key: chosen[name] for key, name in layers.items() if name in chosen}
+    else:
+        asked = options.choice.quantization_for(str(options.weights))
+        wanted = {key: asked for key in layers if is_quantized_entry(entries[key])}
+    if with_model and options.include is None:
+        spared = {qtype: spared_in(job.model, qtype) for qtype in {str(asked.weights) for asked in wanted.values()}}
+        for key, (qtype, _, _) in list(wanted.items()):
+            if layers[key] in spared[str(qtype)] and layers[key] not in named and not has_qtype(entries[key], qtype):
+                del wanted[key]
+    return dict(wanted)
 
 
 def _layers_of_model(job: Job, entries: Entries) -> dict[str, str]:
@@ -149,15 +172,13 @@ def _layers_of_model(job: Job, entries: Entries) -> dict[str, str]:
     return layers
 
 
-def _forms(
-    job: Job, entries: Entries, weights: Collection[str], target: type[Format], *, with_model: bool
-) -> dict[str, Form]:
+def _forms(job: Job, entries: Entries, weights: _Wanted, target: type[Format], *, with_model: bool) -> dict[str, Form]:
     """Say what becomes of each entry that may change. Without `dtype`, floats stay as they are."""
     kept = float32_keys(modules_in(job.model), job.dtype) if with_model else set()
     model_key = Names(job.model).of_keys(entries) if kept else str
     forms = {}
     for key, entry in entries.items():
-        scheme = _scheme_for(job, key, entry, target) if key in weights else None
+        scheme = _scheme_for(job, key, entry, weights[key], target) if key in weights else None
         is_cast = job.options.dtype is not None and entry.dtype.is_floating_point
         if scheme is None and not is_quantized_entry(entry) and not is_cast:
             continue
@@ -169,17 +190,18 @@ def _forms(
     return forms
 
 
-def _scheme_for(job: Job, key: str, entry: Lazy, target: type[Format]) -> Scheme:
-    """Keep the codes that the source has, unless `weights` asks for others."""
-    qtype = job.options.weights or exact_qtype(key, entry, job.checkpoint.location.path)
-    codes = CODE_TYPES[qtype]
-    has_zero_points = target.needs_zero_points and codes.has_offsets
+def _scheme_for(job: Job, key: str, entry: Lazy, asked: Quantization | None, target: type[Format]) -> Scheme:
+    """Keep the codes that the source has, unless `weights` or `group_size` asks for others."""
+    wanted = asked or Quantization(exact_qtype(key, entry, job.checkpoint.location.path), None)
+    qtype = str(wanted.weights)
+    has_zero_points = target.needs_zero_points and CODE_TYPES[qtype].has_offsets
+    size = wanted.group_size_in(entry.shape)
     if isinstance(entry, LazyWeight) and entry.scheme.qtype == qtype:
         lacks_zero_points = has_zero_points and not entry.scheme.has_zero_points
-        if job.options.weights is None or not lacks_zero_points:
+        has_other_groups = wanted.group_size is not None and entry.scheme.group_size != size
+        if asked is None or not (lacks_zero_points or has_other_groups):
             return entry.scheme
     columns = math.prod(entry.shape[1:])
-    size = group_size_for(columns) if codes.has_groups else None
     if has_zero_points and size == 96:  # These codes are meant for vLLM, whose kernels have no such groups.
         size = math.gcd(columns, 64)
     return Scheme(qtype, size, has_zero_points=has_zero_points)

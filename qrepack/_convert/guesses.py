@@ -11,6 +11,7 @@ from .._errors import CheckpointError, abridged
 from .._formats.floats import FloatFormat, UnscaledFloat8Format
 from .._formats.gguf import GgufFormat
 from .._formats.writer import is_matrix
+from .._model.selection import Selection
 from .job import Job
 
 # These weights are taken for layers: the matrices of numbered blocks, except tables and norms.
@@ -30,18 +31,22 @@ def possible_layers(job: Job, entries: Entries) -> dict[str, str]:
     }
 
 
-def chosen_among(job: Job, entries: Entries, layers: Mapping[str, str]) -> set[str]:
+def chosen_among(job: Job, entries: Entries, layers: Mapping[str, str]) -> Selection:
     """Apply the patterns to layers that are known only by their names."""
-    chosen = set(job.options.layers_of(_model_of(layers)))
+    selection = job.options.selection_in(_model_of(layers), {})
     if job.options.include is not None:
-        return chosen
-    if not isinstance(job.format, FloatFormat):
-        return chosen & {name for key, name in layers.items() if is_quantized_entry(entries[key])}
-    likely = {name for key, name in layers.items() if _is_likely_linear(key, entries[key])}
-    others = sorted(chosen - likely)
-    if others:
+        return selection
+    is_float = isinstance(job.format, FloatFormat)
+    if is_float:
+        likely = {name for key, name in layers.items() if _is_likely_linear(key, entries[key])}
+    else:
+        likely = {name for key, name in layers.items() if is_quantized_entry(entries[key])}
+    others = sorted(selection.modules.keys() - likely - selection.named)
+    if is_float and others:
         job.changes.remarks.append(f"These may be no Linear layers, and stay floats: {abridged(others)}.")
-    return chosen & likely
+    for name in others:
+        del selection.modules[name], selection.quantizations[name]
+    return selection
 
 
 def _model_of(layers: Mapping[str, str]) -> nn.Module:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from .._destination.companions import copy_companion
 from .._destination.saving import save_pipeline_folder
 from .._errors import CheckpointError
@@ -57,13 +59,12 @@ def _prepared_components(
 ) -> dict[str, Prepared]:
     opened = {name: saved.checkpoint(name, checksums=arguments["checksums"]) for name in saved.classes}
     checkpoints = {name: checkpoint for name, checkpoint in opened.items() if checkpoint is not None}
-    settings = {**arguments, "weights": usual_weights(arguments["weights"], checkpoints)}
-    own_settings = settings_by_component(
-        settings,
-        saved.classes,
-        checkpoints,
-        lambda name: build_empty(class_named_by(checkpoints[name].read_config()), checkpoints[name]),
-    )
+
+    def skeleton_of(name: str) -> nn.Module:
+        return build_empty(class_named_by(checkpoints[name].read_config()), checkpoints[name])
+
+    settings = {**arguments, "weights": usual_weights(arguments["weights"], checkpoints, skeleton_of)}
+    own_settings = settings_by_component(settings, saved.classes, checkpoints, skeleton_of)
     merges = merges_by_component(arguments, saved, checkpoints)
     jobs = {}
     for name, checkpoint in checkpoints.items():

@@ -14,7 +14,7 @@ from .._libraries.wrappers import unwrapped
 from .._model.inventory import modules_in, slots_in, tied_groups
 from .._model.module_methods import give_methods
 from .._model.qmodules import is_qmodule, quantization_of, replace_modules, to_qmodule
-from .._model.selection import layers_for_codes
+from .._model.selection import layers_for_codes, spared_in
 from .._model.unfolding import experts_for, stacks_in, unfold_stack
 from .._weight.scheme import Quantization
 from .options import LoadOptions
@@ -30,7 +30,7 @@ def choose_layers(model: nn.Module, state: State, options: LoadOptions) -> Quant
     if state.kind == "foreign":
         layers = _foreign_layers(model, state, options)
     elif options.weights is not None:
-        layers = options.quantizations_of(model)
+        layers = options.selection_in(model, state.entries).quantizations
     else:
         layers = state.quantizations or {}
         if any(entry.activations for entry in layers.values()):
@@ -47,12 +47,18 @@ def _derived_map(model: nn.Module, state: State) -> Quantizations:
 def _foreign_layers(model: nn.Module, state: State, options: LoadOptions) -> Quantizations:
     """Without patterns, the layers are those that the checkpoint has quantized and that can take its codes."""
     if options.has_patterns:
-        return options.quantizations_of(model)
+        return options.selection_in(model, state.entries).quantizations
+    qtype = None if options.weights is None else str(options.weights)
+    spared = set() if qtype is None else spared_in(model, qtype)
     layers = {}
     for key, name in layers_for_codes(modules_in(model)).items():
         entry = state.entries.get(key)
-        if entry is not None and is_quantized_entry(entry) and len(entry.shape) > 1:
-            layers[name] = Quantization(options.weights or exact_qtype(key, entry, state.source), None)
+        if entry is None or not is_quantized_entry(entry) or len(entry.shape) < 2:
+            continue
+        if qtype is None:
+            layers[name] = Quantization(exact_qtype(key, entry, state.source), None)
+        elif name not in spared or has_qtype(entry, qtype):
+            layers[name] = options.choice.quantization_for(qtype)
     if options.strict and not layers:
         raise CheckpointError(
             f"{state.source} is quantized, but in no Linear or Conv2d layer of this "
@@ -60,6 +66,10 @@ def _foreign_layers(model: nn.Module, state: State, options: LoadOptions) -> Qua
             "with to='float', and load that with `weights`."
         )
     return layers
+
+
+def has_qtype(entry: Lazy, qtype: str | None) -> bool:
+    return isinstance(entry, LazyWeight) and entry.scheme.qtype == qtype
 
 
 def exact_qtype(key: str, entry: Lazy, source: object) -> str:
@@ -75,7 +85,8 @@ def exact_qtype(key: str, entry: Lazy, source: object) -> str:
 def _check_agreement(model: nn.Module, stored: Quantizations, state: State, options: LoadOptions) -> None:
     """Refuse a checkpoint that is quantized otherwise. Without patterns, it decides which layers stay float."""
     modules = modules_in(model)
-    asked = options.quantizations_of(model)
+    selection = options.selection_in(model, state.entries)
+    asked = selection.quantizations
 
     def layer_named(name: str) -> nn.Module | str:
         """A module may have several names. A float stack is no module yet, and its name stands for its experts."""
@@ -86,8 +97,11 @@ def _check_agreement(model: nn.Module, stored: Quantizations, state: State, opti
 
     found = {layer_named(name): entry.weights for name, entry in stored.items() if entry.weights}
     wanted = {layer_named(name): entry.weights for name, entry in asked.items()}
-    if found and options.include is None and options.exclude is None:
-        wanted = dict.fromkeys(found, options.weights)
+    # Other tools, and earlier versions, quantize the layers that stay float by default.
+    spared = {layer_named(name): entry.weights for name, entry in selection.spared.items()}
+    wanted |= {layer: qtype for layer, qtype in spared.items() if layer in found}
+    if found and not options.has_patterns:
+        wanted = dict.fromkeys(found, str(options.weights))
     experts = (name for name in stored if name.rpartition(".")[2].isdigit())
     for name in (*modules, *asked, *experts):
         layer = layer_named(name)
@@ -96,6 +110,20 @@ def _check_agreement(model: nn.Module, stored: Quantizations, state: State, opti
                 f"{state.source} is quantized already, and holds {name} as {found.get(layer) or 'floats'}, not as "
                 f"{wanted.get(layer) or 'floats'}. Leave out weights, include and exclude to load it as it is, or name "
                 "the float checkpoint."
+            )
+
+
+def refuse_other_groups(state: State, group_size: int | None) -> None:
+    """Refuse a checkpoint of quanto's whose groups are not those asked for. Its entries have the model's shapes."""
+    if group_size is None or state.kind != "quanto":
+        return
+    for key, entry in state.entries.items():
+        if not isinstance(entry, LazyWeight) or not entry.shape:
+            continue
+        if entry.scheme.group_size != Quantization(entry.scheme.qtype, None, group_size).group_size_in(entry.shape):
+            raise CheckpointError(
+                f"{state.source} is quantized already, and holds {key} in other groups than {group_size}. Leave out "
+                "group_size to load it as it is, or name the float checkpoint."
             )
 
 

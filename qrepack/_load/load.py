@@ -21,13 +21,12 @@ from .._formats.quanto import QuantoFormat
 from .._libraries.configs import RemoteCode
 from .._libraries.wrappers import module_inside, unwrapped
 from .._matmul.layout_choice import requested_layout
+from .._model.choice import GivenWeights, Patterns
 from .._model.move import layout_refusals, warn_of_refusals, weights_in
-from .._model.selection import Patterns
 from .._passes.bundles import one_model
 from .._runtime.devices import DeviceLike
 from .._runtime.scoped import without_collections
 from .._weight.packings import Layout
-from .._weight.scheme import Weights
 from .adapters import Adapter
 from .device_map import choose_placement
 from .empty_models import build_empty, forget_as_base, record_source
@@ -49,7 +48,8 @@ def load(
     model: nn.Module,
     source: PathLike,
     *,
-    weights: Weights | None = None,
+    weights: GivenWeights | None = None,
+    group_size: int | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     merge: Merge = None,
@@ -78,8 +78,10 @@ def load(
     Args:
         model: It may be on the meta device, and is changed in place.
         source: A file, a folder, an index or the id of a Hugging Face repository.
-        weights: The qtype, such as "qint8", to which a float checkpoint is quantized as it is read. Another
-            format's weights are quantized again, unless they have that qtype.
+        weights: The qtype, such as "qint8", to which a float checkpoint is quantized as it is read, or a dict
+            with a qtype for each shell pattern. A layer gets that of its first match. Another format's weights are
+            quantized again, unless they have their qtype.
+        group_size: With `weights`, how many values share a scale below 8 bits: 32, 64 or 128.
         include: With `weights`, shell patterns, of which a layer's name must match one.
         exclude: With `weights`, shell patterns for the names of layers that stay float.
         merge: An adapter to merge on the way, a list of them, or a dict that gives each a strength. Each is PEFT's

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._adapters.additions import Addition, additions_in
-from .._entries.state import Quantizations
+from .._entries.lazy import Entries
 from .._errors import CheckpointError, QRepackError
 from .._files.sources import HubOptions, Location, PathLike
 from .._formats.checkpoint import Checkpoint, GivenMap
-from .._model.selection import Patterns, chosen_layers, qtype_named
+from .._model.choice import Choice, Patterns, Qtypes, group_size_without_groups
+from .._model.selection import Selection, chosen_layers
+from .._passes.ties import are_tied
 from .._runtime.devices import DeviceLike
 from .._weight.packings import Layout
-from .._weight.scheme import SCALE_DTYPES, Quantization
+from .._weight.scheme import SCALE_DTYPES
 
 DeviceMap = Mapping[str, DeviceLike] | DeviceLike
 MaxMemory = Mapping[int | str, int | str]
@@ -25,7 +28,8 @@ MaxMemory = Mapping[int | str, int | str]
 class LoadOptions:
     """The arguments of `load` that do not say where the files are. Its docstring describes them."""
 
-    weights: str | None = None
+    weights: Qtypes | None = None
+    group_size: int | None = None
     include: Patterns = None
     exclude: Patterns = None
     merge: tuple[Addition, ...] = ()
@@ -58,7 +62,11 @@ class LoadOptions:
             )
         if options.weights is not None and options.quantization_map is not None:
             raise CheckpointError("Both weights and a quantization_map say what to quantize. Pass one of them.")
-        weights = None if options.weights is None else qtype_named(options.weights)
+        if options.weights is None and options.group_size is not None:
+            raise group_size_without_groups()
+        weights = None
+        if options.weights is not None:
+            weights = Choice.checked(options.weights, options.group_size, options.include, options.exclude).weights
         dtype = one_dtype(options.dtype, arguments.get("torch_dtype"))
         merge = additions_in(options.merge, HubOptions.among(arguments))
         return replace(options, weights=weights, dtype=dtype, merge=merge)
@@ -66,17 +74,25 @@ class LoadOptions:
     def open(self, location: Location) -> Checkpoint:
         return Checkpoint(location, mmap=self.mmap, checksums=self.checksums, given_map=self.quantization_map)
 
-    def layers_of(self, model: nn.Module) -> list[str]:
-        """Name the layers that `weights` applies to."""
-        layers = chosen_layers(model, self.include, self.exclude)
-        return [name for name, layer in layers.items() if not (self.stays_float and self.stays_float(name, layer))]
+    @property
+    def choice(self) -> Choice:
+        assert self.weights is not None
+        # A `QuantoConfig` starts from every layer, as quanto does.
+        include = "*" if self.include is None and self.stays_float is not None else self.include
+        return Choice(self.weights, self.group_size, include, self.exclude)
 
-    def quantizations_of(self, model: nn.Module) -> Quantizations:
-        return dict.fromkeys(self.layers_of(model), Quantization(self.weights, None))
+    def selection_in(self, model: nn.Module, entries: Entries) -> Selection:
+        """Find the layers that `weights` applies to. The entries have the model's names."""
+        selection = chosen_layers(model, self.choice, partial(are_tied, entries))
+        for name, layer in list(selection.modules.items()):
+            if self.stays_float is not None and self.stays_float(name, layer):
+                del selection.modules[name], selection.quantizations[name]
+        return selection
 
     @property
     def has_patterns(self) -> bool:
-        return self.include is not None or self.exclude is not None or self.stays_float is not None
+        has_layers = self.include is not None or self.exclude is not None or self.stays_float is not None
+        return has_layers or isinstance(self.weights, dict)
 
     @property
     def takes_floats(self) -> bool:

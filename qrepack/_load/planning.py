@@ -28,7 +28,7 @@ from .._passes.module_code import extra_state_owners, through_module_code
 from .._passes.renaming import under_model_names
 from .._passes.ties import with_abandoned_ties, with_ties, without_tied_copies
 from .adapters import unsaved_adapters, with_trainable_copies, without_adapter_keys
-from .layers import apply_map, choose_layers, unfold_experts, with_groups_kept
+from .layers import apply_map, choose_layers, refuse_other_groups, unfold_experts, with_groups_kept
 from .mismatches import complain_of_missing, complain_of_unmatched, refuse_offloaded
 from .options import LoadOptions
 
@@ -85,6 +85,7 @@ def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Cha
     groups = tied_groups(slots, [*_libraries.transformers.declared_ties(modules), *state.ties.items()])
     new_layers = {modules[name] for name in quantizations if name not in unmatched and state.kind != "quanto"}
     state, transposed_layers = _in_model_shapes(state, modules, groups)
+    refuse_other_groups(state, options.group_size)
     groups = [sorted(group, key=lambda slot: slot.key not in state.entries) for group in groups]
     state = _tied(state, modules, groups)
     state = _in_model_forms(state, modules, slots, new_layers | transposed_layers, options.dtype, changes)

@@ -10,11 +10,10 @@ from .._adapters.additions import Merge
 from .._files.sources import HubOptions, PathLike, Source
 from .._formats.checkpoint import Checkpoint
 from .._libraries.loader_options import drop_library_options
-from .._model.selection import Patterns
+from .._model.choice import GivenWeights, Patterns
 from .._passes.single_files import GivenConfig, choose_config, read_given_config
 from .._runtime.devices import DeviceLike
 from .._weight.packings import Layout
-from .._weight.scheme import Weights
 from .adapters import base_and_adapter
 from .load import build_and_load
 from .options import DeviceMap, LoadOptions, MaxMemory
@@ -27,7 +26,8 @@ def from_pretrained(
     model_class: type,
     source: PathLike,
     *,
-    weights: Weights | Mapping[str, Weights] | None = None,
+    weights: GivenWeights | Mapping[str, GivenWeights] | None = None,
+    group_size: int | Mapping[str, int] | None = None,
     include: Patterns | Mapping[str, Patterns] = None,
     exclude: Patterns | Mapping[str, Patterns] = None,
     merge: Merge = None,
@@ -57,7 +57,8 @@ def from_pretrained(
 
     Args:
         model_class: A model class, an Auto class or a diffusers pipeline's class. For a pipeline, `weights` is a dict
-            by component, and `include`, `exclude` and `dtype` may be. `merge` takes LoRAs for the whole pipeline.
+            by component, and `group_size`, `include`, `exclude` and `dtype` may be. `merge` takes LoRAs for the whole
+            pipeline.
         torch_dtype: The libraries' older name for `dtype`.
         trust_remote_code: Whether the Python files that come with the checkpoint may run.
         overrides: Fields of the config, arguments of the constructor, and transformers' `attn_implementation`,

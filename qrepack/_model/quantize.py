@@ -17,13 +17,14 @@ from .._runtime.torch_private import inference
 from .._runtime.transfer import Transfer
 from .._tensor.cell import is_offloaded
 from .._tensor.tensor import as_parameter, tensor_for
-from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme, Weights
+from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme
+from .choice import Choice, GivenWeights, Patterns
 from .freezing import quantize_onto
 from .inventory import identity, places_of, restored_on_error
 from .module_methods import give_methods
 from .move import to_device
 from .qmodules import is_qmodule, quantization_of, scheme_of, to_qmodule
-from .selection import Patterns, chosen_layers, qtype_named
+from .selection import chosen_layers
 from .unfolding import as_linear_weight, experts_for, orient_adapters, unfold_stack
 
 _Model = TypeVar("_Model")
@@ -31,8 +32,9 @@ _Model = TypeVar("_Model")
 
 def quantize(
     model: _Model,
-    weights: Weights,
+    weights: GivenWeights,
     *,
+    group_size: int | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     device: DeviceLike | None = None,
@@ -44,33 +46,37 @@ def quantize(
 
     Args:
         model: Its Linear and Conv2d layers, and transformers' experts and `Conv1D`, are quantized. Routers are not.
-        weights: The qtype, such as "qint8", "qfloat8" or "qint4".
+            Nor is a tied head, or below 8 bits a layer outside a diffusers model's blocks, unless `include` matches it.
+        weights: The qtype, such as "qint8", "qfloat8" or "qint4", or a dict with a qtype for each shell pattern. A
+            layer gets that of its first match, and stays float if there is none.
+        group_size: How many values share a scale below 8 bits: 32, 64 or 128. By default it is quanto's choice.
         include: Shell patterns, of which a layer's name must match one. Embeddings, Conv1d, Conv3d, routers and PEFT's
             adapters are quantized only if a pattern names them.
         exclude: Shell patterns for the names of layers that stay float.
         device: Where the whole model goes. By default each layer stays where it is.
     """
     root = module_inside(model, "quantize takes a torch.nn.Module, such as a pipeline's `transformer`")
-    qtype = qtype_named(weights)
+    choice = Choice.checked(weights, group_size, include, exclude)
     target = None if device is None else resolve_device(device)
     _libraries.fsdp.refuse_sharded(root, "Quantize")
-    layers: dict[str, QModuleMixin] = chosen_layers(root, include, exclude)
-    _check(layers, qtype)
+    selection = chosen_layers(root, choice)
+    layers: dict[str, QModuleMixin] = selection.modules
+    _check(layers, selection.quantizations)
     places = places_of(root)
     done: dict[tuple[Hashable, Scheme], Tensor] = {}  # Layers that share a float weight share the quantized one.
     identities = {name: (identity(_values_of(name, layer)), is_conv1d(layer)) for name, layer in layers.items()}
     with inference(False), torch.no_grad():
         for name in list(layers):
             layer = layers.pop(name)  # Once it is replaced, nothing here holds its float weight.
+            wanted = selection.quantizations[name]
             if stacks_of(layer):
-                _quantize_stack(name, layer, qtype, target)
+                _quantize_stack(name, layer, wanted, target)
                 continue
             with restored_on_error(layer) as undo:
                 qlayer: QModuleMixin = layer
                 if not _is_frozen(layer):
-                    values, activations = layer.weight, is_qmodule(layer) and quantization_of(layer).activations
-                    if _differs(layer, qtype):
-                        qlayer = to_qmodule(layer, name, Quantization(qtype, activations or None))
+                    values = layer.weight
+                    qlayer = _set_up(layer, name, wanted)
                     scheme = scheme_of(qlayer)
                     assert scheme is not None
                     if (key := (identities[name], scheme)) not in done:
@@ -94,11 +100,11 @@ def _frozen(name: str, values: Tensor, scheme: Scheme, target: torch.device | No
     return as_parameter(tensor_for(weight), requires_grad)
 
 
-def _quantize_stack(name: str, module: nn.Module, qtype: str, target: torch.device | None) -> None:
+def _quantize_stack(name: str, module: nn.Module, wanted: Quantization, target: torch.device | None) -> None:
     """Quantize every expert of a stack, and only then put them in its place. See Note [Unfolded layers]."""
     stack_name, stack, experts = name.rpartition(".")[2], _values_of(name, module), []
     for number, layer in enumerate(experts_for(module, stack_name)):
-        expert: QModuleMixin = to_qmodule(layer, f"{name}.{number}", Quantization(qtype, None))
+        expert: QModuleMixin = to_qmodule(layer, f"{name}.{number}", wanted)
         scheme, values = scheme_of(expert), as_linear_weight(module, stack[number])
         assert scheme is not None
         expert.weight = _frozen(expert.name, values, scheme, target, stack.requires_grad)
@@ -118,24 +124,38 @@ def _is_frozen(layer: nn.Module) -> bool:
     return isinstance(layer.weight, QTensor)
 
 
-def _differs(layer: nn.Module, qtype: str) -> bool:
-    """Tell whether a layer has to be set up for the qtype. One that quanto has set up may be calibrated."""
-    return not is_qmodule(layer) or quantization_of(layer).weights != qtype
+def _set_up(layer: nn.Module, name: str, wanted: Quantization) -> nn.Module | None:
+    """A layer that quanto has set up for the qtype may be calibrated, and so stays."""
+    if not is_qmodule(layer):
+        return to_qmodule(layer, name, wanted)
+    found = quantization_of(layer)
+    if found.weights != wanted.weights:
+        return to_qmodule(layer, name, wanted._replace(activations=found.activations))
+    if wanted.group_size is not None:
+        vars(layer)["weight_group_size"] = wanted.group_size_in(layer.get_parameter("weight").shape)
+    return layer
 
 
-def _check(layers: dict[str, QModuleMixin], qtype: str) -> None:
+def _refuse_other_codes(name: str, weight: QTensor, wanted: Quantization) -> None:
+    remedy = "Exclude it, or start from the float model."
+    if weight.qtype.name != wanted.weights:
+        raise QRepackError(f"{name} is {weight.qtype.name} already. {remedy}")
+    if wanted.group_size is not None and weight._group_size != wanted.group_size_in(weight.shape):
+        raise QRepackError(f"{name} is {weight.qtype.name} already, in other groups than {wanted.group_size}. {remedy}")
+
+
+def _check(layers: dict[str, QModuleMixin], quantizations: dict[str, Quantization]) -> None:
     """Refuse, before anything changes, the layers that cannot be quantized."""
     if "" in layers:
         raise QRepackError("A layer cannot replace itself. Put it inside a torch.nn.Sequential, and pass that.")
     for name, layer in layers.items():
         weight = _values_of(name, layer)
         if isinstance(weight, QTensor):
-            if weight.qtype.name != qtype:
-                raise QRepackError(f"{name} is {weight.qtype.name} already. Exclude it, or start from the float model.")
+            _refuse_other_codes(name, weight, quantizations[name])
         elif weight.is_meta or is_offloaded(weight):
             raise QRepackError(
                 f"{name} is offloaded or has no values. Quantize before offloading, or while loading, with "
-                f"`qrepack.load(model, source, weights={qtype!r})`."
+                f"`qrepack.load(model, source, weights={quantizations[name].weights!r})`."
             )
         elif type(weight) is not nn.Parameter or weight.dtype not in SCALE_DTYPES:
             raise QRepackError(

@@ -1,6 +1,6 @@
-"""Chooses the layers to quantize, from the `include` and `exclude` patterns, and says why the others stay float."""
+"""Chooses the layers to quantize and their qtypes, from the patterns, and says why the others stay float."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from heapq import nlargest
@@ -10,31 +10,26 @@ from typing import NamedTuple
 from torch import nn
 
 from .. import _libraries
-from .._errors import QRepackError
+from .._errors import QRepackError, warn
 from .._libraries.classes import refuse_old_library
 from .._libraries.transformers_layers import is_conv1d, routers_in, stacks_of
 from .._libraries.wrappers import bare_name, unwrapped
 from .._tensor.cell import cell_of
-from .._weight.scheme import QTYPE_NAMES
-from .inventory import modules_in, slots_in, tied_groups
+from .._weight.scheme import CODE_TYPES, Quantization
+from .choice import Choice, Patterns
+from .inventory import identity, modules_in, slots_in, tied_groups
 from .qmodules import has_quantizable_weight, is_qmodule
+from .repeated_blocks import outside_blocks
 from .subclasses import ON_REQUEST
 from .unfolding import TransposedLinear, stacks_in
 
-Patterns = str | Sequence[str] | None
+# This tells whether a checkpoint gives a head, by its keys, the same values as an embedding, by its keys.
+TieTest = Callable[[list[str], list[str]], bool]
 _LISTED_FLOATS = 5
 
 
 class PatternError(QRepackError, ValueError):
-    """An `include` or `exclude` pattern does not do what it must have been meant to."""
-
-
-def qtype_named(weights: object) -> str:
-    """Return the full name of a qtype that the user gave by name or as quanto's object."""
-    name = getattr(weights, "name", weights)
-    if not isinstance(name, str) or name not in QTYPE_NAMES:
-        raise QRepackError(f"weights is {weights!r:.80}. Pass one of {list(QTYPE_NAMES)}.")
-    return str(QTYPE_NAMES[name])
+    """A pattern of `weights`, `include` or `exclude` does not do what it must have been meant to."""
 
 
 def listed_patterns(patterns: Patterns) -> list[str]:
@@ -110,6 +105,10 @@ class _Layer(NamedTuple):
     names: list[str]  # Patterns may match any of these. The first is its own.
     is_default: bool
 
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
 
 def _layers_in(modules: Mapping[str, nn.Module]) -> Iterator[_Layer]:
     routers, stacks = routers_in(modules), dict[nn.Module, list[str]]()
@@ -128,20 +127,23 @@ def _layers_in(modules: Mapping[str, nn.Module]) -> Iterator[_Layer]:
             yield _Layer(module, names, False)
 
 
-def idle_patterns(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[tuple[str, str], list[str]]:
+def idle_patterns(
+    model: nn.Module, include: Patterns, exclude: Patterns, weights: Patterns = None
+) -> dict[tuple[str, str], list[str]]:
     """Find the patterns that match no layer, each with its option's name, and the names that it could have matched.
 
     To exclude a layer that stays float anyway, such as a norm, is no mistake.
     """
-    if include is None and exclude is None:
+    if include is None and exclude is None and weights is None:
         return {}
     modules, idle = modules_in(model), {}
     layers = [name for layer in _layers_in(modules) for name in layer.names]
     others = [name for name, module in modules.items() if module._parameters]
-    for option, patterns, found in (("include", include, layers), ("exclude", exclude, layers + others)):
+    options = ("weights", weights, layers), ("include", include, layers), ("exclude", exclude, layers + others)
+    for option, patterns, found in (option for option in options if option[1] is not None):
         names = list(dict.fromkeys([*(bare_name(name, model) for name in found), *found]))
         known = set(names)
-        for pattern in [] if patterns is None else listed_patterns(patterns):
+        for pattern in listed_patterns(patterns):
             is_used = pattern in known if _is_plain_name(pattern) else any(fnmatch(name, pattern) for name in names)
             if not is_used:
                 idle[option, pattern] = names
@@ -176,43 +178,137 @@ def _tied_to_embeddings(modules: Mapping[str, nn.Module], layers: list[_Layer]) 
     ]
 
 
-def chosen_layers(model: nn.Module, include: Patterns, exclude: Patterns) -> dict[str, nn.Module]:
-    """Return the layers to quantize, each by its first name. A stack's name gives the module that holds it."""
+class Selection(NamedTuple):
+    """The layers to quantize, each by its first name."""
+
+    modules: dict[str, nn.Module]  # A stack's name gives the module that holds it.
+    quantizations: dict[str, Quantization]
+    named: set[str]  # A pattern of `weights` names these layers in particular.
+    spared: dict[str, Quantization]  # These stay float only because no pattern asks for them.
+
+
+def chosen_layers(model: nn.Module, choice: Choice, are_tied: TieTest | None = None) -> Selection:
+    """Apply a choice to a model. Without `are_tied`, the model's own tensors show which heads are tied."""
     refuse_old_library(type(unwrapped(model)))
-    layers = list(_layers_in(modules := modules_in(model)))
+    modules = modules_in(model)
+    layers = list(_layers_in(modules))
     usual = [layer for layer in layers if layer.is_default]
-    if not (layers if include is not None else usual):
+    weights = None if isinstance(choice.weights, str) else list(choice.weights)
+    if not (usual if choice.include is None and weights is None else layers):
         raise QRepackError(
             f"A {type(model).__name__} has no Linear or Conv2d layer that is not parametrized, and so nothing to "
             "quantize. An embedding, a Conv1d or a Conv3d is quantized only if `include` names it."
         )
-    refuse_idle_patterns(idle_patterns(model, include, exclude))
+    refuse_idle_patterns(idle_patterns(model, choice.include, choice.exclude, weights))
 
-    def names_rare_layers(pattern: str) -> bool:
-        """A pattern such as "encoder.*" takes the usual layers of a whole part, and names no layer in particular."""
+    outside = outside_blocks(modules)
+    firsts = _first_matches(model, layers, weights)
+    naming = set(_naming_patterns(model, weights, [layer for layer in usual if layer.module not in outside]))
+    named = {name for name, pattern in firsts.items() if pattern in naming}
+    is_included = _matcher(model, weights if choice.include is None else choice.include, choice.exclude, or_bare=True)
+    is_named_by_include = _matcher(model, _naming_patterns(model, choice.include, usual), choice.exclude, or_bare=True)
+    particular = named | {layer.name for layer in layers if is_named_by_include(layer.names)}
+    qtypes = {
+        layer.name: qtype
+        for layer in layers
+        if layer.name in firsts and (qtype := choice.qtype_by_pattern[firsts[layer.name]])
+        if is_included(layer.names) and (layer.is_default or layer.name in particular)
+    }
+
+    # These layers are quantized only on request. Any `include` that matches them is one.
+    delicate = {layer.name for layer in layers if layer.module in outside and _is_below_8_bits(qtypes.get(layer.name))}
+    spared: set[str] = set()
+    is_allowed = _matcher(model, None, choice.exclude, or_bare=True)
+    # GPT-2's last hidden state has a few huge values, which multiply the rounding errors of its head.
+    is_like_gpt2 = any(_is_or_was_conv1d(layer.module) for layer in layers if layer.name in qtypes)
+    for tied in _tied_to_embeddings(modules, layers):
+        embeddings = [layer for layer in tied if not layer.is_default]
+        shared = next((qtypes[layer.name] for layer in embeddings if layer.name in qtypes), None)
+        if shared is not None:
+            # A layer that was left out would keep the floats in memory beside the codes.
+            qtypes |= {layer.name: shared for layer in tied if is_allowed(layer.names) and layer.name not in named}
+        elif is_like_gpt2:
+            spared |= {layer.name for layer in tied} - particular
+        else:
+            # Codes would come on top of the floats, which the embedding keeps anyway.
+            heads = (layer for layer in tied if layer.is_default and layer.name in qtypes)
+            delicate |= {head.name for head in heads if _stays_tied(head, embeddings, are_tied)}
+    if choice.include is None:
+        spared |= delicate - named - {layer.name for layer in layers if is_qmodule(layer.module)}
+
+    wanted = {layer.name: choice.quantization_for(qtypes[layer.name]) for layer in layers if layer.name in qtypes}
+    if choice.exclude is not None and wanted.keys() <= spared:  # To exclude all the others is to ask for these.
+        spared.clear()
+    chosen = {layer.name: layer.module for layer in layers if layer.name in wanted and layer.name not in spared}
+    if not wanted:
+        raise _nothing_chosen(choice, (usual or layers)[0].name)
+    if not chosen:
+        warn(f"Nothing is quantized, since {min(wanted)} stays float by default. To quantize it, pass `include`.")
+    quantizations = {name: wanted.pop(name) for name in chosen}
+    return Selection(chosen, quantizations, named, spared=wanted)
+
+
+def _is_below_8_bits(qtype: str | None) -> bool:
+    return qtype is not None and CODE_TYPES[qtype].bits < 8
+
+
+def _first_matches(model: nn.Module, layers: list[_Layer], patterns: list[str] | None) -> dict[str, str]:
+    """Find the first pattern of `weights` that matches each layer. Warn of one that never comes first."""
+    if patterns is None:
+        return {layer.name: "*" for layer in layers}
+    ranks = {pattern: rank for rank, pattern in enumerate(patterns)}
+    pattern_set = _PatternSet(patterns)
+    firsts = {}
+    shadows: dict[str, str] = {}
+    for layer in layers:
+        matching = pattern_set.matching({*layer.names, *(bare_name(name, model) for name in layer.names)})
+        if matching:
+            firsts[layer.name] = min(matching, key=ranks.__getitem__)
+            shadows |= dict.fromkeys(matching, firsts[layer.name])
+    winners = {"*", *firsts.values()}
+    for pattern in patterns:
+        if pattern not in winners:
+            warn(
+                f"weights has the pattern {pattern!r} after {shadows[pattern]!r}, and so it gets no layer. The first "
+                "match wins. Put the narrower pattern first."
+            )
+    return firsts
+
+
+def _naming_patterns(model: nn.Module, patterns: Patterns, usual: list[_Layer]) -> list[str]:
+    """A pattern such as "encoder.*" takes the usual layers of a whole part, and names no layer in particular."""
+
+    def names_layers(pattern: str) -> bool:
         if pattern.rpartition(".")[2] != "*":
             return True
         matches = _matcher(model, pattern, None, or_bare=True)
         return not any(matches(layer.names) for layer in usual)
 
-    naming = [] if include is None else list(filter(names_rare_layers, listed_patterns(include)))
-    is_included, is_named = (_matcher(model, patterns, exclude, or_bare=True) for patterns in (include, naming))
-    chosen = {names[0] for _, names, is_usual in layers if (is_included if is_usual else is_named)(names)}
-    is_allowed = _matcher(model, None, exclude, or_bare=True)
-    # GPT-2's last hidden state has a few huge values, which multiply the rounding errors of its head.
-    is_like_gpt2 = any(_is_or_was_conv1d(layer.module) for layer in layers if layer.names[0] in chosen)
-    for tied in _tied_to_embeddings(modules, layers):
-        if any(layer.names[0] in chosen for layer in tied if not layer.is_default):
-            # A layer that was left out would keep the floats in memory beside the codes.
-            chosen.update(layer.names[0] for layer in tied if is_allowed(layer.names))
-        elif is_like_gpt2:
-            chosen.difference_update(layer.names[0] for layer in tied if not is_named(layer.names))
-    if chosen:
-        return {names[0]: module for module, names, _ in layers if names[0] in chosen}
-    raise PatternError(
-        f"include={include!r} and exclude={exclude!r} leave no layer to quantize. They are shell patterns, such as "
-        f"'*.attn.*', that must match a layer's whole name, such as {(usual or layers)[0].names[0]!r}."
+    return [] if patterns is None else list(filter(names_layers, listed_patterns(patterns)))
+
+
+def _stays_tied(head: _Layer, embeddings: list[_Layer], are_tied: TieTest | None) -> bool:
+    """A config may declare a tie that the values belie, as flan-T5's does."""
+    if are_tied is not None:
+        embedding_keys = [f"{name}.weight" for layer in embeddings for name in layer.names]
+        return are_tied([f"{name}.weight" for name in head.names], embedding_keys)
+    weight, *tables = (layer.module.get_parameter("weight") for layer in (head, *embeddings))
+    return weight.is_meta or identity(weight) in map(identity, tables)
+
+
+def _nothing_chosen(choice: Choice, example: str) -> PatternError:
+    weights = "" if isinstance(choice.weights, str) else f"weights={choice.weights!r:.200}, "
+    return PatternError(
+        f"{weights}include={choice.include!r} and exclude={choice.exclude!r} leave no layer to quantize. They are "
+        f"shell patterns, such as '*.attn.*', that must match a layer's whole name, such as {example!r}."
     )
+
+
+def spared_in(model: nn.Module, qtype: str) -> set[str]:
+    """Name the layers of a quantized checkpoint that become floats, rather than be rounded again to this qtype."""
+    modules = modules_in(model)
+    outside = outside_blocks(modules) if _is_below_8_bits(qtype) else ()
+    return {name for name, module in modules.items() if module in outside}
 
 
 def layers_for_codes(modules: Mapping[str, nn.Module]) -> dict[str, str]:
@@ -252,20 +348,23 @@ def coverage_of(modules: Mapping[str, nn.Module]) -> tuple[float, list[FloatTens
                 else:
                     floats.append((tensor.numel() * tensor.itemsize, path, name))
     largest, routers = nlargest(_LISTED_FLOATS, floats, key=itemgetter(0)), routers_in(modules)
+    outside = outside_blocks(modules)
     return quantized / max(quantized + sum(size for size, _, _ in floats), 1), [
-        FloatTensor(f"{path}.{name}".lstrip("."), size, _why_float(modules[path], name, modules[path] in routers))
+        FloatTensor(f"{path}.{name}".lstrip("."), size, _why_float(modules[path], name, routers, outside))
         for size, path, name in largest
     ]
 
 
-def _why_float(module: nn.Module, name: str, is_router: bool) -> str:
+def _why_float(module: nn.Module, name: str, routers: Container[nn.Module], outside: Container[nn.Module]) -> str:
     kind = type(module).__name__
     if getattr(module, name).ndim < 2 or name.endswith("bias"):
         return "biases and norms stay float"
-    if is_router:
+    if module in routers:
         return "routers stay float"
     if name == "weight" and is_qmodule(module):
         return "its layer is not frozen"
+    if name == "weight" and module in outside and has_quantizable_weight(module):
+        return "below 8 bits the layers outside the blocks stay float, or the patterns leave it out"
     if name in stacks_of(module) or (name == "weight" and (has_quantizable_weight(module) or is_conv1d(module))):
         return "the patterns or the map leave it out, or it is to be trained"
     if name == "weight" and isinstance(module, tuple(ON_REQUEST)):

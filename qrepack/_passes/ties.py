@@ -66,6 +66,13 @@ def without_tied_copies(state: State, groups: Sequence[list[Slot]]) -> State:
     return replace(state, entries=entries)
 
 
+def are_tied(entries: Mapping[str, Lazy], head_keys: Sequence[str], embedding_keys: Sequence[str]) -> bool:
+    """Tell whether a head that the model ties to an embedding stays tied, when they are given these entries."""
+    heads = [entries[key] for key in head_keys if key in entries]
+    tables = [entries[key] for key in embedding_keys if key in entries]
+    return not heads or not tables or any(have_same_values(heads[0], table) for table in tables)
+
+
 def have_same_values(first: Lazy, second: Lazy) -> bool:
     if first is second:
         return True

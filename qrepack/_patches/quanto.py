@@ -16,8 +16,9 @@ from .._libraries.fsdp import refuse_sharded
 from .._libraries.transformers import is_model
 from .._load import pretrained
 from .._load.requantize import requantize
+from .._model.choice import Patterns
 from .._model.qmodules import with_own_code
-from .._model.selection import Patterns, matching_modules
+from .._model.selection import matching_modules
 from .._passes.module_code import overrides_load_state_dict
 from .._runtime.devices import DeviceLike
 from .._runtime.scoped import set_to

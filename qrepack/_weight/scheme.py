@@ -64,11 +64,11 @@ class Quantization(NamedTuple):
 
     weights: str | None
     activations: str | None
-    group_size: int | None = None  # This is what `group_size_for` is asked for. None leaves the choice to quanto's rule.
+    group_size: int | None = None  # This is what `group_size_for` is asked for. None stands for quanto's choice.
 
     @staticmethod
     def of(scheme: Scheme, shape: Sequence[int], activations: str | None = None) -> "Quantization":
-        """Return the entry that gives a weight of this shape this scheme. It names only groups that are not quanto's."""
+        """Return the entry that gives a weight of this shape this scheme. It leaves quanto's groups unnamed."""
         columns = math.prod(shape[1:])
         size = scheme.group_size or columns
         is_quantos = not scheme.codes.has_groups or size == (group_size_for(columns) or columns)

@@ -28,10 +28,11 @@ EXACT = {
     "float8 with activations": ("qfloat8_e4m3fn", BY_ROW | {"type": "float"}, TOKENS | {"type": "float"}),
     "int4": ("qint4", INT4, None),
     "int4 with zero-points": ("qint4", INT4 | {"symmetric": False}, None),
+    "groups of 32": ("qint4", INT4 | {"group_size": 32, "symmetric": False}, None),
+    "int4 by row": ("qint4", {"num_bits": 4, "strategy": "channel"}, None),
 }
 INEXACT = {
-    "groups of 32": (INT4 | {"group_size": 32, "symmetric": False}, None),
-    "int4 by row": ({"num_bits": 4, "strategy": "channel"}, None),
+    "groups of 16": (INT4 | {"group_size": 16, "symmetric": False}, None),
     "int2": (INT4 | {"num_bits": 2}, None),
     "int8 in groups": (INT4 | {"num_bits": 8}, None),
     "int8 with zero-points": (BY_ROW | {"symmetric": False}, TOKENS),

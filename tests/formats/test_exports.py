@@ -23,7 +23,7 @@ def _inside(tmp_path, monkeypatch):
 @pytest.mark.parametrize("qtype", ["qint8", "qfloat8"])
 def test_transformers_loads_an_encoder_decoder_whose_tied_head_was_quantized(qtype):
     pytest.importorskip("compressed_tensors")
-    qrepack.save(model := qrepack.quantize(architectures.build("bart"), qtype), "./source")
+    qrepack.save(model := qrepack.quantize(architectures.build("bart"), qtype, include="*"), "./source")
     report = qrepack.convert("./source", "./out", to="compressed-tensors")
     assert "now floats: lm_head.weight" in report.notes[0]
     theirs = type(model).from_pretrained("./out")

@@ -136,7 +136,7 @@ def test_a_head_in_modules_to_save_is_trained_as_floats(source):
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("change", [lambda model: model.tie_weights(), lambda m: m.resize_token_embeddings(80)])
 def test_a_head_stays_frozen(tmp_path, is_tied, change):
-    model = quantized_from(saved_to(tmp_path, seeded_llama(tie_word_embeddings=is_tied)))
+    model = quantized_from(saved_to(tmp_path, seeded_llama(tie_word_embeddings=is_tied)), include="*")
     before = logits_of(model)
     change(model)
     assert model.lm_head.frozen

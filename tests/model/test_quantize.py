@@ -95,7 +95,7 @@ def test_a_layer_that_is_registered_twice(quantize, tmp_path):
 def test_tied_layers_stay_tied_and_a_head_leaves_its_embedding_float():
     model = nn.Sequential(nn.Embedding(16, 32), nn.Linear(32, 16), nn.Linear(32, 16))
     model[1].weight = model[2].weight = model[0].weight
-    qrepack.quantize(model, "qint8")
+    qrepack.quantize(model, "qint8", include="*")
     assert (model[1].weight is model[2].weight, type(model[0].weight)) == (True, nn.Parameter)
 
 
