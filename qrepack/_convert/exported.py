@@ -126,7 +126,8 @@ def _weights_to_quantize(job: Job, entries: Entries, target: type[Format], *, wi
         own = {key: key.rpartition(".")[0] for key, entry in entries.items() if isinstance(entry, LazyWeight)}
         layers = own | layers
     wanted = _wanted_quantizations(job, entries, layers, with_model=with_model)
-    reasons = target.why_not_quantized(job.export(entries, with_model=with_model), wanted)
+    qtypes = {key: asked.weights for key, asked in wanted.items() if asked is not None}
+    reasons = target.why_not_quantized(replace(job.export(entries, with_model=with_model), qtypes=qtypes), wanted)
     for reason in dict.fromkeys(reasons.values()):
         floats = [key for key in reasons if reasons[key] == reason and not is_quantized_entry(entries[key])]
         if floats:

@@ -113,7 +113,7 @@ class Job:
             model=self.model if with_model else None,
             model_key=Names(self.model).of_keys(entries) if with_model else str,
             has_include=self.options.include is not None,
-            weights=self.options.weights,
+            has_weights=self.options.weights is not None,
             errors=self.changes.errors,
             note=self.changes.remarks.append,
         )

@@ -5,7 +5,6 @@ first column in the lowest bits, with half the range added to each code. Zero-po
 A value is `(code - zero_point) * scale`.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -113,21 +112,9 @@ class CompressedTensorsFormat(CompressedTensorsWriter, ForeignFormat):
             layer = layer._replace(is_reordered=bool(order.min() >= 0 and (order != usual).any()))
         if layer.has_zero_points and not layer.is_packed:
             layer = layer._replace(has_zero_points=bool(self.tensor(key + _ZERO_POINT).read().float().any()))
-        if is_expert(key):
-            layer = self._with_merged_groups(key, layer)
         self._layers[key] = layer
         scheme = _exact_scheme(layer, parts[""].dtype if "" in parts else torch.int8)
         return StoredWeight(tuple(key + suffix for suffix in parts), scheme, layer.shape, parts[_SCALE].dtype)
-
-    def _with_merged_groups(self, key: str, layer: _Layer) -> _Layer:
-        """All experts have one size of group, so an export repeats the scales of those whose own groups are larger."""
-        height, width = layer.tile
-        own_width = group_size_for(layer.shape[1]) or layer.shape[1]
-        is_symmetric_int4 = layer.bits == 4 and not (layer.has_zero_points or layer.is_reordered)
-        if not is_symmetric_int4 or height != 1 or own_width == width or own_width % width:
-            return layer
-        scales = self.tensor(key + _SCALE).read().view(-1, own_width // width)
-        return layer._replace(tile=(1, own_width)) if bool(scales.eq(scales[:, :1]).all()) else layer
 
     def _recorded_shape(self, key: str, header: Header) -> tuple[int, ...]:
         if header not in (((2,), torch.int64), ((2,), torch.int32)):
@@ -143,8 +130,6 @@ class CompressedTensorsFormat(CompressedTensorsWriter, ForeignFormat):
             codes = codes.then(partial(_signed_bytes, k), layer.shape, torch.int8) if layer.is_packed else codes
             return LazyWeight.of_bytes(scheme.qtype, codes, scale)
         sides = n * k // layer.tile[1], 1
-        if math.prod(scale.shape) != sides[0]:  # Its groups were merged.
-            scale = scale.then(lambda repeated: repeated.view(sides[0], -1)[:, :1], sides)
         data = _plain_nibbles(codes, layer)
         zero_points = LazyTensor.full(sides, 8, torch.uint8)
         if layer.has_zero_points:

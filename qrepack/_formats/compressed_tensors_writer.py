@@ -16,7 +16,7 @@ from .._files.file_names import ADAPTER_CONFIG
 from .._files.json_files import read_json
 from .._libraries import transformers_layers
 from .._libraries.configs import CONFIG, Json
-from .._weight.scheme import Scheme, group_size_for
+from .._weight.scheme import Scheme
 from .._weight.torch_quantize import packed
 from . import vllm_rules
 from .writer import Export, Writer, is_matrix, without_adapters
@@ -86,12 +86,12 @@ class CompressedTensorsWriter(Writer):
         has_one_scheme = len({value.scheme for value in experts.values()}) <= 1
         if has_one_scheme and all(_is_symmetric(stored[key], value) for key, value in experts.items()):
             return export.entries
-        if export.weights is None:
+        if not export.has_weights:
             raise CheckpointError(
                 f"The experts of {export.source.location.path} have zero-points or several sizes of group, on which "
                 "transformers raises. Pass weights='qint4' (--weights on the command line) to quantize them again."
             )
-        group_size = math.gcd(128, *(_own_group_size(value) for value in experts.values()))
+        group_size = math.gcd(128, *(value.scheme.group_size or value.shape[1] for value in experts.values()))
         if group_size < 32:
             raise CheckpointError(
                 f"The experts of {export.source.location.path} have rows that are no multiple of 32, the smallest "
@@ -221,7 +221,7 @@ def _adapted_layers(export: Export, layers: set[str]) -> set[str]:
 
 def _qtype_of(export: Export, key: str) -> str | None:
     value = export.entries[key]
-    return export.weights or (value.scheme.qtype if isinstance(value, LazyWeight) else None)
+    return export.qtypes.get(key) or (value.scheme.qtype if isinstance(value, LazyWeight) else None)
 
 
 def _check_schemes(export: Export, schemes: dict[str, Scheme]) -> None:
@@ -252,10 +252,6 @@ def _check_rearranged_floats(export: Export, schemes: dict[str, Scheme]) -> None
         )
 
 
-def _own_group_size(value: Lazy) -> int:
-    return group_size_for(value.shape[1]) or value.shape[1]
-
-
 def _is_symmetric(stored: Lazy, wanted: LazyWeight) -> bool:
     """Tell whether the source has the wanted codes already, around the middle of their range."""
     if not isinstance(stored, LazyWeight) or stored.scheme != wanted.scheme:
@@ -264,15 +260,11 @@ def _is_symmetric(stored: Lazy, wanted: LazyWeight) -> bool:
 
 
 def _symmetric(export: Export, key: str, values: LazyTensor, group_size: int) -> LazyWeight:
-    """Describe the 4-bit codes of a matrix, with the middle of their range as every zero-point.
-
-    Each scale serves one of quanto's groups, and is repeated for the smaller ones, so that qrepack reads it exactly.
-    """
+    """Describe the 4-bit codes of a matrix, with the middle of their range as every zero-point."""
     groups = math.prod(values.shape) // group_size
-    own_size = _own_group_size(values)
 
     def make() -> list[Tensor]:
-        rows = values.read().view(-1, own_size).float()
+        rows = values.read().view(-1, group_size).float()
         # The codes run from -8 to 7, so the largest magnitude lies half a step from the end on either side.
         scale = (rows.abs().amax(dim=1, keepdim=True) / (_MIDDLE - 0.5)).to(values.dtype)
         if not scale.isfinite().all():
@@ -283,7 +275,7 @@ def _symmetric(export: Export, key: str, values: LazyTensor, group_size: int) ->
         error = rows.addcmul_(codes, scale.float(), value=-1)
         export.errors[key] = float(error.norm()) / norm if norm else 0.0
         unsigned = codes.add_(_MIDDLE).to(torch.uint8).view(groups, group_size)
-        return [packed(unsigned, 4), scale.repeat_interleave(own_size // group_size, dim=0)]
+        return [packed(unsigned, 4), scale]
 
     headers = [Header(((groups + 1) // 2, group_size), torch.uint8), Header((groups, 1), values.dtype)]
     zero_points = LazyTensor.full((groups, 1), _MIDDLE, torch.uint8)

@@ -4,8 +4,8 @@ A conversion asks in this order: `entries_for`, `why_not_quantized`, `finished`,
 `config_for` or `notes_for`. `Format.write` gives the tensors that spell each weight.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import nn
@@ -29,9 +29,11 @@ class Export:
     model: nn.Module | None  # This is that model, in floats and without values, if the conversion has built it.
     model_key: Callable[[str], str]  # This gives the name that the model has for a key of `entries`.
     has_include: bool  # Whether the caller has named the layers to quantize.
-    weights: str | None  # This is the qtype that the caller has asked for.
+    has_weights: bool  # Whether the caller has allowed weights to be quantized again.
     errors: dict[str, float]  # The report has the relative error of quantizing each key from here.
     note: Callable[[str], None]  # This adds a sentence to the conversion's report.
+    # For `why_not_quantized`, this has the qtype that the caller has asked for each key.
+    qtypes: Mapping[str, str | None] = field(default_factory=dict)
 
 
 class Writer:

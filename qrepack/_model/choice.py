@@ -1,6 +1,7 @@
 """What a caller asks to have quantized, and how: the arguments `weights`, `group_size`, `include` and `exclude`."""
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatch
 from typing import Literal, NamedTuple
 
 from .._errors import QRepackError
@@ -52,6 +53,12 @@ def checked_weights(weights: object) -> Qtypes:
     if not any(qtypes.values()):
         raise QRepackError(f"weights is {weights!r:.80}, which quantizes nothing. Give a pattern a qtype.")
     return str(qtypes["*"]) if list(qtypes) == ["*"] else qtypes
+
+
+def first_qtype(weights: Qtypes, names: Sequence[str]) -> str | None:
+    """Return the qtype of the first pattern that matches one of a layer's names."""
+    patterns = Choice(weights).qtype_by_pattern.items()
+    return next((qtype for pattern, qtype in patterns if any(fnmatch(name, pattern) for name in names)), None)
 
 
 def has_groups(weights: Qtypes) -> bool:

@@ -19,6 +19,7 @@ from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._libraries.transformers_layers import is_conv1d
 from .._libraries.wrappers import bare_name
+from .._model.choice import Qtypes, first_qtype
 from .._model.freezing import float32_keys
 from .._model.inventory import modules_in, slots_in, tied_groups
 from .._model.unfolding import stacks_in
@@ -34,7 +35,7 @@ class Merging:
 
     additions: Sequence[Addition]
     dtype: torch.dtype | None = None  # This is what the floats will be cast to.
-    weights: str | None = None  # This is the qtype that is asked for.
+    weights: Qtypes | None = None  # These are the qtypes that are asked for.
     wants_floats: bool = False
 
 
@@ -160,16 +161,25 @@ def _scheme_after(key: str, entry: Lazy, merging: Merging) -> Scheme | None:
     if not isinstance(entry, LazyWeight) or merging.wants_floats:
         return None
     qtype = entry.scheme.qtype
-    if merging.weights == qtype != "qint8":
+    asked = "qint8" if merging.weights is None else first_qtype(merging.weights, _names_of(key))
+    if asked == qtype != "qint8":
         raise CheckpointError(
             f"{key} is {qtype} already, and rounding it to {qtype} again would lose the adapter. Merge into the float "
             "checkpoint, or leave out weights, which makes the adapted layers qint8."
         )
-    if merging.weights not in (None, "qint8"):
+    if asked != "qint8":
         return None
     if merging.weights is None:
         warn_of_growth(qtype, "A merge", "To keep the size, merge into the float checkpoint.")
     return Scheme("qint8", None, entry.scheme.activation_qtype)
+
+
+def _names_of(key: str) -> list[str]:
+    """List the names by which a pattern chooses a weight. An expert also has those of its stack."""
+    name = bare_name(key).removesuffix(".weight").removesuffix(".base_layer")
+    stack, _, number = name.rpartition(".")
+    is_expert = number.isdigit() and "experts" in stack
+    return [name, stack, stack.rpartition(".")[0]] if is_expert else [name]
 
 
 def _merged(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[str, Form]) -> Entries:

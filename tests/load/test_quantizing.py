@@ -91,7 +91,7 @@ def test_library_models_equal_the_librarys_load_and_quantos_freeze(tmp_path, cap
     has_stacks, has_routers = (
         any(part in key for key in expected.state_dict()) for part in ("gate_up_proj", ".gate.weight._")
     )
-    patterns = {"exclude": ["*.experts"]} if has_stacks else {"include": ["*", "*.gate"]} if has_routers else {}
+    patterns = {"exclude": ["*.experts"]} if has_stacks else {"include": ["*", "*.gate"] if has_routers else ["*"]}
     assert_like(qrepack.from_pretrained(cls, tmp_path / "float", weights=qtype, dtype=dtype, **patterns), expected)
     cast = [] if dtype is None else ["--dtype", str(dtype).removeprefix("torch.")]
     cast += [f"--{option}={pattern}" for option, listed in patterns.items() for pattern in listed]
@@ -110,7 +110,7 @@ def test_library_models_equal_the_librarys_load_and_quantos_freeze(tmp_path, cap
 )
 def test_real_models(name, cls, qtype):
     expected = quantized_by_quanto(from_hub(cls, name, torch_dtype="auto"), qtype)
-    assert_like(qrepack.from_pretrained(cls, name, weights=qtype), expected)
+    assert_like(qrepack.from_pretrained(cls, name, weights=qtype, include="*"), expected)
 
 
 def test_a_checkpoint_that_is_quantized_that_way_just_loads(tmp_path):
@@ -223,7 +223,7 @@ def test_a_base_model_and_one_with_a_head_load_each_others_checkpoint(tmp_path, 
     (saved.model if has_head else saved).save_pretrained(tmp_path)
     cls = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
     expected = quantized_by_quanto(cls.from_pretrained(tmp_path, torch_dtype="auto"), "qint8")
-    assert_like(qrepack.from_pretrained(cls, tmp_path, weights="qint8"), expected)
+    assert_like(qrepack.from_pretrained(cls, tmp_path, weights="qint8", include="*"), expected)
 
 
 def test_a_peft_model_takes_the_bare_models_patterns(tmp_path):

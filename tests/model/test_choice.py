@@ -129,6 +129,20 @@ def test_compressed_tensors_are_read_and_written_by_the_patterns(tmp_path):
         torch.testing.assert_close(logits_of(theirs), logits_of(model), rtol=1e-4, atol=1e-5)
 
 
+def test_a_merge_asks_the_patterns_for_each_layers_qtype(tmp_path):
+    qrepack.save(qrepack.quantize(seeded_llama(), "qint4"), tmp_path / "qint4")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(seeded_llama(), config).save_pretrained(tmp_path / "adapter")
+    options = {"merge": tmp_path / "adapter", "weights": {"*.v_proj": "qint8", "*": "qint4"}}
+    qrepack.convert(tmp_path / "qint4", tmp_path / "merged", **options)
+    model = qrepack.from_pretrained(AutoModelForCausalLM, tmp_path / "qint4", **options)
+    assert last_parts(model)["v_proj"] == "qint8"
+    assert_values(qrepack.from_pretrained(AutoModelForCausalLM, tmp_path / "merged"), values_in(model))
+    options["weights"] = {"*.q_proj": "qint8", "*": "qint4"}
+    with pytest.raises(qrepack.CheckpointError, match="would lose the adapter"):
+        qrepack.convert(tmp_path / "qint4", tmp_path / "lost", **options)
+
+
 def test_patterns_on_the_command_line_with_and_without_a_config(tmp_path, capsys):
     floats = saved_to(tmp_path / "float", seeded_llama())
     words = [word for pair in MIXED.items() for word in ("--weights", "=".join(pair).removeprefix("*="))]
@@ -242,12 +256,11 @@ def test_include_gives_quantos_choice_and_quanto_keeps_it(tmp_path, name):
     assert qtypes_in(again) == qtypes_in(dense)
 
 
-@pytest.mark.parametrize("name", architectures.DIFFUSERS)
+# The outer layers of Wan's autoencoder are Conv3d, which stay float anyway.
+@pytest.mark.parametrize("name", [name for name in architectures.DIFFUSERS if name != "AutoencoderKLWan"])
 def test_below_8_bits_the_layers_outside_the_blocks_stay_float(name):
     dense = architectures.build(name)
-    outside = {
-        layer for layer in float_layers(dense) if "block" not in layer or (".resample." in layer and "down" in layer)
-    }
+    outside = {layer for layer in float_layers(dense) if "block" not in layer}
     assert float_layers(qrepack.quantize(copy.deepcopy(dense), "qint4")) == outside != set()
     assert not float_layers(qrepack.quantize(dense, "qint8"))
 
