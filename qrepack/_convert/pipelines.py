@@ -17,8 +17,9 @@ from .._formats.quanto import QuantoFormat
 from .._libraries.configs import class_named_by
 from .._load.empty_models import build_empty
 from .._load.options import LoadOptions
-from .._load.pipelines import SavedPipeline, merges_by_component, settings_by_component, usual_weights, without_saves
+from .._load.pipelines import SavedPipeline, merges_by_component, without_saves
 from .._load.report import LoadReport
+from .._model.components import settings_by_component, usual_weights
 from .._save.model_saving import SaveOptions
 from .job import Job
 from .targets import Prepared, prepare

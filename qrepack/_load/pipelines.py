@@ -7,11 +7,10 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
-from torch import nn
 
 from .. import _libraries
 from .._adapters.additions import Addition, additions_in, by_component
-from .._errors import CheckpointError, warn
+from .._errors import CheckpointError
 from .._files.file_names import PIPELINE_INDEX, is_file_name, is_weights, library_entries
 from .._files.json_files import read_json
 from .._files.pipeline_recovery import finish_pipeline_save, whole_pipeline
@@ -23,17 +22,14 @@ from .._formats.detection import first_checkpoint, first_needs_qrepack, needs_qr
 from .._formats.floats import FloatFormat
 from .._libraries.configs import CONFIG
 from .._libraries.diffusers_pipelines import Pipeline
-from .._model.choice import checked_weights, group_size_without_groups, has_groups
+from .._model.components import settings_by_component, settings_of
 from .._model.move import to_device
-from .._model.selection import idle_patterns, listed_patterns, refuse_idle_patterns
 from .._runtime.devices import DeviceLike
 from .device_map import STRATEGIES
 from .empty_models import build_empty, record_source
 from .load import build_and_load
 from .options import LoadOptions, one_dtype
 from .saved_adapters import holds_adapters
-
-_SETTINGS = ("weights", "group_size", "include", "exclude", "dtype", "torch_dtype")
 
 
 class SavedPipeline:
@@ -166,16 +162,16 @@ def load_pipeline(
         )
         merges = merges_by_component(arguments, saved, checkpoints)
         components = {}
-        dtypes = {"default": _settings_of("default", arguments)["dtype"]}
+        dtypes = {"default": _dtype_among(settings_of("default", arguments))}
         for name, checkpoint in checkpoints.items():
             own = own_settings[name] | {"merge": merges[name]}
             if own["weights"] is not None or own["merge"] or needs_qrepack(checkpoint) or holds_adapters(checkpoint):
-                options = LoadOptions.among({**arguments, **own, "torch_dtype": None})
+                options = LoadOptions.among({**arguments, **own})
                 folder = Source(checkpoint.location.folder.path)
                 components[name], _ = build_and_load(class_of(name), folder, checkpoint, options, {})
             else:
                 checkpoint.check_all()  # diffusers reads it, and knows nothing of checksums.
-                dtypes[name] = own["dtype"] or saved_dtype(checkpoint)
+                dtypes[name] = _dtype_among(own) or saved_dtype(checkpoint)
         rest = source.hub._asdict() | passed | {"variant": arguments["variant"]} | library.dtype_argument(dtypes)
         pipeline: Pipeline = saved.load_with(pipeline_class.from_pretrained, rest | components)
     library.check_arguments(type(pipeline), passed)  # A generic class shows them only now.
@@ -183,6 +179,10 @@ def load_pipeline(
         if arguments["device"] is not None and name not in components:
             to_device(model, arguments["device"])
     return pipeline
+
+
+def _dtype_among(settings: Mapping[str, Any]) -> torch.dtype | None:
+    return one_dtype(settings["dtype"], settings["torch_dtype"])
 
 
 def merges_by_component(
@@ -198,118 +198,3 @@ def merges_by_component(
     loader = pipeline_class if hasattr(pipeline_class, "lora_state_dict") else None
     unet_config = SimpleNamespace(**checkpoints["unet"].read_config()) if "unet" in checkpoints else None
     return by_component(additions, loader, checkpoints, unet_config)
-
-
-def usual_weights(weights: object, components: Collection[str], skeleton_of: Callable[[str], nn.Module]) -> object:
-    """Apply a qtype or patterns to the denoisers and the text encoders. The other models are small, and lose the most.
-
-    A key that is a plain word names a component, whose own setting comes first.
-    """
-    if weights is None:
-        return None
-    given: Mapping[str, Any] = weights if isinstance(weights, Mapping) else {"*": weights}
-    own = {key: value for key, value in given.items() if str(key).isidentifier()}
-    shared = {key: value for key, value in given.items() if key not in own}
-    if not shared:
-        return own
-    large = [name for name in components if name in _libraries.diffusers.DENOISERS or name.startswith("text_encoder")]
-    if not large:
-        raise CheckpointError(f"The pipeline has no denoiser or text encoder. Name some of {list(components)}.")
-    takers = [name for name in large if isinstance(own.get(name, {}), Mapping)]
-    patterns = [pattern for pattern in shared if pattern != "*"]
-    idle = {name: idle_patterns(skeleton_of(name), None, None, patterns) if patterns else {} for name in takers}
-    _refuse_idle_everywhere(list(idle.values()))
-    for name in takers:
-        qtypes = dict(own.get(name, {}))
-        for pattern, qtype in shared.items():
-            if ("weights", pattern) not in idle[name]:
-                qtypes.setdefault(pattern, qtype)
-        own[name] = qtypes
-    return own
-
-
-def _leaves_floats(weights: object) -> bool:
-    qtypes = weights.values() if isinstance(weights, Mapping) else [weights]
-    return all(qtype is None or qtype == "float" for qtype in qtypes)
-
-
-def settings_by_component(
-    arguments: Mapping[str, Any],
-    components: Collection[str],
-    models: Collection[str],
-    skeleton_of: Callable[[str], nn.Module],
-) -> dict[str, dict[str, Any]]:
-    """Give each model its own `weights`, `group_size`, `include`, `exclude` and `dtype`."""
-    settings = {option: arguments.get(option) for option in _SETTINGS}
-    _check_settings(settings, components, models)
-    own_settings = {name: _settings_of(name, settings) for name in models}
-    _share_out_patterns(settings, own_settings, skeleton_of)
-    _share_out_group_size(settings["group_size"], own_settings)
-    for own in own_settings.values():
-        if own["weights"] is None:
-            own |= {"include": None, "exclude": None}
-    return own_settings
-
-
-def _share_out_patterns(
-    settings: dict[str, Any], own_settings: dict[str, dict[str, Any]], skeleton_of: Callable[[str], nn.Module]
-) -> None:
-    """Give each component only those of the shared patterns that match it. Every pattern must match some component."""
-    shared = {o: None if isinstance(settings[o], Mapping) else settings[o] for o in ("include", "exclude")}
-    if all(patterns is None for patterns in shared.values()):
-        return
-    quantized = {name: own for name, own in own_settings.items() if own["weights"] is not None}
-    idle = {name: idle_patterns(skeleton_of(name), **shared) for name in quantized}
-    _refuse_idle_everywhere(list(idle.values()))
-    for name, own in quantized.items():
-        for option in (option for option, patterns in shared.items() if patterns is not None):
-            own[option] = [pattern for pattern in listed_patterns(own[option]) if (option, pattern) not in idle[name]]
-        if own["include"] == []:
-            warn(f"No pattern of include matches a layer of {name}, so it stays float.")
-            own["weights"] = None
-
-
-def _refuse_idle_everywhere(idle: list[dict[tuple[str, str], list[str]]]) -> None:
-    everywhere = [pattern for pattern in next(iter(idle), {}) if all(pattern in found for found in idle)]
-    refuse_idle_patterns({pattern: [name for found in idle for name in found[pattern]] for pattern in everywhere})
-
-
-def _share_out_group_size(group_size: object, own_settings: dict[str, dict[str, Any]]) -> None:
-    """Give one size for the whole pipeline only to the components that have groups."""
-    if group_size is None or isinstance(group_size, Mapping):
-        return
-    for own in own_settings.values():
-        if own["weights"] is None or not has_groups(checked_weights(own["weights"])):
-            own["group_size"] = None
-    if all(own["group_size"] is None for own in own_settings.values()):
-        raise group_size_without_groups()
-
-
-def _settings_of(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {option: arguments.get(option) for option in _SETTINGS}
-    own = {
-        option: value.get(name, value.get("default")) if isinstance(value, Mapping) else value
-        for option, value in settings.items()
-    }
-    if _leaves_floats(own["weights"]):
-        own["weights"] = None
-    own["dtype"] = one_dtype(own["dtype"], own.pop("torch_dtype"))
-    return own
-
-
-def _check_settings(settings: dict[str, Any], components: Collection[str], models: Collection[str]) -> None:
-    if not isinstance(settings["weights"], Mapping | None):
-        raise TypeError(
-            f"A pipeline's weights is a dict by component, not {settings['weights']!r}. Name some of {list(models)}."
-        )
-    for option, setting in settings.items():
-        known = {*components, "default"} if option.endswith("dtype") else set(models)
-        if isinstance(setting, Mapping) and (strangers := [name for name in setting if name not in known]):
-            raise CheckpointError(
-                f"{option} names {strangers}, but the models that are loaded from the files are {list(models)}. "
-                "Correct the name. To quantize a component that you pass in, call qrepack.quantize on it."
-            )
-        if option in ("group_size", "include", "exclude") and setting is not None:
-            quantized = settings["weights"] or {}
-            if not quantized or (isinstance(setting, Mapping) and not setting.keys() <= quantized.keys()):
-                raise CheckpointError(f"{option} applies only to components that weights names. Name them there too.")

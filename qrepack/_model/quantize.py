@@ -1,7 +1,7 @@
 """`quantize`, for a model that is in memory."""
 
-from collections.abc import Hashable
-from typing import TypeVar
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from optimum.quanto import QTensor
@@ -19,6 +19,7 @@ from .._tensor.cell import is_offloaded
 from .._tensor.tensor import as_parameter, tensor_for
 from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme
 from .choice import Choice, GivenWeights, Patterns
+from .components import settings_by_component, usual_weights
 from .freezing import quantize_onto
 from .inventory import identity, places_of, restored_on_error
 from .module_methods import give_methods
@@ -32,17 +33,20 @@ _Model = TypeVar("_Model")
 
 def quantize(
     model: _Model,
-    weights: GivenWeights,
+    weights: GivenWeights | Mapping[str, GivenWeights],
     *,
-    group_size: int | None = None,
-    include: Patterns = None,
-    exclude: Patterns = None,
+    group_size: int | Mapping[str, int] | None = None,
+    include: Patterns | Mapping[str, Patterns] = None,
+    exclude: Patterns | Mapping[str, Patterns] = None,
     device: DeviceLike | None = None,
 ) -> _Model:
     """Quantize, freeze and move a model in place, layer by layer, and return it. It gives quanto's bits.
 
     Each float weight is freed as soon as its layer is done. After an error, the layers before it stay quantized, and a
     second call goes on from there.
+
+    For a diffusers pipeline, `weights` applies to the denoisers and the text encoders, unless it is a dict by
+    component. The patterns and `group_size` may be such dicts too.
 
     Args:
         model: Its Linear and Conv2d layers, and transformers' experts and `Conv1D`, are quantized. Routers are not.
@@ -55,7 +59,48 @@ def quantize(
         exclude: Shell patterns for the names of layers that stay float.
         device: Where the whole model goes. By default each layer stays where it is.
     """
-    root = module_inside(model, "quantize takes a torch.nn.Module, such as a pipeline's `transformer`")
+    models = _libraries.diffusers.models_in(model)
+    if models is None:
+        _quantize_model(model, weights, group_size=group_size, include=include, exclude=exclude, device=device)
+    else:
+        _quantize_pipeline(models, weights, {"group_size": group_size, "include": include, "exclude": exclude}, device)
+    return model
+
+
+def _quantize_pipeline(
+    models: dict[str, nn.Module], weights: object, options: dict[str, object], device: DeviceLike | None
+) -> None:
+    weights = usual_weights(weights, models, models.__getitem__)
+    by_component = settings_by_component({"weights": weights, **options}, models, models, models.__getitem__)
+    chosen = {
+        name: {option: own[option] for option in ("weights", *options)}
+        for name, own in by_component.items()
+        if own["weights"] is not None
+    }
+    if not chosen:
+        raise QRepackError(f"weights leaves nothing to quantize. Give a qtype to some of {list(models)}.")
+    for name, settings in chosen.items():  # A mistake for the last model must not leave the first one quantized.
+        _quantize_model(models[name], **settings, device=device, only_checks=True)
+    for name, settings in chosen.items():
+        _quantize_model(models[name], **settings, device=device)
+    if device is not None:
+        for name in models.keys() - chosen.keys():
+            to_device(models[name], device)
+
+
+def _quantize_model(
+    model: object,
+    weights: Any,
+    *,
+    group_size: Any,
+    include: Any,
+    exclude: Any,
+    device: DeviceLike | None,
+    only_checks: bool = False,
+) -> None:
+    if any(isinstance(option, dict) for option in (group_size, include, exclude)):
+        raise TypeError("group_size, include and exclude are dicts only for a pipeline.")
+    root = module_inside(model, "quantize takes a torch.nn.Module or a pipeline")
     choice = Choice.checked(weights, group_size, include, exclude)
     target = None if device is None else resolve_device(device)
     _libraries.fsdp.refuse_sharded(root, "Quantize")
@@ -65,6 +110,8 @@ def quantize(
     places = places_of(root)
     done: dict[tuple[Hashable, Scheme], Tensor] = {}  # Layers that share a float weight share the quantized one.
     identities = {name: (identity(_values_of(name, layer)), is_conv1d(layer)) for name, layer in layers.items()}
+    if only_checks:
+        return
     with inference(False), torch.no_grad():
         for name in list(layers):
             layer = layers.pop(name)  # Once it is replaced, nothing here holds its float weight.
@@ -92,7 +139,6 @@ def quantize(
             del places[layer]
     if target is not None:
         to_device(root, target)
-    return model
 
 
 def _frozen(name: str, values: Tensor, scheme: Scheme, target: torch.device | None, requires_grad: bool) -> Tensor:

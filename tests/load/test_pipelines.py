@@ -126,6 +126,39 @@ def test_components_that_are_passed_in_are_not_read(tmp_path, flux):
     assert (pipeline.transformer, pipeline.text_encoder_2) == (flux[0].transformer, None)
 
 
+@pytest.mark.parametrize(
+    ("options", "as_loaded"),
+    [
+        ({"weights": "qint8"}, {"weights": dict.fromkeys(["transformer", "text_encoder", "text_encoder_2"], "qint8")}),
+        ({"weights": FLUX, "exclude": {"transformer": "proj_out"}, "include": ["*_out", "*.wi"]}, {}),
+        ({"weights": {"vae": "qint8", "text_encoder_2": {"*.q": "qint8", "*": "qint4"}}, "group_size": 32}, {}),
+    ],
+)
+def test_quantize_gives_what_a_load_does(flux, options, as_loaded):
+    pipeline = FluxPipeline.from_pretrained(flux[2], torch_dtype=torch.bfloat16)
+    assert qrepack.quantize(pipeline, **options) is pipeline
+    assert_same(pipeline, qrepack.from_pretrained(DiffusionPipeline, flux[2], **options | as_loaded))
+    qrepack.quantize(pipeline, **options, device="meta")
+    assert pipeline.vae.device.type == pipeline.transformer.device.type == pipeline.text_encoder.device.type == "meta"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": {"unet": "qint8"}}, "unet.*transformer"),
+        ({"weights": {}}, "nothing to quantize"),
+        ({"weights": {"text_encoder": "qint8", "vae": "qint8", "transformer": "qint5"}}, "qint5"),
+        ({"weights": "qint8", "exclude": {"transformer": "nothing"}}, "matches no layer"),
+    ],
+)
+def test_a_mistake_for_one_component_leaves_all_of_them_float(options, message):
+    pipeline = tiny_flux_pipeline()
+    with pytest.raises(qrepack.QRepackError, match=message):
+        qrepack.quantize(pipeline, **options)
+    models = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
+    assert not any(map(quanto.quantization_map, models))
+
+
 def test_a_variant_that_only_some_components_have(tmp_path, flux):
     folder = shutil.copytree(flux[2], tmp_path / "flux")
     for name in ("vae", "transformer"):
