@@ -1,11 +1,9 @@
 """`qrepack quantize`, `qrepack convert`, `qrepack inspect` and `qrepack verify`."""
 
 import json
-import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from .._convert.convert import convert as convert_checkpoint
@@ -24,6 +22,7 @@ from .._load.report import LoadReport
 from .._passes.bundles import main_model
 from .._sizes import format_size
 from .early_checks import unreadable_report
+from .spellings import with_strength
 
 _DEVICES = {"cpu": "this CPU", "cuda": "an NVIDIA GPU (sm_80 or newer, Linux)", "other": "any other device"}
 _FAULTS_SHOWN = 20
@@ -139,15 +138,6 @@ def quantize(options: Namespace) -> int:
     return convert(options)
 
 
-def _with_strength(word: str) -> tuple[str, float]:
-    """A path may have colons of its own."""
-    path, _, strength = word.rpartition(":")
-    with suppress(ValueError):
-        if path and not os.path.exists(word):
-            return path, float(strength)
-    return word, 1.0
-
-
 def _parsed_weights(words: Sequence[str] | None) -> dict[str, Any] | None:
     """Read each `--weights [[COMPONENT:]PATTERN=]QTYPE`. A qtype alone is for all the layers."""
     if not words:
@@ -165,7 +155,7 @@ def _parsed_weights(words: Sequence[str] | None) -> dict[str, Any] | None:
 
 def convert(options: Namespace) -> int:
     arguments = {name: value for name, value in vars(options).items() if name != "command"}
-    arguments["merge"] = dict(map(_with_strength, options.merge or ()))
+    arguments["merge"] = dict(map(with_strength, options.merge or ()))
     arguments["weights"] = _parsed_weights(options.weights)
     report = convert_checkpoint(**arguments)
     if options.command == "quantize":

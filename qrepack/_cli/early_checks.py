@@ -7,10 +7,15 @@ from pathlib import Path
 from .._errors import CheckpointError, QRepackError
 from .._files.hub import HubOptions, Repository, cached_snapshot, is_hub_id, no_such_source
 from .._sizes import parse_size
+from .spellings import with_strength
 
 
 def check_paths(options: Namespace) -> None:
     given = vars(options)
+    for adapter, _ in map(with_strength, given.get("merge") or ()):
+        _check_source(adapter)
+    if given.get("config") is not None:
+        _check_source(options.config)
     if options.command == "compare":  # Its options for finding files are those of the float model.
         _check_source(options.reference, options.subfolder, options.revision)
         _check_source(options.source)

@@ -1,6 +1,8 @@
-"""The names of qtypes and dtypes that the command line takes. A wrong one is found without importing torch."""
+"""How the command line spells qtypes, dtypes and adapters. Reading them needs no import of torch."""
 
+import os
 from argparse import ArgumentTypeError
+from contextlib import suppress
 
 _SHORT_QTYPES = {"int2": "qint2", "int4": "qint4", "int8": "qint8", "fp8": "qfloat8", "float8": "qfloat8"}
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -17,6 +19,15 @@ def _full_qtype(text: str) -> str | None:
 def _full_dtype(text: str) -> str | None:
     name = text.lower().removeprefix("torch.")
     return name if name in _SHORT_DTYPES.values() else _SHORT_DTYPES.get(name)
+
+
+def with_strength(word: str) -> tuple[str, float]:
+    """A path may have colons of its own."""
+    path, _, strength = word.rpartition(":")
+    with suppress(ValueError):
+        if path and not os.path.exists(word):
+            return path, float(strength)
+    return word, 1.0
 
 
 def qtype(text: str) -> str:

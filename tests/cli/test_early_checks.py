@@ -23,6 +23,8 @@ sys.exit(main(sys.argv[1:]))
         ("convert . out --max-shard-size big", 1, "such as '5GB'"),
         ("quantize ./absent out --weights int8", 1, "absent does not exist"),
         ("quantize absent/model out --weights int8", 1, "no local file or folder"),
+        ("convert . out --merge ./absent:0.5", 1, "absent does not exist"),
+        ("convert . out --config ./absent", 1, "absent does not exist"),
         ("inspect absent.safetensors", 1, "absent.safetensors does not exist"),
         ("verify . --subfolder absent", 1, "absent does not exist"),
         ("bench . --quantization-map absent.json", 1, "absent.json does not exist"),

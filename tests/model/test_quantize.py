@@ -69,9 +69,9 @@ def test_a_weight_that_is_not_finite_is_named_and_kept(quantize, value):
 
 def test_each_float_weight_is_freed_before_the_next_is_quantized(monkeypatch):
     model, alive = mlp(), []
-    weights, stock = [weakref.ref(model[index].weight) for index in (0, 2, 3)], qrepack._model.conversion.quantized
+    weights, stock = [weakref.ref(model[index].weight) for index in (0, 2, 3)], qrepack._model.freezing.quantized
     monkeypatch.setattr(
-        "qrepack._model.conversion.quantized",
+        "qrepack._model.freezing.quantized",
         lambda *args, **kwargs: alive.append([ref() is not None for ref in weights]) or stock(*args, **kwargs),
     )
     qrepack.quantize(model, "qint8")
