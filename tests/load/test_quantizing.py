@@ -181,7 +181,7 @@ def test_floats_that_another_library_scaled_are_refused(floats):
         qrepack.load(mlp(), path, weights="qint8")
 
 
-@pytest.mark.parametrize("patterns", [[], ["--include", "0", "--include", "2"]])
+@pytest.mark.parametrize("patterns", [["--exclude", "3"], ["--include", "0", "--include", "2"]])
 def test_the_command_reports_and_needs_no_config(floats, patterns, tmp_path, capsys):
     source, path = floats
     command = ["quantize", str(path), str(tmp_path / "out"), "--weights", "qint4", "--max-shard-size", "40KB"]
