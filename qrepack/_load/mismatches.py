@@ -6,7 +6,9 @@ from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError, abridged, warn
+from .._libraries.wrappers import unwrapped
 from .._model.inventory import Slot
+from .._model.qmodules import is_qmodule
 from .._tensor.cell import is_offloaded
 
 
@@ -38,6 +40,20 @@ def complain_of_missing(missing_keys: list[str], slots: list[Slot], spare: list[
     else:
         message += " The model keeps the values that it had for them, or gets those that its library starts with."
     _complain(strict, message)
+
+
+def refuse_lost_biases(modules: Mapping[str, nn.Module], unexpected_keys: list[str]) -> None:
+    """Refuse to run a quantized layer without the bias that it was saved with.
+
+    A library's model is left to its config, since the library's own loader skips such a bias too.
+    """
+    model = unwrapped(modules[""])
+    if _libraries.transformers.is_model(model) or _libraries.diffusers.is_model(model):
+        return
+    for key in unexpected_keys:
+        path, _, name = key.rpartition(".")
+        if name == "bias" and path in modules and is_qmodule(modules[path]):
+            _complain(strict=True, message=f"The checkpoint has {key}, and the model's layer has no bias.")
 
 
 def refuse_offloaded(modules: Mapping[str, nn.Module], filled: list[Slot]) -> None:

@@ -55,6 +55,8 @@ class Shard(Tensor):
         shape, stride = ((rows.numel(),), (1,)) if is_flat else (rows.shape, rows.stride())
         shard: Shard = wrapper_tensor(Shard, shape, stride, rows.dtype, rows.device)
         shard.rows = rows
+        if cell := cell_of(rows):
+            cell.is_shard = True
         return shard
 
     @classmethod

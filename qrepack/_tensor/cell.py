@@ -25,7 +25,7 @@ from .._runtime.torch_private import inference
 from .._weight.capabilities import describe
 from .._weight.packings import why_not_held
 from .._weight.quantizing import surviving_share, with_values
-from .._weight.updating import updated
+from .._weight.updating import exact_values, updated
 from .._weight.weight import RemoteTensor, Weight
 from .attributes import attributes_of, plain_side, read_stock, why_stock_is_unreadable, with_attribute
 
@@ -35,6 +35,7 @@ CANNOT_BE_TRAINED = (
     'qrepack.widen(model, "float") to train them all.'
 )
 _LEAST_SURVIVAL = 0.5
+_LEAST_SURVIVAL_OF_SUM = 0.9
 # Before 2.13, torch does not recompile a graph when the tensors inside a weight change their form.
 _LACKS_GUARDS = torch.__version__ < "2.13"
 _keeps_updates = ContextVar("qrepack_keeps_updates", default=False)
@@ -48,6 +49,7 @@ class Cell:
         self.mirror: Callable[[], Any] = lambda: None
         self.shortcut: tuple[Shortcut, list[Tensor]] | None = None  # It comes with the weight's tensors.
         self.is_compiled = False
+        self.is_shard = False  # FSDP2's processes must all keep the same qtype.
         # This is set once a caller holds `_scale`, `_data` or another inner tensor, and so could write to it unnoticed.
         self.has_lent_tensors = False
         # This is set once a caller has read the weight's gradient, until it is cleared. A write is then a step.
@@ -103,6 +105,27 @@ class Cell:
         with inference(False), torch.no_grad():
             old = self.weight
             self.store(self.quantized(values.to(old.device), old.dtype, measure))
+
+    def write_sum(self, values: Tensor) -> None:
+        """Write the weight's values plus an update, as a merge by hand does. See Note [Keeping an update].
+
+        If the weight's own grid would lose part of the update, it is rounded as in a merge, and so becomes qint8.
+        """
+        old = self.weight
+        if self.has_gradient or _keeps_updates.get() or values.is_meta or old.data.is_meta:
+            self.write_values(values)
+            return
+        with inference(False), torch.no_grad():
+            values = values.to(old.device)
+            before = old.dequantize()
+            new = with_values(old, values.to(old.dtype), before)
+            if surviving_share(before, values, new.dequantize()) < _LEAST_SURVIVAL_OF_SUM:
+                new = updated(old, exact_values(old) + (values.float() - before))
+            if self.is_shard and new.qtype != old.qtype:
+                raise LayoutError(f"A sharded {old.qtype} weight would lose this change. Add it before `fully_shard`.")
+            self.store(_in_layout_of(old, new, old.device))
+        if new.packing.bits > old.packing.bits:
+            warn(f"An addition turns a {old.qtype} weight into qint8, because its own codes would lose the change.")
 
     def quantized(self, values: Tensor, dtype: torch.dtype, measure: bool = True) -> Weight:
         """Cast values to `dtype`, and quantize them with the weight's scheme.
@@ -169,11 +192,10 @@ def check_shape(weight: Weight, shape: torch.Size) -> None:
 
 
 def _warn_of_erased_change(weight: Weight, share: float) -> None:
-    wider = '"qint8" or "float"' if weight.packing.codes.is_packed else '"float"'
     # The share is rounded up to a tenth, so that many layers give the same text and Python shows it once.
     warn(
         f"Under {max(1, math.ceil(share * 10))}0% of a change to a {weight.qtype} weight survives its rounding. "
-        f"First call qrepack.widen(model, {wider})."
+        'Add the change in place, as in `weight.data += change`, or first call qrepack.widen(model, "float").'
     )
 
 

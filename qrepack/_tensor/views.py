@@ -33,6 +33,7 @@ from .attributes import QUANTIZED_WEIGHTS
 from .cell import Cell, cell_of, check_shape
 
 aten = torch.ops.aten
+_ADDITIONS = (aten.add_, aten.sub_, aten.addmm_, aten.addr_, aten.addcmul_, aten._foreach_add_, aten._foreach_sub_)
 _UNDECLARED_VIEWS = (aten.unsafe_split, aten.unsafe_split_with_sizes, aten._unsafe_view)
 # A write reads and replaces the whole weight, so two threads that wrote to different rows would lose one of them.
 _write_lock = threading.RLock()
@@ -284,20 +285,18 @@ def _run_on_mirrors(op: Operator, args: Arguments, kwargs: Keywords, written: li
         raise LayoutError(f"{op} cannot resize a quantized weight to the shape {list(resized[0])}. Pass another `out`.")
     for mirror in mirrors:
         assert mirror.cell is not None
-        mirror.cell.write_values(mirror.values)
+        write = mirror.cell.write_sum if op.overloadpacket in _ADDITIONS else mirror.cell.write_values
+        write(mirror.values)
     if is_view and not views and isinstance(args[0], QUANTIZED_WEIGHTS):
         return map_arguments(TracedView.over, Tensor, result)
     return map_arguments(rewrap, Tensor, result) if views else result
 
 
 def _add(op: Operator, cell: Cell, args: Arguments, kwargs: Keywords) -> object:
-    """Add to or subtract from a whole weight, in float32.
-
-    The warning about an erased change then also counts what rounding to the weight's 16-bit dtype erases.
-    """
+    """Add to or subtract from a whole weight, in float32, since a 16-bit dtype would erase a small change."""
     values = cell.weight.dequantize()
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     op(values, *map_arguments(values_of, Tensor, args[1:]), **kwargs)
     check_shape(cell.weight, values.shape)
-    cell.write_values(values)
+    cell.write_sum(values)
     return args[0]

@@ -113,9 +113,14 @@ def test_prefixed_keys_show_in_the_error():
 
 def test_unexpected_keys_are_reported():
     state, quantization_map = checkpoint_of(mlp())
+    state = {**state, "2.bias": torch.ones(96), "extra": 1}
     with pytest.warns(QRepackWarning, match=r"2\.bias, extra"):
-        report = qrepack.requantize(mlp(), {**state, "2.bias": torch.ones(96), "extra": 1}, quantization_map)
+        report = qrepack.requantize(mlp(), state, quantization_map, strict=False)
     assert report.unexpected_keys == ["2.bias", "extra"]
+    assert_refused(state, quantization_map, "layer has no bias")
+    del state["2.bias"]
+    with pytest.warns(QRepackWarning, match="extra"):
+        assert qrepack.requantize(mlp(), state, quantization_map).unexpected_keys == ["extra"]
 
 
 def test_a_frozen_weight_is_not_relabelled():

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import traceback
-import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -97,15 +96,17 @@ def write_a_step(model):
         torch.optim.SGD(model.parameters(), lr=0.02).step()
     for parameter in model.parameters():
         gradient, parameter.grad = parameter.grad, None
-        parameter.detach().add_(gradient, alpha=-0.06)
+        parameter.detach().add_(gradient.sign(), alpha=-0.06)
 
 
 def trains_the_quantized_weights_like_ddp(qtype):
     model, expected = shard(quantized(qtype)), quantized(qtype)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", qrepack.QRepackWarning)  # Rounding erases much of each step.
-        write_a_step(model)
-        write_a_step(nn.parallel.DistributedDataParallel(expected, init_sync=False))
+    write_a_step(model)
+    write_a_step(nn.parallel.DistributedDataParallel(expected, init_sync=False))
+    if qtype != "qint8":
+        weight = model[-1].weight.detach()
+        with pytest.raises(qrepack.LayoutError, match="before `fully_shard`"):
+            weight.add_(1e-6)
     runs_like(model, expected, batch())
     assert not torch.equal(expected[-1].weight, quantized(qtype)[-1].weight)
 

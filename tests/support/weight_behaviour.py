@@ -171,7 +171,21 @@ class WeightBehaviour:
 
     def test_a_change_that_rounding_erases_warns(self, weight):
         with pytest.warns(qrepack.QRepackWarning, match=r"Under [1-5]0% of a change.*widen"):
-            weight.data += random_like(weight) * 1e-5
+            weight.data = weight.dequantize().float().add(random_like(weight) * 2e-3).to(weight.dtype)
+
+    @pytest.mark.parametrize("write", ["w.data += a @ b", "w.data.addmm_(a, b)", "w[:] += a @ b"])
+    @pytest.mark.filterwarnings("ignore:An addition turns")
+    def test_a_merge_by_hand_keeps_its_update(self, weight, write):
+        """The update is a fraction of a step between two codes."""
+        before = weight.to(torch.float32).dequantize().cpu()
+        up = random_like(weight)[:, :1].sign()
+        down = random_like(weight)[:1].sign() * float(before.std()) / 128
+        exec(write, {"w": weight, "a": up, "b": down})
+        change = (up.float() @ down.float()).cpu()
+        found = weight.to(torch.float32).dequantize().cpu() - before
+        assert 0.85 < (found * change).sum() / change.square().sum() < 1.15
+        inputs = random_like(weight)[:3]
+        assert_near(functional.linear(inputs, weight), inputs.cpu().float() @ values_of(weight).float().t())
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
     def test_a_cast_converts_the_scales(self, weight, dtype):
