@@ -24,6 +24,7 @@ from .._model.freezing import float32_keys
 from .._model.inventory import modules_in, slots_in, tied_groups
 from .._model.unfolding import stacks_in
 from .._runtime.devices import CPU
+from .._runtime.memory import release_freed
 from .._weight.scheme import Scheme
 from .._weight.updating import exact_values, updated
 from .fitting import in_shape, wrong_shape
@@ -204,6 +205,7 @@ def _headers_of(shape: tuple[int, ...], form: Form) -> list[Header]:
 
 
 def _make(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[str, Form]) -> list[Tensor]:
+    release_freed()  # The holes that PEFT's temporaries leave would add up to several times the model.
     stored = _entries_of(targets)
     weights = {key: entry.read() for key, entry in stored.items() if isinstance(entry, LazyWeight)}
 

@@ -4,7 +4,9 @@ The first write to each new page makes the system supply that page, which costs 
 large tensor are requested at once, on several threads. This is called prefaulting.
 """
 
+import ctypes
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -18,7 +20,8 @@ from .scratch import Scratch
 
 LARGE_BYTES = 64 << 10  # A smaller tensor is not prefaulted, and takes no scratch memory.
 
-
+# Only glibc has this function, and only its heap keeps the holes.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _scratch: ContextVar[Scratch | None] = ContextVar("qrepack_scratch", default=None)
 
 
@@ -50,6 +53,12 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if _scratch.get() is None or not (is_dense and _is_large_and_on_host(tensor)):
         return tensor.to(dtype)
     return empty(tensor.shape, dtype, tensor.device).as_strided_(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def release_freed() -> None:
+    """Give the pages of freed memory back to the system, after code whose temporaries cannot come from a `Scratch`."""
+    if _malloc_trim is not None:
+        _malloc_trim(ctypes.c_size_t(0))
 
 
 def _is_large_and_on_host(tensor: Tensor) -> bool:

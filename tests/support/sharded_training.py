@@ -103,12 +103,14 @@ def trains_the_quantized_weights_like_ddp(qtype):
     model, expected = shard(quantized(qtype)), quantized(qtype)
     write_a_step(model)
     write_a_step(nn.parallel.DistributedDataParallel(expected, init_sync=False))
-    if qtype != "qint8":
-        weight = model[-1].weight.detach()
-        with pytest.raises(qrepack.LayoutError, match="before `fully_shard`"):
-            weight.add_(1e-6)
     runs_like(model, expected, batch())
     assert not torch.equal(expected[-1].weight, quantized(qtype)[-1].weight)
+
+
+def keeps_its_qtype():
+    weight = shard(quantized("qint4"))[-1].weight.detach()
+    with pytest.raises(qrepack.LayoutError, match="before `fully_shard`"):
+        weight.add_(1e-6)
 
 
 def holds_half(qtype):
@@ -224,6 +226,7 @@ def refusals():
 CHECKS = {
     **{f"{check.__name__}-{q}": partial(check, q) for check in (trains_like_ddp, holds_half) for q in QTYPES},
     "trains_the_quantized_weights_like_ddp": partial(trains_the_quantized_weights_like_ddp, "qint8"),
+    "keeps_its_qtype": keeps_its_qtype,
     "trains_like_ddp-float32": partial(trains_like_ddp, "qint4", torch.float32),
     "trains_like_ddp-no_reshard": partial(trains_like_ddp, "qint4", reshard_after_forward=False),
     "trains_like_ddp-offload": partial(trains_like_ddp, "qint4", offload_policy=CPUOffloadPolicy(pin_memory=False)),
