@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from diffusers import FluxPipeline, FluxTransformer2DModel, StableDiffusionXLPipeline
+from diffusers import FluxPipeline, FluxTransformer2DModel, StableDiffusionXLPipeline, WanPipeline
 from optimum import quanto
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -15,6 +15,7 @@ from tests.support.adapters import METHODS, base_model, nudge, tuned
 from tests.support.folders import contents
 from tests.support.libraries import IS_VERSION_5, logits_of, relative_error
 from tests.support.pipelines import tiny_flux_pipeline, tiny_sdxl_pipeline
+from tests.support.single_files import wan
 from tests.support.weights import assert_same_bits, assert_same_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*into qint8, about")
@@ -115,12 +116,13 @@ def test_a_quantized_source_gets_the_bits_of_a_merge_in_memory(qtype):
 
 def test_a_quantized_source_is_merged_on_the_way_to_another_form():
     qrepack.save(qrepack.quantize(base_model(), "qint4"), "base")
-    (model := tuned(loaded("base"))).save_pretrained("adapter")
+    (model := tuned(loaded("base"), step=0.15)).save_pretrained("adapter")
     qrepack.convert("base", "floats", to="float", merge="adapter")
     assert relative_error(logits_of(AutoModelForCausalLM.from_pretrained("floats")), logits_of(model)) < 1e-4
-    for to in ("quanto", "compressed-tensors"):
-        qrepack.convert("base", to, to=to, weights="qint8", merge="adapter")
-        assert relative_error(logits_of(loaded(to)), logits_of(model)) < 0.02
+    for to, qtype, tolerance in (("quanto", "qint8", 0.02), ("compressed-tensors", "qfloat8", 0.08)):
+        qrepack.convert("base", to, to=to, weights=qtype, merge="adapter")
+        assert relative_error(logits_of(loaded(to)), logits_of(model)) < tolerance
+    assert relative_error(logits_of(loaded("base")), logits_of(model)) > 0.2
     with pytest.raises(qrepack.CheckpointError, match="would lose the adapter"):
         qrepack.convert("base", "out", weights="qint4", merge="adapter")
 
@@ -147,6 +149,20 @@ def test_transposed_and_stacked_layers_take_an_adapter(kind):
         assert relative_error(logits_of(found), logits_of(model)) < 0.03
     wanted = qrepack.quantize(model.merge_and_unload(), "qint8")
     assert_same_state(loaded(weights="qint8", merge="adapter").state_dict(), wanted.state_dict())
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.DataParallel], ids=["bare", "wrapped"])
+def test_a_model_of_your_own_takes_an_adapter(wrap):
+    def build():
+        return torch.nn.Sequential(torch.nn.Conv2d(8, 16, 3), torch.nn.Flatten(), torch.nn.Linear(16, 4))
+
+    save_file((floats := build()).state_dict(), "float.safetensors")
+    (model := tuned(floats, target_modules=["0", "2"])).save_pretrained("adapter")
+    wanted = qrepack.quantize(model.merge_and_unload(), "qint8")
+    qrepack.load(wrap(own := build()), "float.safetensors", weights="qint8", merge="adapter")
+    assert_same_state(own.state_dict(), wanted.state_dict())
+    with pytest.raises(qrepack.CheckpointError, match="Build a new one"):
+        qrepack.load(own, "float.safetensors", weights="qint8", merge="adapter")
 
 
 def test_an_adapter_beside_the_source_is_applied_once():
@@ -290,6 +306,28 @@ def test_a_denoisers_adapter_keeps_its_alpha(writer):
     assert_same_state(merged_flux("adapter").state_dict(), model.state_dict())
     found = qrepack.from_pretrained(FluxPipeline, "pipeline", merge="adapter")
     assert_same_state(found.transformer.state_dict(), model.state_dict())
+
+
+def test_a_single_file_takes_a_lora_with_the_original_names():
+    model, original = wan()
+    model.save_config("config")
+    save_file(original, "wan.safetensors")
+    width = model.blocks[0].attn1.to_q.in_features
+    lora = {}
+    for layer in (f"{kind}_attn.{part}" for kind in ("self", "cross") for part in "qkvo"):
+        lora |= plain(f"diffusion_model.blocks.0.{layer}", inputs=width, outputs=width)
+    save_file(lora, "lora.safetensors")
+    model.load_lora_adapter(WanPipeline.lora_state_dict(dict(lora)))
+    model.fuse_lora()
+    model.unload_lora()
+    options = {"config": "config", "weights": "qint8", "merge": "lora.safetensors"}
+    qrepack.convert("wan.safetensors", "out", **options)
+    wanted = qrepack.quantize(model, "qint8").blocks[0].attn2.state_dict()
+    found = qrepack.from_pretrained(type(model), "wan.safetensors", **options)
+    assert_same_state(found.blocks[0].attn2.state_dict(), wanted)
+    assert_same_state(qrepack.from_pretrained(type(model), "out").blocks[0].attn2.state_dict(), wanted)
+    with pytest.raises(qrepack.CheckpointError, match="Pass `config`"):
+        qrepack.convert("wan.safetensors", "one.safetensors", to="comfy", weights="qint8", merge="lora.safetensors")
 
 
 STRANGERS = {
