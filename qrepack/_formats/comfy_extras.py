@@ -7,12 +7,12 @@ from torch import nn
 # The first two are a text encoder's tokenizer. The last picks one of ComfyUI's attention kernels.
 _EXTRA = re.compile(r"(^|\.)(spiece_model|tekken_model|comfy_attention\.config)$")
 # This empty tensor switches on in ComfyUI what `zero_cond_t` does in the config of diffusers' Qwen-Image.
-_ZERO_TIMESTEP = "__index_timestep_zero__"
+ZERO_TIMESTEP = "__index_timestep_zero__"
 
 
 def is_comfy_extra(model: nn.Module, key: str) -> bool:
     """Tell whether the model loses nothing by skipping a key."""
-    if key == _ZERO_TIMESTEP:
+    if key == ZERO_TIMESTEP:
         config = getattr(model, "config", None)
         return bool(getattr(config, "zero_cond_t", False))
     return bool(_EXTRA.search(key))

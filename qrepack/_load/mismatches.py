@@ -6,6 +6,7 @@ from torch import nn
 
 from .. import _libraries
 from .._errors import CheckpointError, abridged, warn
+from .._formats.comfy_extras import ZERO_TIMESTEP
 from .._libraries.wrappers import unwrapped
 from .._model.inventory import Slot
 from .._model.qmodules import is_qmodule
@@ -40,6 +41,12 @@ def complain_of_missing(missing_keys: list[str], slots: list[Slot], spare: list[
     else:
         message += " The model keeps the values that it had for them, or gets those that its library starts with."
     _complain(strict, message)
+
+
+def refuse_contradicted_marker(unexpected_keys: list[str]) -> None:
+    if any(key.endswith(ZERO_TIMESTEP) for key in unexpected_keys):
+        message = f"The checkpoint has {ZERO_TIMESTEP}, so its model needs zero_cond_t=True, which the config lacks."
+        _complain(strict=True, message=message)
 
 
 def refuse_lost_biases(modules: Mapping[str, nn.Module], unexpected_keys: list[str]) -> None:

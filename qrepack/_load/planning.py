@@ -29,7 +29,13 @@ from .._passes.renaming import under_model_names
 from .._passes.ties import with_abandoned_ties, with_ties, without_tied_copies
 from .adapters import unsaved_adapters, with_trainable_copies, without_adapter_keys
 from .layers import apply_map, choose_layers, refuse_other_groups, unfold_experts, with_groups_kept
-from .mismatches import complain_of_missing, complain_of_unmatched, refuse_lost_biases, refuse_offloaded
+from .mismatches import (
+    complain_of_missing,
+    complain_of_unmatched,
+    refuse_contradicted_marker,
+    refuse_lost_biases,
+    refuse_offloaded,
+)
 from .options import LoadOptions
 
 
@@ -172,6 +178,7 @@ def _accounted_for(
     unexpected_keys = _unexpected_keys(model, modules, spare, objects)
     complain_of_missing(missing_keys, missing, unexpected_keys, strict=options.strict)
     if options.strict:
+        refuse_contradicted_marker(unexpected_keys)
         refuse_lost_biases(modules, unexpected_keys)
     return Plan(modules, groups, entries, extra_state, missing_keys, unexpected_keys, missing_modules)
 

@@ -77,6 +77,8 @@ def test_an_export_keeps_what_comfy_reads_beside_the_weights(name):
 def test_a_marker_that_the_config_contradicts_is_reported():
     cls, _ = written("Qwen-Image-Edit, rotated")
     with pytest.warns(qrepack.QRepackWarning, match="__index_timestep_zero__"):
+        qrepack.from_pretrained(cls, FILE, config="./config", weights="qint8", zero_cond_t=False, strict=False)
+    with pytest.raises(qrepack.CheckpointError, match="needs zero_cond_t"):
         qrepack.from_pretrained(cls, FILE, config="./config", weights="qint8", zero_cond_t=False)
 
 
