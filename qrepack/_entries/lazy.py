@@ -194,7 +194,8 @@ def is_finite(tensor: Tensor) -> bool:
     if tensor.is_meta or tensor.numel() == 0 or not tensor.is_floating_point():
         return True
     low, high = tensor.aminmax()
-    return math.isfinite(low.item()) and math.isfinite(high.item())
+    # On a GPU, `item` alone needs pinned memory, which may have run out.
+    return math.isfinite(low.cpu().item()) and math.isfinite(high.cpu().item())
 
 
 def refuse_broken_scales(name: str, weight: Weight) -> None:
