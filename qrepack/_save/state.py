@@ -57,6 +57,8 @@ class _Collector:
     unread: Entries
     # Tied tensors get one entry. The tensor is kept too, so that its identity is not given to another.
     _known: dict[Hashable, tuple[Lazy, Tensor]] = field(default_factory=dict)
+    # One hook of accelerate's may hold the tensors of a whole subtree.
+    _fetchers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
 
     def collect(self, module: nn.Module, path: str, state: Any, *, is_hooked: bool) -> Any:
         """Add a module's subtree to `state`. A hook expects real tensors, so below one every weight is read now."""
@@ -71,7 +73,8 @@ class _Collector:
             hook(module, prefix, False)
 
         is_frozen = saves_like_quanto(module) and not why_unreadable(module.weight)
-        fetchers = {prefix + name: fetch for name, fetch in _libraries.accelerate.offloaded_tensors(module).items()}
+        fetchers = self._fetchers
+        fetchers |= {prefix + name: fetch for name, fetch in _libraries.accelerate.offloaded_tensors(module).items()}
         for key, value in _own_tensors(module, path, is_frozen=is_frozen).items():
             if not isinstance(value, Tensor) or (value.is_meta and key not in fetchers and key not in self.unread):
                 state[key] = value
