@@ -1,6 +1,7 @@
 """The scheduler apart from any model. On the stand-in, a missing wait is a race, or gives a reader the wrong block."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -192,6 +193,15 @@ def test_pinned_memory_is_given_back_at_once(gpu, ends_by):
     handle = qrepack.offload(models, gpu, max_memory=size_of(3), max_pinned="1GB")
     chained(models, inputs_on(gpu))
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] > before
+    side, scratch = handle._residency.scheduler._side, torch.empty(2, SIZE, dtype=torch.uint8, device=gpu)
+
+    def delay():  # torch records an event when it frees pinned memory, and a GPU takes time to reach that.
+        with torch.cuda.stream(side):
+            scratch[0].copy_(scratch[1])
+
+    for host in (block.host for block in handle._residency.tenants[0].own_blocks if block.host is not None):
+        weakref.finalize(host, delay)
+    del host
     handle.remove() if ends_by == "remove" else models.clear()
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == before
 
