@@ -8,8 +8,9 @@ from torch import nn
 from .._errors import QRepackError
 from .._model.fused_projections import join_codes
 from .._model.qmodules import is_qmodule
-from .._tensor.cell import cell_of
+from .._tensor.cell import cell_of, why_unreadable
 from .._tensor.tensor import whole_weights
+from .overrides import is_patched
 
 
 def with_whole_weights(original: Callable[..., object], *args: object, **options: object) -> object:
@@ -24,6 +25,12 @@ def refuse_group_on_disk(original: Callable[..., object], group: Any) -> object:
             "accelerate's disk_offload, or 'disk' in the device_map of qrepack.load."
         )
     return original(group)
+
+
+def false_for_weights(original: Callable[[object], bool], tensor: object) -> bool:
+    """Keep a quantized weight out of group offloading's special cases, so that it is moved whole, by `to`."""
+    is_ours = cell_of(tensor) or (is_patched() and not why_unreadable(tensor))
+    return not is_ours and original(tensor)
 
 
 def cast_only_floats(original: Callable[..., None], module: nn.Module, *args: object, **options: object) -> None:

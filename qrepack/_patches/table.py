@@ -78,6 +78,9 @@ ALWAYS = [
     Change(f"{_FLUX_LORAS}._maybe_expand_lora_state_dict", "transformer lora_state_dict", diffusers.with_whole_weights),
     # Group offloading writes each tensor's raw memory, which a quantized weight lacks.
     Change("diffusers.hooks.group_offloading:ModuleGroup._offload_to_disk", "self", diffusers.refuse_group_on_disk),
+    # diffusers 0.44 would move a weight's inner tensors one by one, which leaves it in the other device's layout.
+    Change("diffusers.hooks.group_offloading:is_traceable_wrapper_subclass", "", diffusers.false_for_weights),
+    Change("diffusers.hooks.group_offloading:_can_stage", "", diffusers.false_for_weights),
     # Layerwise casting would round a quantized layer's scales to float8.
     Change("diffusers.hooks.layerwise_casting:apply_layerwise_casting_hook", "module", diffusers.cast_only_floats),
     # The fused layers would be dense copies.

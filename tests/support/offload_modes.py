@@ -89,6 +89,7 @@ MODES = {
     "leaf groups": partial(group_offload, offload_type="leaf_level"),
     "streamed blocks": partial(group_offload, offload_type="block_level", num_blocks_per_group=1, use_stream=True),
     "streamed leaves": partial(group_offload, offload_type="leaf_level", use_stream=True, record_stream=True),
+    "pinned late": partial(group_offload, offload_type="leaf_level", use_stream=True, low_cpu_mem_usage=True),
     "qrepack": lambda model, device, _: qrepack.offload(model, device, max_memory=size_of(model) // 2),
 }
 
@@ -169,7 +170,7 @@ class OffloadModes:
             path.write_bytes(b"")
         assert [block[1].weight.is_meta for block in model.blocks[:3]] == [False, True, True]
         assert_same_bits(run(model, device), expected)
-        qrepack.save(model, tmp_path)
+        qrepack.save(model, tmp_path, overwrite=bool(folder))  # The emptied files are no longer a quantized model.
         assert_same_bits(run(model, device), expected)
         with pytest.raises(qrepack.CheckpointError, match="offloaded"):
             qrepack.load(model, tmp_path)
