@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ._offload.offload import offload
     from ._patches.optimizations import disable_optimizations
     from ._patches.patch import patch, unpatch
+    from ._quality.calibrate import calibrate
     from ._quality.compare import compare
     from ._save.save import save
     from ._tensor.packed_weight import PackedWeight
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "LoadReport": "._load.report",
     "PackedWeight": "._tensor.packed_weight",
+    "calibrate": "._quality.calibrate",
     "compare": "._quality.compare",
     "convert": "._convert.convert",
     "disable_optimizations": "._patches.optimizations",

@@ -13,7 +13,7 @@ from .support.adapters import tuned
 from .support.checkpoints import write_weights
 from .support.libraries import from_hub, tiny_flux, tiny_llama
 from .support.models import checkpoint_of
-from .support.pipelines import tiny_flux_pipeline
+from .support.pipelines import tiny_flux_pipeline, tiny_tokenizer
 from .support.processes import ROOT
 from .support.single_files import wan
 
@@ -28,6 +28,7 @@ def checkpoints(tmp_path_factory):
         checkpoint_of(model := build(), exclude="lm_head")
         qrepack.save(model, folder / name)
     tiny_llama().save_pretrained(folder / "llm-float")
+    tiny_tokenizer().save_pretrained(folder / "llm-float")
     tuned(tiny_llama()).save_pretrained(folder / "my-lora")
     architectures.build("mixtral").save_pretrained(folder / "mixture-float")
     tiny_flux_pipeline().save_pretrained(folder / "flux-pipeline")

@@ -3,7 +3,8 @@
 import json
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .._convert.convert import convert as convert_checkpoint
@@ -19,12 +20,16 @@ from .._inspect.pipeline_reports import inspect_pipeline, verify_pipeline
 from .._libraries.configs import Json
 from .._load.pipelines import SavedPipeline
 from .._load.report import LoadReport
+from .._model.recipe import names_recipe
 from .._passes.bundles import main_model
 from .._sizes import format_size
+from .calibrating import quantize_calibrated
 from .early_checks import unreadable_report
 from .spellings import with_strength
 
 _DEVICES = {"cpu": "this CPU", "cuda": "an NVIDIA GPU (sm_80 or newer, Linux)", "other": "any other device"}
+# These options are no arguments of `qrepack.convert`.
+_OWN_OPTIONS = ("command", "calibrate", "max_size", "save_recipe", "tokens", "context", "steps", "device")
 _FAULTS_SHOWN = 20
 _NOTABLE_SHARE = 0.01  # A float tensor is listed if it takes this much of what was written.
 
@@ -135,7 +140,10 @@ def quantize(options: Namespace) -> int:
             raise CheckpointError(
                 f"{checkpoint.location.path} is quantized already. Name the float checkpoint, or run `qrepack convert`."
             )
-    return convert(options)
+    if options.calibrate is None:
+        return convert(options)
+    quantize_calibrated(source, options, _arguments_of(options), partial(_convert, options))
+    return 0
 
 
 def _parsed_weights(words: Sequence[str] | None) -> dict[str, Any] | None:
@@ -153,20 +161,29 @@ def _parsed_weights(words: Sequence[str] | None) -> dict[str, Any] | None:
     return weights
 
 
-def convert(options: Namespace) -> int:
-    arguments = {name: value for name, value in vars(options).items() if name != "command"}
+def _arguments_of(options: Namespace) -> dict[str, Any]:
+    arguments = {name: value for name, value in vars(options).items() if name not in _OWN_OPTIONS}
     arguments["merge"] = dict(map(with_strength, options.merge or ()))
     arguments["weights"] = _parsed_weights(options.weights)
+    return arguments
+
+
+def convert(options: Namespace) -> int:
+    _convert(options, _arguments_of(options))
+    return 0
+
+
+def _convert(options: Namespace, arguments: Mapping[str, Any]) -> None:
     report = convert_checkpoint(**arguments)
     if options.command == "quantize":
         layers = _count(len(report.layouts), "layer")
         qtypes = dict.fromkeys(word.rpartition("=")[2] for word in options.weights if not word.endswith("=float"))
-        print(f"Quantized {layers} to {' and '.join(qtypes)} into {options.destination}, in {report.seconds:.1f} s.")
+        how = "by the recipe" if options.calibrate or any(map(names_recipe, qtypes)) else f"to {' and '.join(qtypes)}"
+        print(f"Quantized {layers} {how} into {options.destination}, in {report.seconds:.1f} s.")
     else:
         layers = _count(len(report.layouts), "quantized layer")
         print(f"Wrote {options.destination} as {options.to}, with {layers}, in {report.seconds:.1f} s.")
     _print_outcome(report)
-    return 0
 
 
 def _print_outcome(report: LoadReport) -> None:

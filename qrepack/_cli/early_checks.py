@@ -21,14 +21,26 @@ def check_paths(options: Namespace) -> None:
         _check_source(options.source)
     elif given.get("source") is not None:
         _check_source(options.source, options.subfolder, options.revision)
-    for file in filter(None, (given.get("quantization_map"), given.get("text"), *(given.get("samples") or ()))):
+    inputs = given.get("quantization_map"), given.get("text"), given.get("calibrate"), *(given.get("samples") or ())
+    for file in filter(None, inputs):
         if not os.path.exists(os.path.expanduser(file)):
             raise CheckpointError(f"{file} does not exist. Check the path.")
-    for file in (given.get("json"), given.get("plot")):
+    for file in (given.get("json"), given.get("plot"), given.get("save_recipe")):
         if isinstance(file, Path) and (file.is_dir() or not file.parent.is_dir()):
             raise QRepackError(f"Cannot write {file}. Name a file in a folder that exists.")
     if "max_shard_size" in given:
         parse_size(options.max_shard_size, "max_shard_size")
+    if options.command == "quantize":
+        _check_calibration(options)
+
+
+def _check_calibration(options: Namespace) -> None:
+    if options.calibrate is None and (options.max_size or options.save_recipe):
+        raise QRepackError("--max-size and --save-recipe work only with --calibrate. Pass that, with a text file.")
+    if options.calibrate is not None and options.to not in ("quanto", "compressed-tensors"):
+        raise QRepackError(f"--calibrate is for quanto or compressed-tensors, not {options.to}. Leave one out.")
+    if options.max_size is not None:
+        parse_size(options.max_size, "max_size")
 
 
 def _check_source(name: str, subfolder: str | None = None, revision: str | None = None) -> None:

@@ -78,6 +78,26 @@ def _add_result_options(command: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw a chart, as .png, .svg or .pdf; needs matplotlib")
 
 
+def _add_running_options(add: Callable[..., object]) -> None:
+    add("--tokens", type=_positive(int), default=4096, metavar="N", help="how much of the text (default: 4096)")
+    add("--context", type=_positive(int), default=512, metavar="N", help="tokens in one call (default: 512)")
+    add("--steps", type=_positive(int), default=20, metavar="N", help="a pipeline's denoising steps (default: 20)")
+    add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+
+
+def _add_calibration_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("calibrating, which runs the model and loses less").add_argument
+    add(
+        "--calibrate",
+        type=Path,
+        metavar="FILE",
+        help="text, a pipeline's prompts, or a safetensors file with one call's arguments",
+    )
+    add("--max-size", metavar="SIZE", help="that the model must fit, such as 4GB (default: that of plain --weights)")
+    add("--save-recipe", type=Path, metavar="FILE", help="keep the result there, for a later --weights FILE")
+    _add_running_options(add)
+
+
 def _add_compare_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("reference", metavar="FLOAT", help="the folder or hub id of the float model or pipeline, or of a qint8 one")
@@ -87,10 +107,7 @@ def _add_compare_options(command: argparse.ArgumentParser) -> None:
     samples.add_argument(
         "--samples", type=Path, nargs="+", metavar="FILE", help="safetensors files, each with one call's arguments"
     )
-    add("--tokens", type=_positive(int), default=4096, metavar="N", help="how much of the text (default: 4096)")
-    add("--context", type=_positive(int), default=512, metavar="N", help="tokens in one call (default: 512)")
-    add("--steps", type=_positive(int), default=20, metavar="N", help="a pipeline's denoising steps (default: 20)")
-    add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+    _add_running_options(add)
     add("--dtype", type=dtype, help=f"in which both run: {DTYPES_HELP} (default: each one's own)")
     add("--no-layers", dest="rank_layers", action="store_false", help="save the time and memory of ranking the layers")
     _add_result_options(command)
@@ -108,7 +125,7 @@ def _add_convert_options(command: argparse.ArgumentParser, *, needs_weights: boo
         required=needs_weights,
         type=weights_setting,
         metavar="[PATTERN=]QTYPE",
-        help=f"{QTYPES_HELP}; may be repeated, and a layer gets its first match",
+        help=f"{QTYPES_HELP}; may be repeated, and a layer gets its first match; or a recipe's file",
     )
     add("--group-size", type=int, choices=[32, 64, 128], help="of qint4 and qint2 (default: 128 where the rows allow)")
     add("--include", action="extend", nargs="+", metavar="PATTERN", help="with --weights, the layers to quantize")
@@ -129,6 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _SUMMARIES.items()}
     _add_bench_options(commands["bench"])
     _add_convert_options(commands["quantize"], needs_weights=True)
+    _add_calibration_options(commands["quantize"])
     _add_convert_options(commands["convert"], needs_weights=False)
     _add_compare_options(commands["compare"])
     for name in ("inspect", "verify"):

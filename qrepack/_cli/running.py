@@ -2,7 +2,7 @@
 
 import inspect
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 import qrepack
 
 from .. import _libraries
+from .._adapters.additions import additions_in
 from .._destination.companions import is_tokenizer_file
 from .._errors import CheckpointError, QRepackError, abridged
 from .._files.file_names import PIPELINE_INDEX
@@ -28,17 +29,26 @@ from .._quality.texts import read_text, samples_of_text
 from .._runtime.devices import DeviceLike
 
 
-def load_to_run(source: Source, *, variant: str | None, dtype: str | None, device: DeviceLike) -> Any:
+def load_to_run(
+    source: Source,
+    *,
+    variant: str | None,
+    dtype: str | None,
+    device: DeviceLike,
+    merge: Mapping[str, float] | None = None,
+) -> Any:
     """Load a model or a pipeline as it is stored, float or quantized. Its files are mapped where they can be."""
     from_pretrained = qrepack.from_pretrained  # The first use of a public name also prepares the libraries.
     if PIPELINE_INDEX in source.names():
         pipeline_class = class_named_by({"_class_name": "DiffusionPipeline"})
         place: dict[str, Any] = {"subfolder": source.subfolder, "revision": source.hub.revision, "variant": variant}
-        pipeline = from_pretrained(pipeline_class, source.name, dtype=dtype, device=device, mmap=True, **place)
+        pipeline = from_pretrained(
+            pipeline_class, source.name, dtype=dtype, device=device, mmap=True, merge=merge, **place
+        )
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
     source, adapter = base_and_adapter(source)
-    options = LoadOptions(dtype=checked_dtype(dtype), device=device, mmap=True)
+    options = LoadOptions(dtype=checked_dtype(dtype), device=device, mmap=True, merge=additions_in(merge, source.hub))
     checkpoint = options.open(source.locate(variant))
     if not checkpoint.has_config:
         raise CheckpointError(

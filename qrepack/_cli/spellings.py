@@ -47,6 +47,7 @@ def dtype(text: str) -> str:
 
 
 def weights_setting(text: str) -> str:
-    """Spell out the qtype at the end of a `--weights`."""
+    """Spell out the qtype at the end of a `--weights`, unless the file of a recipe is there."""
     layers, sign, name = text.rpartition("=")
-    return text if sign and name == "float" else layers + sign + qtype(name)
+    is_recipe = any(mark in name for mark in "./\\")
+    return text if is_recipe or (sign and name == "float") else layers + sign + qtype(name)

@@ -83,7 +83,7 @@ def convert(
         to: "quanto", "compressed-tensors" for transformers and vLLM, "comfy" for ComfyUI's int8, or "float".
         weights: The qtype to which other weights are quantized, or a dict with one for each pattern. Without any
             patterns, a quantized source decides which layers stay float. In a pipeline, it applies to the denoisers and
-            the text encoders, except where its keys are components.
+            the text encoders, except where its keys are components. Or a recipe of `calibrate`, or its path.
         config: The folder, the hub id or the dict of the model's config, for a source that has none. A single file
             then gets diffusers' names. Without it, the file keeps its own.
         overwrite: Whether the source, a float checkpoint or another library's may be replaced.

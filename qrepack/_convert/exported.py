@@ -25,12 +25,14 @@ from .._load.state_of_checkpoint import note_activations
 from .._model.freezing import float32_keys
 from .._model.inventory import modules_in
 from .._model.names import Names
+from .._model.recipe import LayerRecipe
 from .._model.selection import layers_for_codes, spared_in
 from .._passes.experts import folded, stacks_among
 from .._passes.single_files import from_original_names
 from .._passes.ties import have_same_values
 from .._weight.parts import with_stored_groups
 from .._weight.scheme import CODE_TYPES, Quantization, Scheme
+from .calibrated import joined_alike, note_excess, recipe_by_key, with_tied_heads, without_embeddings
 from .guesses import chosen_among, possible_layers, refuse_wrong_guesses
 from .job import Job
 from .merged import with_merged_adapters
@@ -46,10 +48,17 @@ def exported_entries(job: Job, target: type[Format], *, with_model: bool) -> Ent
     entries = target.entries_for(job.export(entries, with_model=with_model))
     if with_model:
         entries = _with_ties(job, entries)
-    weights = _weights_to_quantize(job, entries, target, with_model=with_model)
+    calibrated: dict[str, LayerRecipe] = {}
+    if job.options.recipe is not None:
+        entries = with_tied_heads(job, entries) if with_model and target is QuantoFormat else entries
+        calibrated = recipe_by_key(job, job.options.recipe, entries, with_model=with_model)
+    weights = _weights_to_quantize(job, entries, calibrated, target, with_model=with_model)
     forms = _forms(job, entries, weights, target, with_model=with_model)
+    forms |= {key: forms[key]._replace(guide=layer.guide) for key, layer in calibrated.items() if key in weights}
     result = in_forms(entries, forms, job.changes)
-    result = target.finished(job.export(result, with_model=with_model), entries)
+    guides = {key: layer.guide for key, layer in calibrated.items() if layer.guide is not None}
+    result = target.finished(replace(job.export(result, with_model=with_model), guides=guides), entries)
+    note_excess(job, result)
     if with_model and job.is_quantos:
         widened = [key for key in entries if is_quantized_entry(entries[key]) and key not in weights]
         result = _in_float_shapes(job, result, widened, target)
@@ -118,14 +127,22 @@ def _with_ties(job: Job, entries: Entries) -> Entries:
     return result
 
 
-def _weights_to_quantize(job: Job, entries: Entries, target: type[Format], *, with_model: bool) -> _Wanted:
+def _weights_to_quantize(
+    job: Job, entries: Entries, calibrated: Mapping[str, LayerRecipe], target: type[Format], *, with_model: bool
+) -> _Wanted:
     if target is FloatFormat:
         return {}
     layers = _layers_of_model(job, entries) if with_model else possible_layers(job, entries)
     if target is QuantoFormat and job.is_quantos:
         own = {key: key.rpartition(".")[0] for key, entry in entries.items() if isinstance(entry, LazyWeight)}
         layers = own | layers
-    wanted = _wanted_quantizations(job, entries, layers, with_model=with_model)
+    if job.options.recipe is None:
+        wanted = _wanted_quantizations(job, entries, layers, with_model=with_model)
+    else:
+        wanted = {key: layer.quantization for key, layer in calibrated.items()}
+        if target is not QuantoFormat:
+            keys = without_embeddings(job, entries, calibrated)
+            wanted = joined_alike({key: calibrated[key] for key in keys if key in layers})
     qtypes = {key: asked.weights for key, asked in wanted.items() if asked is not None}
     reasons = target.why_not_quantized(replace(job.export(entries, with_model=with_model), qtypes=qtypes), wanted)
     for reason in dict.fromkeys(reasons.values()):

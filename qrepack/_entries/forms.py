@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .._errors import CheckpointError, abridged, warn
 from .._files.file_contents import Header
+from .._weight.guide import Guide
 from .._weight.quantizing import quantized
 from .._weight.scheme import Scheme
+from .guided import GuidedWeight
 from .lazy import Entries, Lazy, LazyTensor, LazyWeight, is_finite, is_quantized_entry, together
 
 _CHUNK = 1 << 16  # The wide temporaries of a chunk stay in the cache.
@@ -24,6 +26,7 @@ class Form(NamedTuple):
 
     scheme: Scheme | None  # None stands for floats.
     dtype: torch.dtype
+    guide: Guide | None = None
 
 
 def relative_error(found: Tensor, wanted: Tensor) -> float:
@@ -72,13 +75,55 @@ class Changes:
 def in_forms(entries: Entries, forms: Mapping[str, Form], changes: Changes) -> Entries:
     """Give entries their forms. Codes that have the wanted scheme are kept, and tied entries of one form stay tied."""
     made: dict[tuple[Lazy, Form], Lazy] = {}
+    guided: dict[Lazy, GuidedWeight] = {}
     result = dict(entries)
     for key, form in forms.items():
         entry = entries[key]
-        if (entry, form) not in made:
+        if (entry, form) not in made and _is_guided(entry, form):
+            made[entry, form], maker = _guided(key, entry, form, changes)
+            guided[made[entry, form]] = maker
+        elif (entry, form) not in made:
             made[entry, form] = _in_form(key, entry, form, changes)
         result[key] = made[entry, form]
-    return result
+    return result | _corrected_biases(result, forms, guided)
+
+
+def _is_guided(entry: Lazy, form: Form) -> bool:
+    if form.guide is None or form.scheme is None:
+        return False
+    is_kept = isinstance(entry, LazyWeight) and _holds(entry.scheme, form.scheme)
+    return not is_kept and (form.guide.fits(form.scheme, entry.shape) or form.guide.input_means is not None)
+
+
+def _guided(key: str, entry: Lazy, form: Form, changes: Changes) -> tuple[LazyWeight, GuidedWeight]:
+    scheme, dtype, guide = form
+    assert scheme is not None
+    assert guide is not None
+    floats = entry.values(dtype)
+    maker = GuidedWeight(key.removesuffix(".weight"), floats, scheme, guide)
+
+    def make() -> list[Tensor]:
+        if not changes.measures_floats and not is_quantized_entry(entry):
+            return maker.read().tensors()
+        values = floats.read()
+        weight = maker.of_values(values)
+        changes.errors[key] = relative_error(weight.dequantize(), values)
+        return weight.tensors()
+
+    parts = tuple(together(make, part_headers(scheme, entry.shape, dtype)))
+    return LazyWeight(scheme, entry.shape, parts, is_fitted=guide.fits(scheme, entry.shape)), maker
+
+
+def _corrected_biases(entries: Entries, forms: Mapping[str, Form], guided: Mapping[Lazy, GuidedWeight]) -> Entries:
+    """A layer that has two names gets one bias under both."""
+    made: dict[Lazy, LazyTensor] = {}
+    biases: Entries = {}
+    for key, (_, _, guide) in forms.items() if guided else ():
+        weight = entries[key]
+        bias_key = key.removesuffix("weight") + "bias"
+        if weight in guided and guide is not None and guide.input_means is not None and bias_key in entries:
+            biases[bias_key] = made.setdefault(weight, guided[weight].corrected(entries[bias_key].values()))
+    return biases
 
 
 def _in_form(key: str, entry: Lazy, form: Form, changes: Changes) -> Lazy:

@@ -135,6 +135,7 @@ class LazyWeight:
     shape: tuple[int, ...]  # This is empty while only the model can tell it, as for quanto's codes in groups.
     parts: tuple[LazyTensor, ...]  # These are the plain layout's, in the order of `Weight.tensors()`.
     floats: LazyTensor | None = None  # These give the weight by quanto's arithmetic, wherever that is done.
+    is_fitted: bool = False  # Whether reading it takes long, since its grids are fitted then.
 
     @staticmethod
     def of_bytes(qtype: str, codes: LazyTensor, scale: LazyTensor) -> "LazyWeight":

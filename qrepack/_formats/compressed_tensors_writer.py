@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _libraries
+from .._entries.forms import relative_error
 from .._entries.lazy import Entries, Lazy, LazyTensor, LazyWeight, together
 from .._errors import CheckpointError, abridged
 from .._files.file_contents import Header
@@ -16,6 +17,7 @@ from .._files.file_names import ADAPTER_CONFIG
 from .._files.json_files import read_json
 from .._libraries import transformers_layers
 from .._libraries.configs import CONFIG, Json
+from .._weight.guide import guided_weight
 from .._weight.scheme import Scheme
 from .._weight.torch_quantize import packed
 from . import vllm_rules
@@ -262,6 +264,13 @@ def _is_symmetric(stored: Lazy, wanted: LazyWeight) -> bool:
 def _symmetric(export: Export, key: str, values: LazyTensor, group_size: int) -> LazyWeight:
     """Describe the 4-bit codes of a matrix, with the middle of their range as every zero-point."""
     groups = math.prod(values.shape) // group_size
+    scheme = Scheme("qint4", group_size, has_zero_points=True)
+
+    def fit() -> list[Tensor]:
+        rows = values.read()
+        weight = guided_weight(rows, scheme, export.guides[key], key, is_symmetric=True)
+        export.errors[key] = relative_error(weight.dequantize(), rows)
+        return [weight.data, weight.scale]
 
     def make() -> list[Tensor]:
         rows = values.read().view(-1, group_size).float()
@@ -279,5 +288,4 @@ def _symmetric(export: Export, key: str, values: LazyTensor, group_size: int) ->
 
     headers = [Header(((groups + 1) // 2, group_size), torch.uint8), Header((groups, 1), values.dtype)]
     zero_points = LazyTensor.full((groups, 1), _MIDDLE, torch.uint8)
-    scheme = Scheme("qint4", group_size, has_zero_points=True)
-    return LazyWeight(scheme, values.shape, (*together(make, headers), zero_points))
+    return LazyWeight(scheme, values.shape, (*together(fit if key in export.guides else make, headers), zero_points))

@@ -15,6 +15,7 @@ from .._errors import CheckpointError
 from .._files.file_names import ADAPTER_CONFIG
 from .._libraries.configs import Json
 from .._libraries.peft import is_adapter_key
+from .._weight.guide import Guide
 from .._weight.scheme import Scheme
 from .checkpoint import Checkpoint
 
@@ -34,6 +35,7 @@ class Export:
     note: Callable[[str], None]  # This adds a sentence to the conversion's report.
     # For `why_not_quantized`, this has the qtype that the caller has asked for each key.
     qtypes: Mapping[str, str | None] = field(default_factory=dict)
+    guides: Mapping[str, Guide] = field(default_factory=dict)  # For `finished`, these are a recipe's, by key.
 
 
 class Writer:

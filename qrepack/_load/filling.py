@@ -1,10 +1,12 @@
 """The consumer that fills a model: it builds each tensor of a plan once, on its device."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from .._entries.lazy import Lazy, LazyTensor, LazyWeight, refuse_broken_scales
 from .._entries.state import is_deferred
@@ -66,7 +68,7 @@ class Filler:
         with self._stack:
             self._stack.enter_context(checking_later())
             batch = self._start_reading(reads)
-            for slot in plan.slots:
+            for slot in self._slots_with_progress():
                 if slot in plan.twins:
                     self._share(slot, plan.twins[slot])
                 elif batch is not None and slot in reads:
@@ -116,6 +118,14 @@ class Filler:
         """Return the dtype that the checkpoint gave the first quantized weight, if the skeleton had another."""
         slot = next((slot for slot in self._values if slot.scheme), None)
         return self._values[slot].dtype if slot and self._values[slot].dtype != slot.tensor.dtype else None
+
+    def _slots_with_progress(self) -> Iterable[Slot]:
+        """The bar of the files counts only what is read from them directly."""
+        entries = self._plan.entries.values()
+        if not any(isinstance(entry, LazyWeight) and entry.is_fitted for entry in entries):
+            return self._plan.slots
+        bar: Iterable[Slot] = tqdm(self._plan.slots, "Fitting", unit="tensor", leave=False, disable=None, delay=1)
+        return bar
 
     def _start_reading(self, reads: dict[Slot, BatchedRead]) -> Batch | None:
         """Announce what will be taken from the files. A wrong use costs time, and changes no value."""

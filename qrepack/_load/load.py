@@ -80,7 +80,7 @@ def load(
         source: A file, a folder, an index or the id of a Hugging Face repository.
         weights: The qtype, such as "qint8", to which a float checkpoint is quantized as it is read, or a dict
             with a qtype for each shell pattern. A layer gets that of its first match. Another format's weights are
-            quantized again, unless they have their qtype.
+            quantized again, unless they have their qtype. Or a recipe of `calibrate`, or its path.
         group_size: With `weights`, how many values share a scale below 8 bits: 32, 64 or 128.
         include: With `weights`, shell patterns, of which a layer's name must match one.
         exclude: With `weights`, shell patterns for the names of layers that stay float.

@@ -13,8 +13,9 @@ from .._entries.lazy import Entries
 from .._errors import CheckpointError, QRepackError
 from .._files.sources import HubOptions, Location, PathLike
 from .._formats.checkpoint import Checkpoint, GivenMap
-from .._model.choice import Choice, Patterns, Qtypes, group_size_without_groups
-from .._model.selection import Selection, chosen_layers
+from .._model.choice import Choice, Patterns, Qtypes, group_size_without_groups, recipe_in, refuse_beside_recipe
+from .._model.recipe import Recipe
+from .._model.selection import Selection, chosen_layers, selection_by_recipe
 from .._passes.ties import are_tied
 from .._runtime.devices import DeviceLike
 from .._weight.packings import Layout
@@ -45,6 +46,7 @@ class LoadOptions:
     checksums: bool = True
     # The rest are no arguments of `load`. This tells the layers that a library's `QuantoConfig` leaves out.
     stays_float: Callable[[str, nn.Module], bool] | None = None
+    recipe: Recipe | None = None  # If `weights` was a recipe, this is it, and `weights` has its qtypes.
     loads_adapter: bool = False  # Whether the caller loads an adapter's own files next.
     keeps_floats: bool = False  # Whether a float checkpoint may load as it is.
 
@@ -64,11 +66,16 @@ class LoadOptions:
             raise CheckpointError("Both weights and a quantization_map say what to quantize. Pass one of them.")
         if options.weights is None and options.group_size is not None:
             raise group_size_without_groups()
+        dtype = one_dtype(options.dtype, arguments.get("torch_dtype"))
+        merge = additions_in(options.merge, HubOptions.among(arguments))
+        if (recipe := recipe_in(options.weights)) is not None:
+            refuse_beside_recipe(options.group_size, options.include, options.exclude)
+            return replace(
+                options, weights=recipe.qtypes, recipe=recipe, dtype=dtype or recipe.default_dtype, merge=merge
+            )
         weights = None
         if options.weights is not None:
             weights = Choice.checked(options.weights, options.group_size, options.include, options.exclude).weights
-        dtype = one_dtype(options.dtype, arguments.get("torch_dtype"))
-        merge = additions_in(options.merge, HubOptions.among(arguments))
         return replace(options, weights=weights, dtype=dtype, merge=merge)
 
     def open(self, location: Location) -> Checkpoint:
@@ -83,6 +90,8 @@ class LoadOptions:
 
     def selection_in(self, model: nn.Module, entries: Entries) -> Selection:
         """Find the layers that `weights` applies to. The entries have the model's names."""
+        if self.recipe is not None:
+            return selection_by_recipe(model, self.recipe)
         selection = chosen_layers(model, self.choice, partial(are_tied, entries))
         for name, layer in list(selection.modules.items()):
             if self.stays_float is not None and self.stays_float(name, layer):

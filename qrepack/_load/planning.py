@@ -21,12 +21,15 @@ from .._model.freezing import float32_keys
 from .._model.inventory import Slot, empty_keys, modules_in, slots_in, tied_groups
 from .._model.names import Names
 from .._model.qmodules import REMOVED_HOOKS, has_quantizable_weight, is_qmodule, remove_hooks
+from .._model.recipe import Recipe
+from .._model.selection import layers_by_recipe
 from .._passes.experts import as_the_model_has_them, with_conv1ds_transposed
 from .._passes.fitting import fitted, forms_for, with_lost_dimensions
 from .._passes.merged_adapters import Merging, with_merged
 from .._passes.module_code import extra_state_owners, through_module_code
 from .._passes.renaming import under_model_names
 from .._passes.ties import with_abandoned_ties, with_ties, without_tied_copies
+from .._weight.guide import Guide
 from .adapters import unsaved_adapters, with_trainable_copies, without_adapter_keys
 from .layers import apply_map, choose_layers, refuse_other_groups, unfold_experts, with_groups_kept
 from .mismatches import (
@@ -94,7 +97,8 @@ def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Cha
     refuse_other_groups(state, options.group_size)
     groups = [sorted(group, key=lambda slot: slot.key not in state.entries) for group in groups]
     state = _tied(state, modules, groups)
-    state = _in_model_forms(state, modules, slots, new_layers | transposed_layers, options.dtype, changes)
+    guides = {} if options.recipe is None or not new_layers else _guides_in(model, state, options.recipe)
+    state = _in_model_forms(state, modules, slots, new_layers | transposed_layers, guides, options.dtype, changes)
     state = _with_activation_scales(state, slots, new_layers)
     return _accounted_for(model, state, modules, groups, list(unmatched), options)
 
@@ -125,16 +129,31 @@ def _tied(state: State, modules: dict[str, nn.Module], groups: list[list[Slot]])
     return with_ties(replace(state, entries=entries), groups)
 
 
+def _guides_in(model: nn.Module, state: State, recipe: Recipe) -> dict[nn.Module, Guide]:
+    """Check that the recipe was made for these weights. It takes reading a few of them."""
+    layers = layers_by_recipe(model, recipe)
+    entries = {bare_name(name, model): state.entries.get(f"{name}.weight") for name in layers}
+
+    def values_of(name: str) -> torch.Tensor | None:
+        entry = entries.get(name)
+        return None if entry is None else entry.values().peek()
+
+    recipe.check_values(values_of)
+    modules = modules_in(model)
+    return {modules[name]: layer.guide for name, layer in layers.items() if layer.guide and name in modules}
+
+
 def _in_model_forms(
     state: State,
     modules: Mapping[str, nn.Module],
     slots: Sequence[Slot],
     frozen_layers: Container[nn.Module],
+    guides: Mapping[nn.Module, Guide],
     dtype: torch.dtype | None,
     changes: Changes,
 ) -> State:
     kept = set() if dtype is None else float32_keys(modules, dtype)
-    forms = forms_for(state, slots, frozen_layers, dtype, kept)
+    forms = forms_for(state, slots, frozen_layers, dtype, kept, guides)
     return replace(state, entries=in_forms(state.entries, forms, changes))
 
 

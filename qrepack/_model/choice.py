@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._errors import QRepackError
+from .._files.sources import PathLike
 from .._weight.scheme import CODE_TYPES, GROUP_SIZES, QTYPE_NAMES, Quantization, Weights
+from .recipe import Recipe, names_recipe, read_recipe
 
 Patterns = str | Sequence[str] | None
-GivenWeights = Weights | Mapping[str, Weights | Literal["float"] | None]
+GivenWeights = Weights | Mapping[str, Weights | Literal["float"] | None] | Recipe | PathLike
 # This is one qtype for all layers, or one for each pattern. None leaves a pattern's layers float.
 Qtypes = str | dict[str, str | None]
 
@@ -40,7 +42,23 @@ def qtype_named(weights: object, subject: str = "weights") -> str:
     return str(QTYPE_NAMES[name])
 
 
+def recipe_in(weights: object) -> Recipe | None:
+    """Return the recipe that `weights` is, or names by its path. The command line gives it as the only pattern."""
+    given: Any = weights["*"] if isinstance(weights, Mapping) and list(weights) == ["*"] else weights
+    if isinstance(given, Recipe):
+        return given
+    return read_recipe(given) if names_recipe(given) else None
+
+
+def refuse_beside_recipe(group_size: object, include: Patterns, exclude: Patterns) -> None:
+    for name, value in {"group_size": group_size, "include": include, "exclude": exclude}.items():
+        if value is not None:
+            raise QRepackError(f"A recipe says how each layer is quantized. Pass {name} to qrepack.calibrate instead.")
+
+
 def checked_weights(weights: object) -> Qtypes:
+    if (recipe := recipe_in(weights)) is not None:
+        return recipe.qtypes
     if not isinstance(weights, Mapping):
         return qtype_named(weights)
     qtypes: dict[str, str | None] = {}

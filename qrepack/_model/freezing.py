@@ -12,6 +12,7 @@ from .._runtime import memory
 from .._runtime.devices import META
 from .._runtime.transfer import Transfer
 from .._weight.capabilities import describe
+from .._weight.guide import Guide, guided_weight
 from .._weight.quantizing import quantized
 from .._weight.scheme import Scheme, WeightTraits
 from .._weight.weight import Weight
@@ -32,6 +33,12 @@ def quantize_onto(name: str, values: Tensor, scheme: Scheme, device: torch.devic
     # A shift that the new layout keeps is copied, or it would keep all of the scratch memory alive.
     with memory.taken_from(None):
         return weight.converted(packing, device, copy=is_repacked and device.type == "cpu", transfer=transfer)
+
+
+def quantize_guided(name: str, values: Tensor, scheme: Scheme, guide: Guide, device: torch.device) -> Weight:
+    """Do as `quantize_onto`, on fitted grids if the guide has any. They are fitted where the values are."""
+    weight = guided_weight(values, scheme, guide, name)
+    return weight.converted(wanted_packing(weight.traits(), describe(device)), device)
 
 
 def float32_keys(modules: Mapping[str, nn.Module], dtype: torch.dtype) -> set[str]:

@@ -1,6 +1,6 @@
 """Lists a model's tensors, and finds the ties between them. Loading, saving, moving and offloading all start here."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -107,21 +107,14 @@ def tied_groups(slots: Iterable[Slot], declared: Iterable[tuple[str, str]] = ())
     return list(filter(None, groups.values()))
 
 
-@contextmanager
-def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
-    """Put back each module's attributes, tensors and children if the block raises, for whatever reason.
-
-    No tensor is copied. To change one in place, the block first adds the undoing to the stack that it is given.
-    """
+def restorer_of(model: nn.Module) -> Callable[[], None]:
+    """Return a function that puts back each module's attributes, tensors and children. No tensor is copied."""
     tables: list[Any] = []
     for module in model.modules():
         tables += [vars(module), *(vars(module)[name] for name in _TABLES)]
     contents: list[Any] = [table.copy() if isinstance(table, dict | set) else dict(table.items()) for table in tables]
-    undo = ExitStack()
-    try:
-        yield undo
-    except BaseException:
-        undo.close()
+
+    def restore() -> None:
         for table, content in zip(tables, contents, strict=True):
             if isinstance(table, dict | set):
                 table.clear()
@@ -129,4 +122,21 @@ def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
             else:  # TorchScript's tables have fixed keys.
                 for name in [name for name, value in table.items() if value is not content[name]]:
                     table[name] = content[name]
+
+    return restore
+
+
+@contextmanager
+def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
+    """Put back each module's attributes, tensors and children if the block raises, for whatever reason.
+
+    No tensor is copied. To change one in place, the block first adds the undoing to the stack that it is given.
+    """
+    restore = restorer_of(model)
+    undo = ExitStack()
+    try:
+        yield undo
+    except BaseException:
+        undo.close()
+        restore()
         raise

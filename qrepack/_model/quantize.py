@@ -9,24 +9,26 @@ from optimum.quanto.nn import QModuleMixin
 from torch import Tensor, nn
 
 from .. import _libraries
-from .._errors import QRepackError
+from .._errors import QRepackError, warn
 from .._libraries.transformers_layers import is_conv1d, stacks_of
-from .._libraries.wrappers import module_inside
+from .._libraries.wrappers import bare_name, module_inside
 from .._runtime.devices import DeviceLike, resolve_device
 from .._runtime.torch_private import inference
 from .._runtime.transfer import Transfer
-from .._tensor.cell import is_offloaded
+from .._tensor.cell import is_offloaded, weight_of
 from .._tensor.tensor import as_parameter, tensor_for
+from .._weight.guide import Guide, corrected_bias, mean_output_error
 from .._weight.scheme import SCALE_DTYPES, Quantization, Scheme
-from .choice import Choice, GivenWeights, Patterns
+from .choice import Choice, GivenWeights, Patterns, recipe_in, refuse_beside_recipe
 from .components import settings_by_component, usual_weights
-from .freezing import quantize_onto
-from .inventory import identity, places_of, restored_on_error
+from .freezing import quantize_guided, quantize_onto
+from .inventory import identity, modules_in, places_of, restored_on_error
 from .module_methods import give_methods
 from .move import to_device
 from .qmodules import is_qmodule, quantization_of, scheme_of, to_qmodule
-from .selection import chosen_layers
-from .unfolding import as_linear_weight, experts_for, orient_adapters, unfold_stack
+from .recipe import Recipe
+from .selection import chosen_layers, layers_by_recipe, selection_by_recipe
+from .unfolding import as_linear_weight, experts_for, orient_adapters, stacks_in, unfold_stack
 
 _Model = TypeVar("_Model")
 
@@ -52,7 +54,7 @@ def quantize(
         model: Its Linear and Conv2d layers, and transformers' experts and `Conv1D`, are quantized. Routers are not.
             Nor is a tied head, or below 8 bits a layer outside a diffusers model's blocks, unless `include` matches it.
         weights: The qtype, such as "qint8", "qfloat8" or "qint4", or a dict with a qtype for each shell pattern. A
-            layer gets that of its first match, and stays float if there is none.
+            layer gets that of its first match, and stays float if there is none. Or a recipe, or its path.
         group_size: How many values share a scale below 8 bits: 32, 64 or 128. By default it is quanto's choice.
         include: Shell patterns, of which a layer's name must match one. Embeddings, Conv1d, Conv3d, routers and PEFT's
             adapters are quantized only if a pattern names them.
@@ -101,12 +103,16 @@ def _quantize_model(
     if any(isinstance(option, dict) for option in (group_size, include, exclude)):
         raise TypeError("group_size, include and exclude are dicts only for a pipeline.")
     root = module_inside(model, "quantize takes a torch.nn.Module or a pipeline")
-    choice = Choice.checked(weights, group_size, include, exclude)
+    recipe = recipe_in(weights)
+    if recipe is not None:
+        refuse_beside_recipe(group_size, include, exclude)
+    choice = Choice.checked(recipe or weights, group_size, include, exclude)
     target = None if device is None else resolve_device(device)
     _libraries.fsdp.refuse_sharded(root, "Quantize")
-    selection = chosen_layers(root, choice)
+    selection = chosen_layers(root, choice) if recipe is None else selection_by_recipe(root, recipe)
     layers: dict[str, QModuleMixin] = selection.modules
     _check(layers, selection.quantizations)
+    guides = {} if recipe is None else _guides_of(root, recipe)
     places = places_of(root)
     done: dict[tuple[Hashable, Scheme], Tensor] = {}  # Layers that share a float weight share the quantized one.
     identities = {name: (identity(_values_of(name, layer)), is_conv1d(layer)) for name, layer in layers.items()}
@@ -117,7 +123,7 @@ def _quantize_model(
             layer = layers.pop(name)  # Once it is replaced, nothing here holds its float weight.
             wanted = selection.quantizations[name]
             if stacks_of(layer):
-                _quantize_stack(name, layer, wanted, target)
+                _quantize_stack(name, layer, wanted, guides, target)
                 continue
             with restored_on_error(layer) as undo:
                 qlayer: QModuleMixin = layer
@@ -128,7 +134,8 @@ def _quantize_model(
                     assert scheme is not None
                     if (key := (identities[name], scheme)) not in done:
                         rows = values.T.contiguous() if is_conv1d(layer) else values
-                        done[key] = _frozen(name, rows, scheme, target, values.requires_grad)
+                        done[key] = _frozen(name, rows, scheme, guides.get(name), target, values.requires_grad)
+                        _correct_bias(qlayer, rows, done[key], guides.get(name))
                     qlayer.weight = done[key]
                     give_methods([qlayer])
                 for parent, child_name in places[layer]:
@@ -141,19 +148,57 @@ def _quantize_model(
         to_device(root, target)
 
 
-def _frozen(name: str, values: Tensor, scheme: Scheme, target: torch.device | None, requires_grad: bool) -> Tensor:
-    weight = quantize_onto(name, values.detach(), scheme, target or values.device, Transfer())
+def _guides_of(model: nn.Module, recipe: Recipe) -> dict[str, Guide]:
+    """Check that the recipe was made for these weights."""
+    layers = layers_by_recipe(model, recipe)
+    modules = modules_in(model)
+    stacks = stacks_in(modules)
+    names = {bare_name(name, model): name for name in layers}
+
+    def values_of(bare: str) -> Tensor | None:
+        name = names[bare]
+        if name not in modules:
+            stack, _, number = name.rpartition(".")
+            return as_linear_weight(stacks[stack].module, _values_of(stack, stacks[stack].module)[int(number)])
+        values = _values_of(name, modules[name])
+        return None if isinstance(values, QTensor) else values.T if is_conv1d(modules[name]) else values
+
+    recipe.check_values(values_of)
+    dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    if recipe.default_dtype is not None and dtype.itemsize > recipe.dtype.itemsize:
+        warn(f"The recipe fits its max_size in {recipe.dtype}, and the model is in {dtype}. Cast the model first.")
+    return {name: layer.guide for name, layer in layers.items() if layer.guide is not None}
+
+
+def _frozen(
+    name: str, values: Tensor, scheme: Scheme, guide: Guide | None, target: torch.device | None, requires_grad: bool
+) -> Tensor:
+    device = target or values.device
+    if guide is None:
+        weight = quantize_onto(name, values.detach(), scheme, device, Transfer())
+    else:
+        weight = quantize_guided(name, values.detach(), scheme, guide, device)
     return as_parameter(tensor_for(weight), requires_grad)
 
 
-def _quantize_stack(name: str, module: nn.Module, wanted: Quantization, target: torch.device | None) -> None:
+def _correct_bias(layer: QModuleMixin, values: Tensor, frozen: Tensor, guide: Guide | None) -> None:
+    """The layer gets a new bias, since the old one may be mapped from a file, or be in a state dict."""
+    if guide is not None and guide.input_means is not None and layer.bias is not None:
+        rounded = weight_of(frozen).plain_on(values.device).dequantize()
+        loss = mean_output_error(values, rounded, guide.input_means)
+        layer.bias = nn.Parameter(corrected_bias(layer.bias, loss), layer.bias.requires_grad)
+
+
+def _quantize_stack(
+    name: str, module: nn.Module, wanted: Quantization, guides: Mapping[str, Guide], target: torch.device | None
+) -> None:
     """Quantize every expert of a stack, and only then put them in its place. See Note [Unfolded layers]."""
     stack_name, stack, experts = name.rpartition(".")[2], _values_of(name, module), []
     for number, layer in enumerate(experts_for(module, stack_name)):
         expert: QModuleMixin = to_qmodule(layer, f"{name}.{number}", wanted)
         scheme, values = scheme_of(expert), as_linear_weight(module, stack[number])
         assert scheme is not None
-        expert.weight = _frozen(expert.name, values, scheme, target, stack.requires_grad)
+        expert.weight = _frozen(expert.name, values, scheme, guides.get(expert.name), target, stack.requires_grad)
         experts.append(expert)
     give_methods(experts)
     with restored_on_error(module):

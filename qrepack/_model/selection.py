@@ -19,9 +19,10 @@ from .._weight.scheme import CODE_TYPES, Quantization
 from .choice import Choice, Patterns
 from .inventory import identity, modules_in, slots_in, tied_groups
 from .qmodules import has_quantizable_weight, is_qmodule
+from .recipe import LayerRecipe, Recipe, made_for_another_model
 from .repeated_blocks import outside_blocks
 from .subclasses import ON_REQUEST
-from .unfolding import TransposedLinear, stacks_in
+from .unfolding import Stack, TransposedLinear, stacks_in
 
 # This tells whether a checkpoint gives a head, by its keys, the same values as an embedding, by its keys.
 TieTest = Callable[[list[str], list[str]], bool]
@@ -309,6 +310,60 @@ def spared_in(model: nn.Module, qtype: str) -> set[str]:
     modules = modules_in(model)
     outside = outside_blocks(modules) if _is_below_8_bits(qtype) else ()
     return {name for name, module in modules.items() if module in outside}
+
+
+def unexcluded(model: nn.Module, exclude: Patterns) -> set[nn.Module]:
+    """Find the layers that `exclude` leaves to be quantized, if only on request."""
+    is_allowed = _matcher(model, None, exclude, or_bare=True)
+    return {layer.module for layer in _layers_in(modules_in(model)) if is_allowed(layer.names)}
+
+
+def layer_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Give each layer that is quantized by default, and each expert, the shape that its weight has as a Linear's."""
+    modules = modules_in(model)
+    adapters = _libraries.peft.bases_of_adapters(modules)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer in _layers_in(modules):
+        if layer.is_default and layer.name not in adapters:
+            shapes |= _shapes_in(layer)
+    return shapes
+
+
+def _shapes_in(layer: _Layer) -> dict[str, tuple[int, ...]]:
+    if stacks_of(layer.module):
+        stack = Stack(layer.module, layer.name.rpartition(".")[2])
+        return {f"{layer.name}.{number}": stack.layer_shape for number in range(stack.shape[0])}
+    shape = tuple(layer.module.get_parameter("weight").shape)
+    return {layer.name: shape[::-1] if is_conv1d(layer.module) else shape}
+
+
+def layers_by_recipe(model: nn.Module, recipe: Recipe) -> dict[str, LayerRecipe]:
+    """Return the layers and the experts that a recipe quantizes, by the model's names, or raise if it is another's."""
+    shapes = {name: shape for layer in _layers_in(modules_in(model)) for name, shape in _shapes_in(layer).items()}
+    names = {bare_name(name, model): name for name in shapes}
+    kind = type(unwrapped(model)).__name__
+    for name, layer in recipe.layers.items():
+        if name not in names:
+            raise made_for_another_model(f"it has the layer {name}, which this {kind} lacks")
+        if shapes[names[name]] != layer.shape:
+            raise made_for_another_model(f"{name} had the shape {list(layer.shape)}, not {list(shapes[names[name]])}")
+    for name in layer_shapes(model):
+        if bare_name(name, model) not in recipe.layers:
+            raise made_for_another_model(f"it lacks the layer {name} of this {kind}")
+    return {names[name]: layer for name, layer in recipe.layers.items() if layer.quantization is not None}
+
+
+def selection_by_recipe(model: nn.Module, recipe: Recipe) -> Selection:
+    refuse_old_library(type(unwrapped(model)))
+    found = layers_by_recipe(model, recipe)
+    modules = {}
+    quantizations = {}
+    for layer in _layers_in(modules_in(model)):
+        own = found.get(f"{layer.name}.0" if stacks_of(layer.module) else layer.name)  # A stack has one scheme.
+        if own is not None and own.quantization is not None:
+            modules[layer.name] = layer.module
+            quantizations[layer.name] = own.quantization
+    return Selection(modules, quantizations, named=set(modules), spared={})
 
 
 def layers_for_codes(modules: Mapping[str, nn.Module]) -> dict[str, str]:

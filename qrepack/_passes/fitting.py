@@ -1,7 +1,7 @@
 """Checks each entry against the slot that it is for, and says what form the slot wants."""
 
 import math
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from functools import lru_cache
 
 import torch
@@ -14,6 +14,7 @@ from .._errors import CheckpointError
 from .._files.file_contents import Header
 from .._formats.quanto_keys import MISFIT_REMEDY, part_keys
 from .._model.inventory import Slot
+from .._weight.guide import Guide
 from .._weight.parts import why_not_parts_of, with_stored_groups
 from .._weight.scheme import CODE_TYPES, Scheme
 
@@ -131,6 +132,7 @@ def forms_for(
     frozen_layers: Container[nn.Module],
     dtype: torch.dtype | None,
     float32_keys: Collection[str],
+    guides: Mapping[nn.Module, Guide],
 ) -> dict[str, Form]:
     """Say what becomes of the entries that may change. The weights of `frozen_layers` get their layer's scheme."""
     forms = {}
@@ -141,8 +143,9 @@ def forms_for(
             continue
         if scheme is None and isinstance(entry, LazyWeight) and state.kind == "quanto":
             scheme = entry.scheme
+        guide = None if scheme is None else guides.get(slot.module)
         if dtype is None or not (entry.dtype.is_floating_point and slot.tensor.is_floating_point()):
-            forms[slot.key] = Form(scheme, entry.dtype)
+            forms[slot.key] = Form(scheme, entry.dtype, guide)
         else:
-            forms[slot.key] = Form(scheme, torch.float32 if slot.key in float32_keys else dtype)
+            forms[slot.key] = Form(scheme, torch.float32 if slot.key in float32_keys else dtype, guide)
     return forms

@@ -189,7 +189,7 @@ def _merged(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mappin
     headers = {key: _headers_of(old[key].shape, form) for key, form in forms.items()}
     parts = iter(together(partial(_make, edits, targets, forms), [*chain.from_iterable(headers.values())]))
     result: Entries = {}
-    for key, (scheme, _) in forms.items():
+    for key, (scheme, _, _) in forms.items():
         own = tuple(islice(parts, len(headers[key])))
         entry = old[key]
         if scheme is None:
@@ -220,7 +220,7 @@ def _make(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[
     tensors = []
     for name, target in targets.items():
         for key, matrix in zip(target.entries, _cut(target, values.pop(name)), strict=True):
-            scheme, dtype = forms[key]
+            scheme, dtype, _ = forms[key]
             result = matrix.to(dtype) if scheme is None else matrix
             if not is_finite(result):
                 raise CheckpointError(f"Merging makes values of {key} infinite or NaN. Check the adapter's strength.")
