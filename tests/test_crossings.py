@@ -11,6 +11,7 @@ from copy import deepcopy
 from functools import cache, partial
 from typing import NamedTuple
 
+import peft
 import pytest
 import torch
 from optimum import quanto
@@ -21,7 +22,7 @@ from qrepack._cli.main import main
 from tests.support import architectures, single_files
 from tests.support.checkpoints import write_json, write_weights
 from tests.support.foreign_files import comfy_state, write_compressed, write_gguf
-from tests.support.libraries import IS_VERSION_5, relative_error
+from tests.support.libraries import relative_error
 
 SEEDS = range(int(os.environ.get("QREPACK_CROSSINGS", "1")))
 # This is the most that one rounding moves a random weight, as a share of its norm.
@@ -29,23 +30,25 @@ ROUNDING = {None: 0.0, "qint8": 0.012, "qfloat8": 0.04, "qint4": 0.12, "float16"
 
 
 class Subject(NamedTuple):
-    """A float model, with a layer that every choice quantizes and one that `exclude` names."""
+    """A float model, with a layer that every choice quantizes, one that patterns spare and one with an adapter."""
 
     model: torch.nn.Module
     chosen: str
     spared: str
+    merged: str
 
     @property
     def is_denoiser(self):
         return "Wan" in type(self.model).__name__
 
 
+_LLAMA = "model.layers.0.self_attn.v_proj", "model.layers.1.self_attn.o_proj", "model.layers.1.self_attn.q_proj"
 LAYERS = {
-    "llama": ("model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"),
-    "t5": ("encoder.block.0.layer.0.SelfAttention.v", "decoder.block.1.layer.0.SelfAttention.o"),
-    "gpt2": ("transformer.h.0.attn.c_attn", "transformer.h.1.mlp.c_proj"),
-    "mixtral": ("model.layers.0.self_attn.v_proj", "model.layers.1.self_attn.o_proj"),
-    "wan": ("blocks.0.attn1.to_v", "blocks.0.ffn.net.2"),
+    "llama": _LLAMA,
+    "mixtral": _LLAMA,
+    "t5": [f"decoder.block.1.layer.0.SelfAttention.{name}" for name in "voq"],
+    "gpt2": ("transformer.h.0.attn.c_attn", "transformer.h.1.mlp.c_proj", "transformer.h.1.mlp.c_fc"),
+    "wan": ("blocks.0.attn1.to_v", "blocks.0.ffn.net.2", "blocks.0.attn2.to_k"),
 }
 
 
@@ -225,7 +228,7 @@ CONSUMERS = {
     "save": (save, EVERY_MODEL, ANY_QTYPE),
     "to quanto": (to_quanto, EVERY_MODEL, ANY_QTYPE),
     "to floats": (to_floats, EVERY_MODEL, []),
-    "to compressed-tensors": (to_compressed_tensors, ["llama", *["mixtral"] * (not IS_VERSION_5)], ANY_QTYPE),
+    "to compressed-tensors": (to_compressed_tensors, ["llama", "mixtral"], ANY_QTYPE),
     "to comfy": (to_comfy, ["wan"], ["qint8"]),
 }
 # ComfyUI reads only files with the original names.
@@ -243,6 +246,8 @@ def draw_passes(draw, subject, source, consumer):
     if draw.random() < 0.5:
         passes["dtype"] = draw.choice(["bfloat16", "float16"])
     qtypes = CONSUMERS[consumer][2]
+    if consumer == "to compressed-tensors" and "Mixtral" in type(subject.model).__name__:
+        qtypes = ["qint8", "qint4"]  # vLLM has no float8 experts.
     is_conversion = consumer.startswith("to ")
     if not qtypes or (source.is_quantos and not is_conversion):  # A load never quantizes quanto's weights again.
         return passes
@@ -250,9 +255,23 @@ def draw_passes(draw, subject, source, consumer):
     has_shifts = source.is_quantos and source.qtype == "qint4" and consumer == "to compressed-tensors"
     if source.qtype not in qtypes or not source.is_exact or has_shifts or draw.random() < 0.5:
         passes["weights"] = draw.choice(qtypes)
-        if draw.random() < 0.5 and consumer != "to comfy":
+        if passes["weights"] == "qint4" and draw.random() < 0.5:
+            passes["group_size"] = 32
+        if draw.random() < 0.4 and consumer != "to comfy":
             passes["exclude"] = subject.spared
+        elif draw.random() < 0.4 and consumer != "to comfy":
+            passes["weights"] = {subject.spared: "qint8", "*": passes["weights"]}
     return passes
+
+
+def with_merged_adapter(subject, folder):
+    """Save a LoRA that changes a layer far more than quantizing does, and return the subject with that change."""
+    torch.manual_seed(2)
+    is_conv1d = hasattr(subject.model.get_submodule(subject.merged), "nf")
+    config = peft.LoraConfig(r=2, target_modules=[subject.merged], init_lora_weights=False, fan_in_fan_out=is_conv1d)
+    adapted = peft.get_peft_model(deepcopy(subject.model), config)
+    adapted.save_pretrained(folder)
+    return subject._replace(model=adapted.merge_and_unload())
 
 
 @pytest.fixture(scope="module")
@@ -297,6 +316,7 @@ def qtype_of(model, layer):
     return getattr(getattr(model.get_submodule(layer).weight, "qtype", None), "name", None)
 
 
+@pytest.mark.filterwarnings("ignore:A merge turns")
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("producer", "consumer"), [(one, other) for one in PRODUCERS for other in CONSUMERS if models_for(one, other)]
@@ -307,13 +327,23 @@ def test_a_crossing(tmp_path, source_of, producer, consumer, seed):
     subject = subject_named(name)
     source = source_of(producer, name)
     passes = draw_passes(draw, subject, source, consumer)
+    asked = passes.get("weights")
+    has_patterns = isinstance(asked, dict)
+    asked = asked["*"] if has_patterns else asked
+    expected = subject
+    # An adapter has the model's names, which ComfyUI's file lacks. Rounding to qint4 twice would lose it.
+    if draw.random() < 0.3 and consumer != "to comfy" and not source.qtype == asked == "qint4":
+        passes["merge"] = tmp_path / "adapter"
+        expected = with_merged_adapter(subject, passes["merge"])
     print(name, passes)
 
     found = CONSUMERS[consumer][0](subject, source, passes, tmp_path / "out")
 
-    roundings = source.qtype, passes.get("weights"), passes.get("dtype")
-    assert_close_to_the_float_model(subject, found, sum(ROUNDING[rounding] for rounding in roundings))
-    qtype = passes.get("weights", source.qtype) if CONSUMERS[consumer][2] else None
-    assert qtype_of(found, subject.chosen) == (qtype and quanto.qtypes[qtype].name)
-    assert qtype_of(found, subject.spared) == (None if "exclude" in passes else qtype_of(found, subject.chosen))
+    roundings = source.qtype, asked, passes.get("dtype"), "qint8" if "merge" in passes else None
+    assert_close_to_the_float_model(expected, found, sum(ROUNDING[rounding] for rounding in roundings))
+    qtype = quanto.qtypes[asked or source.qtype].name if CONSUMERS[consumer][2] else None
+    assert qtype_of(found, subject.chosen) == qtype
+    assert qtype_of(found, subject.spared) == (None if "exclude" in passes else "qint8" if has_patterns else qtype)
+    if "group_size" in passes:
+        assert qrepack.PackedWeight.from_quanto(found.get_submodule(subject.chosen).weight).group_size == 32
     assert found.get_submodule(subject.chosen).weight.dtype == getattr(torch, passes.get("dtype", "float32"))

@@ -91,7 +91,6 @@ def convert(
     Returns:
         A report, whose `notes` and `largest_added_error` say what has changed.
     """
-    arguments = dict(locals())
     started = time.perf_counter()
     if to not in get_args(Target):
         raise QRepackError(f"to is {to!r:.80}. Pass one of {list(get_args(Target))}.")
@@ -102,7 +101,21 @@ def convert(
     saving = SaveOptions(parse_size(max_shard_size, "max_shard_size"), overwrite=overwrite)
     path = Path(os.path.expanduser(destination))
     _check_destination(path, to)
-    found = Source(source, subfolder, HubOptions.among(arguments))
+    hub = HubOptions(revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
+    arguments = {
+        "weights": weights,
+        "group_size": group_size,
+        "include": include,
+        "exclude": exclude,
+        "merge": merge,
+        "dtype": dtype,
+        "config": config,
+        "quantization_map": quantization_map,
+        "checksums": checksums,
+        "variant": variant,
+        **hub._asdict(),
+    }
+    found = Source(source, subfolder, hub)
     convert_source = convert_pipeline if PIPELINE_INDEX in found.names() else _convert_model
     with inference(False), torch.no_grad():
         report = convert_source(found, path, _TARGETS[to], arguments, saving)

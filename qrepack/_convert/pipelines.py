@@ -20,11 +20,10 @@ from .._load.options import LoadOptions
 from .._load.pipelines import SavedPipeline, merges_by_component, without_saves
 from .._load.report import LoadReport
 from .._model.components import settings_by_component, usual_weights
+from .._model.selection import LISTED_FLOATS
 from .._save.model_saving import SaveOptions
 from .job import Job
 from .targets import Prepared, prepare
-
-_LISTED_FLOATS = 5
 
 
 def convert_pipeline(
@@ -113,5 +112,5 @@ def _joined(reports: Mapping[str, LoadReport]) -> LoadReport:
         notes=[f"{name}: {note}" for name, report in reports.items() for note in report.notes],
         largest_added_error=max(errors, default=None),
         quantized_share=sum(report.quantized_share * report.bytes for report in reports.values()) / max(nbytes, 1),
-        largest_floats=sorted(floats, key=lambda tensor: -tensor.bytes)[:_LISTED_FLOATS],
+        largest_floats=sorted(floats, key=lambda tensor: -tensor.bytes)[:LISTED_FLOATS],
     )

@@ -32,7 +32,7 @@ from .._load.load import load_format
 from .._load.options import LoadOptions
 from .._load.report import LoadReport
 from .._load.requantize import fill_model
-from .._model.selection import FloatTensor
+from .._model.selection import LISTED_FLOATS, FloatTensor
 from .._save.model_saving import ModelSave, SaveOptions
 from .._save.shards import Contents, is_untied, stored_once
 from .._save.state import state_of
@@ -40,7 +40,6 @@ from .exported import exported_entries
 from .job import Job
 
 _TITLE = "Converting"
-_LISTED_FLOATS = 5
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ def _report_of(entries: Entries) -> LoadReport:
     floats = {entry: key for key, entry in reversed(entries.items()) if key not in weights}
     quantized = sum(math.prod(weight.shape) for weight in weights.values())
     total = quantized + sum(math.prod(entry.shape) for entry in floats)
-    largest = nlargest(_LISTED_FLOATS, floats, key=lambda entry: entry.nbytes) if weights else []
+    largest = nlargest(LISTED_FLOATS, floats, key=lambda entry: entry.nbytes) if weights else []
     return LoadReport(
         missing_keys=[],
         unexpected_keys=[],

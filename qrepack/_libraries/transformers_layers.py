@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._runtime.weightless import own_random_numbers
 from .classes import is_instance_of
+from .transformers import is_version_5
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _IMPLEMENTATION, _SHARED_CONFIG = "qrepack", "_qrepack_shared_config"
@@ -112,7 +113,8 @@ def towers_in(model: Any) -> list[str]:
 
 def layers_that_init_reads(model: Any, layers: Collection[str]) -> set[str]:
     """Find the layers whose `weight` a model on `meta` must have when the library initializes it, as each load does."""
-    if not layers or not hasattr(model, "initialize_weights"):
+    # Version 4 asks every Linear for its weight here, so it says nothing of the model, nor of the export's reader.
+    if not layers or not is_version_5() or not hasattr(model, "initialize_weights"):
         return set()
     trial = deepcopy(model)
     hidden = {}

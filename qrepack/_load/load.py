@@ -109,8 +109,25 @@ def load(
         local_files_only: Whether a hub id is looked for in that cache alone, without any request.
     """
     started = time.perf_counter()
-    options = LoadOptions.among(locals())
     hub = HubOptions(revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
+    arguments = {
+        "weights": weights,
+        "group_size": group_size,
+        "include": include,
+        "exclude": exclude,
+        "merge": merge,
+        "dtype": dtype,
+        "device": device,
+        "layout": layout,
+        "device_map": device_map,
+        "max_memory": max_memory,
+        "offload_folder": offload_folder,
+        "quantization_map": quantization_map,
+        "strict": strict,
+        "mmap": mmap,
+        "checksums": checksums,
+    }
+    options = LoadOptions.among(arguments | hub._asdict())
     module = module_inside(model, "load takes a torch.nn.Module")
     placement = choose_placement(module, options)
     found = Source(source, subfolder, hub)

@@ -66,8 +66,27 @@ def from_pretrained(
             of diffusers, `config` is the folder, the hub id or the dict of the config to use. A single file without
             one gets the config that diffusers chooses for it.
     """
-    arguments = dict(locals())
-    hub = HubOptions.among(arguments)
+    hub = HubOptions(revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
+    arguments: dict[str, Any] = {
+        "weights": weights,
+        "group_size": group_size,
+        "include": include,
+        "exclude": exclude,
+        "merge": merge,
+        "dtype": dtype,
+        "torch_dtype": torch_dtype,
+        "device": device,
+        "layout": layout,
+        "device_map": device_map,
+        "max_memory": max_memory,
+        "offload_folder": offload_folder,
+        "quantization_map": quantization_map,
+        "strict": strict,
+        "mmap": mmap,
+        "checksums": checksums,
+        "variant": variant,
+        **hub._asdict(),
+    }
     if _libraries.diffusers_pipelines.is_pipeline_class(model_class):
         overrides |= {} if trust_remote_code is None else {"trust_remote_code": trust_remote_code}
         _libraries.diffusers_pipelines.check_arguments(model_class, overrides)

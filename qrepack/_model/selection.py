@@ -26,7 +26,7 @@ from .unfolding import Stack, TransposedLinear, stacks_in
 
 # This tells whether a checkpoint gives a head, by its keys, the same values as an embedding, by its keys.
 TieTest = Callable[[list[str], list[str]], bool]
-_LISTED_FLOATS = 5
+LISTED_FLOATS = 5
 
 
 class PatternError(QRepackError, ValueError):
@@ -402,7 +402,7 @@ def coverage_of(modules: Mapping[str, nn.Module]) -> tuple[float, list[FloatTens
                     quantized += cell.weight.shape.numel() * cell.weight.dtype.itemsize
                 else:
                     floats.append((tensor.numel() * tensor.itemsize, path, name))
-    largest, routers = nlargest(_LISTED_FLOATS, floats, key=itemgetter(0)), routers_in(modules)
+    largest, routers = nlargest(LISTED_FLOATS, floats, key=itemgetter(0)), routers_in(modules)
     outside = outside_blocks(modules)
     return quantized / max(quantized + sum(size for size, _, _ in floats), 1), [
         FloatTensor(f"{path}.{name}".lstrip("."), size, _why_float(modules[path], name, routers, outside))
