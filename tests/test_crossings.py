@@ -238,6 +238,8 @@ HAS_ORIGINAL_NAMES = ["single file", "comfy int8", "comfy float8", "bundle", "gg
 def models_for(producer, consumer):
     if consumer == "to comfy" and producer not in HAS_ORIGINAL_NAMES:
         return []
+    if consumer == "to compressed-tensors" and producer.startswith("own"):
+        return ["llama"]  # Experts that qrepack saved quantized are refused.
     return [name for name in PRODUCERS[producer][1] if name in CONSUMERS[consumer][1]]
 
 
@@ -293,13 +295,15 @@ def values_of(model, key):
     return model.get_parameter(key) if found is None else found
 
 
-@torch.no_grad()
-def output_of(subject, model):
+def run(subject, model):
     if not subject.is_denoiser:
         return architectures.output_of(model, torch.float32)
     torch.manual_seed(1)
     dtype = model.patch_embedding.weight.dtype
     return model(torch.randn(1, 4, 2, 8, 8).to(dtype), torch.tensor([500]), torch.randn(1, 4, 128).to(dtype)).sample
+
+
+output_of = torch.no_grad()(run)
 
 
 def assert_close_to_the_float_model(subject, found, tolerance):
@@ -347,3 +351,26 @@ def test_a_crossing(tmp_path, source_of, producer, consumer, seed):
     if "group_size" in passes:
         assert qrepack.PackedWeight.from_quanto(found.get_submodule(subject.chosen).weight).group_size == 32
     assert found.get_submodule(subject.chosen).weight.dtype == getattr(torch, passes.get("dtype", "float32"))
+
+
+@cache
+def recipe_for(name):
+    subject = subject_named(name)
+    return qrepack.calibrate(subject.model, partial(run, subject), weights="qint4")
+
+
+@pytest.mark.parametrize("consumer", ["from_pretrained", "load", "requantize", "save", "to quanto"])
+@pytest.mark.parametrize(
+    ("producer", "name"),
+    [("floats", "gpt2"), ("float shards", "mixtral"), ("pickled floats", "t5"), ("bundle", "wan")],
+)
+def test_a_recipe_gives_one_model_on_every_way(tmp_path, source_of, producer, name, consumer):
+    subject, recipe = subject_named(name), recipe_for(name)
+    expected = qrepack.quantize(deepcopy(subject.model), recipe)
+
+    found = CONSUMERS[consumer][0](subject, source_of(producer, name), {"weights": recipe}, tmp_path / "out")
+
+    assert qtype_of(found, subject.chosen) in ("qint4", "qint8")
+    for key, _ in subject.model.named_parameters():
+        assert torch.equal(values_of(found, key), values_of(expected, key)), key
+    assert relative_error(output_of(subject, found), output_of(subject, subject.model)) < 3 * ROUNDING["qint4"]
