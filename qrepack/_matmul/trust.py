@@ -17,7 +17,7 @@ from .._weight.weight import Weight
 
 Kernel = Callable[[Tensor, Weight], Tensor]
 
-_SHAPE, _GROUP_SIZE = torch.Size([256, 512]), 128
+_SHAPE, _GROUP_SIZE = (256, 512), 128
 # Each kernel has variants for different numbers of rows.
 _ROW_COUNTS = (1, 3, 7, 24, 100, 150, 300)
 # A 16-bit matmul is well within this share of the product's norm. A misplaced code or scale is far outside it.
@@ -64,7 +64,8 @@ def _sample_like(weight: Weight) -> Weight:
     """Make a small weight with the same packing, dtype and device. The user's own may be all zeros, or hold a NaN."""
     packing, (n, k), random = weight.packing, _SHAPE, torch.Generator().manual_seed(0)
     own_size = weight.group_size
-    size = own_size if own_size is not None and k % own_size == 0 else _GROUP_SIZE
+    size = own_size if own_size is not None and own_size <= k else _GROUP_SIZE
+    k = k // size * size
     rows, columns = (n * k // size, size) if packing.codes.has_groups else (n, k)
     scale = (torch.rand(rows, 1, generator=random) + 0.5).div(16).to(weight.dtype)
     if not packing.codes.has_offsets:
@@ -74,12 +75,13 @@ def _sample_like(weight: Weight) -> Weight:
         middle = 2**packing.bits * (0.25 + torch.rand(rows, 1, generator=random) / 2)
         shift = middle.to(torch.uint8) if weight.scheme.has_zero_points else (scale * middle).to(weight.dtype)
         group_size = size
-    return Weight(data, scale, shift, _SHAPE, group_size, packing.plain, (k, 1)).converted(packing, weight.device)
+    sample = Weight(data, scale, shift, torch.Size([n, k]), group_size, packing.plain, (k, 1))
+    return sample.converted(packing, weight.device)
 
 
 def _why_wrong(name: str, kernel: Kernel, sample: Weight, most_rows: int) -> str | None:
     counts = [count for count in _ROW_COUNTS if count <= most_rows]
-    inputs = torch.randn(max(counts), _SHAPE[1], generator=torch.Generator().manual_seed(1)).to(sample.dtype)
+    inputs = torch.randn(max(counts), sample.shape[1], generator=torch.Generator().manual_seed(1)).to(sample.dtype)
     expected = inputs.float() @ sample.dequantize().cpu().float().t()
 
     def is_close(count: int) -> bool:

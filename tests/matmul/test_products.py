@@ -253,3 +253,15 @@ def test_compiled_layers_of_one_form_keep_their_own_weights():
     assert_same_bits(call(input), model(input))
     model[1].weight.neg_()
     assert_same_bits(call(input), model(input))
+
+
+def test_the_first_use_check_reaches_the_kernel_of_the_weights_group_size(monkeypatch):
+    monkeypatch.setattr(trust, "_verdicts", {})
+    monkeypatch.setattr(trust, "_reported", set())
+
+    def wrong_for_96(input, weight):
+        return functional.linear(input, weight.dequantize()) * (2 if weight.group_size == 96 else 1)
+
+    weight = quantized(torch.randn(16, 192).bfloat16(), "qint4", 96)
+    with pytest.warns(qrepack.QRepackWarning, match="does not give"):
+        assert not trust.is_sound(wrong_for_96, weight, 1, is_own=True)
