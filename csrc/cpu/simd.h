@@ -42,7 +42,7 @@
 #define QREPACK_UNROLLED
 #endif
 
-#if defined(QREPACK_ISA_AVX512) || defined(QREPACK_ISA_AVX512_VNNI)
+#if defined(QREPACK_ISA_AVX512)
 #include "cpu/simd/avx512.h"
 #elif defined(QREPACK_ISA_AVX2)
 #include "cpu/simd/avx2_sums.h"

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from .._runtime.torch_private import Arguments, has_bfloat16_instructions, map_arguments, without_autocast
 from .._weight import ops
-from .._weight.weight import RemoteTensor, Weight
+from .._weight.weight import Weight
 from .preference import is_fastest
 
 _PANEL_BYTES = 8 << 20
@@ -90,9 +90,7 @@ def _summed(left: Tensor, panels: Iterable[tuple[slice, Tensor]], columns: int) 
     return total.to(left.dtype)
 
 
-def input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
-    if isinstance(weight.data, RemoteTensor):
-        return weight.data.borrow(weight.tensors(), lambda lent: input_gradient(gradient, weight.with_tensors(lent)))
+def dense_input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
     outputs, inputs = weight.shape
     rows = gradient.reshape(-1, outputs)
     # Here the panels' products are summed, so panels are used only in float32. A 16-bit sum would be rounded after each

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.native import FLOAT_TYPES, buffer, cpu_launch, cuda_launch, lib
-from .._runtime.torch_private import is_watched
+from .._runtime.torch_private import empty_on_cpu, is_watched
 from .._weight.capabilities import describe
 from .._weight.ops import CUDA_ALIGNMENT
 from .._weight.weight import Weight
@@ -22,9 +22,10 @@ from .preference import is_fastest
 from .table import Matmul, matmuls_for
 
 _Shape = tuple[int, ...]
-# This takes the input, its number of rows, the output's shape, the weight's `tensors()` and the bias. It may decline by
-# returning None.
-_Prepared = Callable[[Tensor, int, _Shape, Sequence[Tensor], Tensor | None], Tensor | None]
+# This takes the input, the weight's `tensors()` and the bias. It may decline by returning None.
+_Call = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor | None]
+# This makes the call for a number of rows and a shape of the output.
+_Prepared = Callable[[int, _Shape], _Call]
 _PLAIN = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
 
@@ -37,14 +38,15 @@ class Shortcut:
 
     def __init__(self, weight: Weight) -> None:
         self.packing, self.dtype, self._device = weight.packing, weight.dtype, weight.device
+        self.device_type = weight.device.type
         self._bias_shape, self._columns = weight.shape[:1], weight.shape[1]
         self._is_on_cpu = weight.device.type == "cpu"
         matmuls = matmuls_for(weight.layout, weight.traits(), describe(weight.device), True)
         is_usable = all(weight.shape) and are_readable(weight.tensors())
         # The dense matmul has no layout, and takes too long for its Python to matter.
         self._calls = [(rows, _prepared(matmul, weight)) for rows, matmul in matmuls if is_usable and matmul.layout]
-        # This is the last input's shape with its plan. It is replaced as a whole, since threads may share a shortcut.
-        self._last: tuple[object, _Prepared | None, int, _Shape] = None, None, 0, ()
+        # This is the last input's shape with its call. It is replaced as a whole, since threads may share a shortcut.
+        self._last: tuple[object, _Call] = None, _decline
 
     def multiply(self, input: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         """Return the product, or None if the call has to go through `multiply`. No gradient is recorded."""
@@ -52,10 +54,11 @@ class Shortcut:
             return None
         if bias is not None and not (type(bias) in _PLAIN and bias.shape == self._bias_shape and self._takes(bias)):
             return None
-        shape, call, rows, output_shape = self._last
+        shape, call = self._last
         if input.shape != shape:
-            shape, call, rows, output_shape = self._last = self._plan(input.shape)
-        return None if call is None else call(input, rows, output_shape, parts, bias)
+            call = self._call_for(input.shape)
+            self._last = input.shape, call
+        return call(input, parts, bias)
 
     def multiply_lowered(
         self, input: Tensor, parts: Sequence[Tensor], bias: Tensor | None, lowered: torch.dtype
@@ -71,12 +74,14 @@ class Shortcut:
             return None
         return output.to(lowered) if bias is None else output.to(lowered) + bias
 
-    def _plan(self, shape: torch.Size) -> tuple[torch.Size, _Prepared | None, int, _Shape]:
-        """Give an input's shape its kernel, if there is one, its number of rows and the shape of its output."""
-        rows = math.prod(shape[:-1])
-        calls = self._calls if shape[-1:] == (self._columns,) else []
-        call = next((call for most_rows, call in calls if rows <= most_rows), None)
-        return shape, call, rows, (*shape[:-1], *self._bias_shape)
+    def _call_for(self, input_shape: torch.Size) -> _Call:
+        if input_shape[-1:] != (self._columns,):
+            return _decline
+        rows = math.prod(input_shape[:-1])
+        for most_rows, prepared in self._calls:
+            if 0 < rows <= most_rows:
+                return prepared(rows, (*input_shape[:-1], *self._bias_shape))
+        return _decline
 
     def _takes(self, tensor: Tensor) -> bool:
         if tensor.dtype is not self.dtype or tensor.layout is not _STRIDED:
@@ -98,13 +103,17 @@ def are_readable(parts: Sequence[Tensor]) -> bool:
     return True
 
 
+def _decline(input: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> None:
+    return None
+
+
 def _prepared(matmul: Matmul, weight: Weight) -> _Prepared:
     if matmul.call is native_matmul and can_run(weight):
         return _prepared_native(weight)
     if matmul.layout == "tinygemm_cuda":
         return _prepared_tinygemm(weight)
     rebuild = weight.rebuilder()
-    return lambda input, rows, shape, parts, bias: matmul.call(input, rebuild(parts), bias)
+    return lambda rows, shape: lambda input, parts, bias: matmul.call(input, rebuild(parts), bias)
 
 
 def _prepared_native(weight: Weight) -> _Prepared:
@@ -112,35 +121,43 @@ def _prepared_native(weight: Weight) -> _Prepared:
     shift = (buffer(weight.shift), packing) if has_shift else None
     scales = (buffer(weight.scale), packing), shift, FLOAT_TYPES[weight.dtype], weight.scheme.has_zero_points
     run = lib.PreparedMatmul((buffer(weight.data), packing), scales, (n, k), weight.groups()).run
-    gpu = None if device.type == "cpu" else device.index
+    dtype, gpu = weight.dtype, None if device.type == "cpu" else device.index
 
-    def call(input: Tensor, rows: int, shape: _Shape, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
-        if gpu is not None and torch.cuda.current_device() != gpu:
-            return None
-        output = input.new_empty(*shape)
-        run(
-            input.data_ptr(),
-            rows,
-            parts[0].data_ptr(),
-            parts[1].data_ptr(),
-            parts[2].data_ptr() if has_shift else 0,
-            0 if bias is None else bias.data_ptr(),
-            output.data_ptr(),
-            cpu_launch() if gpu is None else cuda_launch(device),
-        )
-        return output
+    def call_for(rows: int, shape: _Shape) -> _Call:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
-    return call
+        def call(input: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
+            if gpu is None:
+                output, launch = empty_on_cpu(shape, strides, dtype), cpu_launch()
+            elif torch.cuda.current_device() == gpu:
+                output, launch = input.new_empty(*shape), cuda_launch(device)
+            else:
+                return None
+            run(
+                input.data_ptr(),
+                rows,
+                parts[0].data_ptr(),
+                parts[1].data_ptr(),
+                parts[2].data_ptr() if has_shift else 0,
+                0 if bias is None else bias.data_ptr(),
+                output.data_ptr(),
+                launch,
+            )
+            return output
+
+        return call
+
+    return call_for
 
 
 def _prepared_tinygemm(weight: Weight) -> _Prepared:
     (n, k), group_size = weight.shape, weight.group_size or weight.shape[1]
-    most_rows = MAX_ELEMENTS // max(n, k)
 
-    def call(input: Tensor, rows: int, shape: _Shape, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
-        if not 0 < rows <= most_rows:
-            return None
-        output = torch._weight_int4pack_mm(input.view(rows, k), parts[0], group_size, parts[1])
-        return (output if bias is None else output + bias).view(*shape)
+    def call_for(rows: int, shape: _Shape) -> _Call:
+        def call(input: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+            output = torch._weight_int4pack_mm(input.view(rows, k), parts[0], group_size, parts[1])
+            return (output if bias is None else output + bias).view(*shape)
 
-    return call
+        return call if rows * max(n, k) <= MAX_ELEMENTS else _decline
+
+    return call_for

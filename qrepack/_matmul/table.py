@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._runtime.native import FLOAT_TYPES, current_isa
-from .._runtime.torch_private import without_autocast
+from .._runtime.torch_private import has_matrix_instructions, without_autocast
 from .._weight.capabilities import describe
 from .._weight.first_use import DeviceTraits
 from .._weight.packings import Layout, Packing, why_not_held, why_not_multiples
@@ -32,8 +32,9 @@ from .preference import is_fastest
 # qrepack's CUDA matmul uses no tensor cores, so it stops sooner than those of torch and quanto.
 _GPU_ROWS, _OWN_GPU_ROWS = 64, 16
 _CPU_ROWS, _CPU_ROWS_WITH_BFLOAT16 = 48, 16
+_INTEGER_ROWS_WITH_AMX = 80
 # csrc/cpu/matmul/choice.h has an integer kernel for many rows with these, if the groups are of these sizes.
-_ISAS_WITH_PANELS = ("avx2", "avx512", "avx512_vnni")
+_ISAS_WITH_PANELS = ("avx2", "avx2_vnni", "avx512", "avx512_vnni")
 _INTEGER_GROUP_SIZES = (None, *range(32, 257, 32))
 _TINYGEMM_GROUP_SIZES = (32, 64, 128, 256)
 
@@ -58,15 +59,15 @@ def _few_rows(weight: WeightTraits, device: DeviceTraits) -> int:
     return _CPU_ROWS
 
 
-def _own_rows(weight: WeightTraits, device: DeviceTraits) -> float:
+def own_rows(weight: WeightTraits, device: DeviceTraits) -> float:
     if device.kind != "cpu":
         return _OWN_GPU_ROWS
     scheme = weight.scheme
     has_one_group = scheme.group_size == math.prod(weight.shape[1:])
     suits_integers = scheme.qtype.startswith("qint") and (has_one_group or scheme.group_size in _INTEGER_GROUP_SIZES)
-    if suits_integers and is_slow_on_cpu(weight.dtype) and current_isa() in _ISAS_WITH_PANELS:
-        return math.inf
-    return _few_rows(weight, device)
+    if not suits_integers or weight.dtype.itemsize != 2 or current_isa() not in _ISAS_WITH_PANELS:
+        return _few_rows(weight, device)
+    return _INTEGER_ROWS_WITH_AMX if weight.dtype == torch.bfloat16 and has_matrix_instructions() else math.inf
 
 
 def _why_not_native(weight: WeightTraits, device: DeviceTraits) -> str | None:
@@ -133,7 +134,7 @@ _why_not_tinygemm_cpu = partial(_why_not_tinygemm, "tinygemm_cpu")
 _ON_GPU = _on_matrix(gpu_matmul)
 # A call goes to the first matmul that can run its weight and its number of rows, and does not decline it.
 MATMULS = [
-    Matmul("qrepack's own matmul", "plain", _why_not_native, _own_rows, native_matmul, is_quantos=False),
+    Matmul("qrepack's own matmul", "plain", _why_not_native, own_rows, native_matmul, is_quantos=False),
     Matmul("torch's int8 matmul", "plain", _why_not_int8, lambda *_: 0, _on_matrix(int8_matmul)),
     Matmul(
         "a repack and torch's int4 matmul", "plain", _why_not_repacked, lambda *_: 0, _on_matrix(repacking_int4_matmul)

@@ -22,6 +22,11 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 is_any_autocast_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
+# This skips None, and does not call `__torch_function__` as the attribute `requires_grad` would.
+any_requires_grad = torch._C._any_requires_grad
+# This takes a shape, strides and a dtype. Inductor allocates with it, in a third of the time of `torch.empty`.
+empty_on_cpu: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
+empty_on_cpu = cast(Any, torch._C)._dynamo.guards._empty_strided_cpu
 # Every call of a layer asks these, so they are looked up once.
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
@@ -127,6 +132,11 @@ def has_bfloat16_instructions() -> bool:
     """
     is_usable = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     return is_usable and torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def has_matrix_instructions() -> bool:
+    """Tell whether torch's bfloat16 matmul has AMX, which does far more in a cycle than any vector instruction."""
+    return has_bfloat16_instructions() and torch.cpu._is_amx_tile_supported()
 
 
 def release_pinned_memory() -> None:

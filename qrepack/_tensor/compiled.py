@@ -13,7 +13,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .._matmul.dense import input_gradient, product
+from .._matmul.backward import input_gradient
+from .._matmul.dense import product
 from .._matmul.shortcut import Shortcut, are_readable
 from .._runtime.torch_private import Context, without_autocast, without_torch_function
 from .._weight.weight import Weight

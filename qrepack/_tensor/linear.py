@@ -17,12 +17,14 @@ from optimum.quanto.tensor.weights.marlin import fp8, int4
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._matmul.dense import input_gradient, weight_gradient
+from .._matmul.backward import input_gradient
+from .._matmul.dense import weight_gradient
 from .._matmul.preference import is_fastest
 from .._matmul.shortcut import Shortcut
 from .._matmul.table import autocast_dtype, multiply
 from .._runtime.torch_private import (
     Context,
+    any_requires_grad,
     is_any_autocast_on,
     is_traced,
     is_watched,
@@ -102,11 +104,12 @@ def _by_shortcut(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor |
     shortcut, parts = cell.shortcut
     if is_foreign(quanto_function(shortcut.packing).forward):
         return None
-    if torch.is_grad_enabled():
-        with without_torch_function():
-            if input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad):
-                return None
-    if not is_any_autocast_on() or (lowered := autocast_dtype(input, shortcut.dtype)) is None:
+    if torch.is_grad_enabled() and any_requires_grad(input, weight, bias):
+        return None
+    # Autocast changes nothing if the input and the weight have its dtype already.
+    if not is_any_autocast_on() or input.dtype is shortcut.dtype is torch.get_autocast_dtype(shortcut.device_type):
+        return shortcut.multiply(input, parts, bias)
+    if (lowered := autocast_dtype(input, shortcut.dtype)) is None:
         return shortcut.multiply(input, parts, bias)
     with without_autocast():
         return shortcut.multiply_lowered(input, parts, bias, lowered)

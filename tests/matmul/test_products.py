@@ -1,6 +1,7 @@
 """Every matmul against the float64 product with the dequantized weight, and the choice between them."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import qrepack
-from qrepack._matmul import dense, table, trust
+from qrepack._matmul import backward, dense, table, trust
 from qrepack._matmul.layout_choice import placed
-from qrepack._runtime.native import current_isa
+from qrepack._matmul.native_matmul import native_matmul
+from qrepack._runtime.native import current_isa, forced_isa
 from qrepack._tensor import compiled, linear
 from qrepack._tensor.tensor import tensor_for
 from qrepack._weight import ops
@@ -29,6 +31,7 @@ from tests.support.weights import assert_same_bits
 def device(request, monkeypatch, isa):
     """The CPU, as one with bfloat16 instructions and one without, and with panels of a few rows."""
     monkeypatch.setattr(dense, "has_bfloat16_instructions", lambda: request.param == "fast bfloat16")
+    monkeypatch.setattr(table, "has_matrix_instructions", lambda: request.param == "fast bfloat16")
     monkeypatch.setattr(dense, "_PANEL_BYTES", 40_000)
     caches = (dense.is_slow_on_cpu, table.matmuls_for)
     for cache in caches:
@@ -67,8 +70,8 @@ def layer_of(qtype, dtype=torch.bfloat16):
 
 
 OWN, INT4, DENSE = "qrepack's own matmul", "torch's int4 matmul", "dequantize and a dense matmul"
-# Integer codes keep qrepack's matmul for many rows on x86, unless the CPU has instructions for bfloat16.
-MANY = OWN if current_isa().startswith("avx") and dense.is_slow_on_cpu(torch.bfloat16) else DENSE
+# Integer codes keep qrepack's matmul for many rows on x86, unless the CPU has AMX.
+MANY = OWN if current_isa().startswith("avx") and not table.has_matrix_instructions() else DENSE
 
 
 @pytest.mark.parametrize(
@@ -253,6 +256,55 @@ def test_compiled_layers_of_one_form_keep_their_own_weights():
     assert_same_bits(call(input), model(input))
     model[1].weight.neg_()
     assert_same_bits(call(input), model(input))
+
+
+@pytest.mark.parametrize("way", ["no_grad", "inference_mode", "meta by default"])
+def test_a_shortcuts_output_is_like_any_other(way):
+    modes = {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode}
+    for shape in [(256,), (2, 1, 3, 256), (2, 0, 256)]:
+        layer, input = layer_of("qint4")[0], torch.randn(shape).bfloat16()
+        with modes.get(way, lambda: torch.device("meta"))():
+            first, second = layer(input), layer(input)
+        assert_same_bits(second, first)
+        assert (second.stride(), second.is_inference()) == (first.stride(), way == "inference_mode")
+
+
+@pytest.mark.parametrize("qtype", ["qint4", "qint2"])
+@pytest.mark.parametrize("group_size", [32, 64, 96, 128])
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_the_usual_groups_take_the_integer_kernels(isa, qtype, group_size, zero_points):
+    """An input under half a unit of its run rounds to zero there, while the float kernel keeps it."""
+    values = torch.zeros(48, 384)
+    values[:, 0] = 3
+    weight = quantized(values.bfloat16(), qtype, group_size, zero_points)
+    for rows in (1, 2, 4, 30):
+        input = torch.ones(rows, 384).bfloat16()
+        input[:, 0] = 2**-17
+        with forced_isa(isa):
+            assert native_matmul(input, weight, None).abs().max() == 0
+            input[:, 0] = 2**-13
+            assert relative_error(native_matmul(input, weight, None), torch.full((rows, 48), 3 * 2**-13)) < 8e-3
+
+
+@pytest.mark.parametrize("shape", [(192, 256), (48, 75), (16, 1)])
+def test_the_backward_pass_of_qint8_takes_the_integer_kernels(shape, monkeypatch):
+    monkeypatch.setattr(backward, "own_rows", lambda *_: math.inf)
+    monkeypatch.setattr(backward, "_PANEL_BYTES", 0)
+    monkeypatch.setattr(backward, "_LEAST_COLUMNS", 100)
+    weight = quantized((torch.randn(shape) * torch.logspace(-6, 0, shape[0])[:, None]).bfloat16(), "qint8", None)
+    values, tensor = weight.dequantize().double(), tensor_for(weight)
+    for rows in (3, 70):
+        input = torch.randn(8, rows, shape[1]).bfloat16().requires_grad_()
+        gradient = torch.randn(shape[0], 8, rows).mul(1e-9).bfloat16().permute(1, 2, 0)
+        with monkeypatch.context() as patched:
+            patched.setattr(backward, "dense_input_gradient", None)
+            (found,) = torch.autograd.grad(functional.linear(input, tensor), input, gradient)
+        assert relative_error(found, gradient.double() @ values) < 8e-3
+    (first,) = torch.autograd.grad(
+        functional.linear(input, tensor), input, gradient.requires_grad_(), create_graph=True
+    )
+    (second,) = torch.autograd.grad(first.sum(), gradient)
+    assert relative_error(second[0, 0], values.sum(1)) < 8e-3
 
 
 def test_the_first_use_check_reaches_the_kernel_of_the_weights_group_size(monkeypatch):

@@ -539,10 +539,13 @@ void test_cuda_indexes_with_64_bits(const Packing& from, const Packing& to) {
 void test_instruction_sets() {
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 12
   const std::string avx512 = __builtin_cpu_supports("avx512vnni") ? "avx512_vnni" : "avx512";
+  const std::string avx2 = __builtin_cpu_supports("avxvnni") ? "avx2_vnni" : "avx2";
   const std::string expected = __builtin_cpu_supports("x86-64-v4")   ? avx512
-                               : __builtin_cpu_supports("x86-64-v3") ? "avx2"
+                               : __builtin_cpu_supports("x86-64-v3") ? avx2
                                                                      : "portable";
   expect(cpu::supported_isas().front() == expected, "choosing " + expected);
+  const std::vector<std::string> isas = cpu::supported_isas();
+  expect(expected == "portable" || std::count(isas.begin(), isas.end(), avx2) == 1, "offering " + avx2);
 #endif
 }
 

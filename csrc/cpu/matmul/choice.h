@@ -5,7 +5,7 @@
 #include "kernels.h"
 
 // Elsewhere an integer product is no cheaper than a float one, so many rows are left to torch's dense matmul.
-#if defined(QREPACK_ISA_AVX2) || defined(QREPACK_ISA_AVX512) || defined(QREPACK_ISA_AVX512_VNNI)
+#if defined(QREPACK_ISA_AVX2) || defined(QREPACK_ISA_AVX512)
 #define QREPACK_HAS_PANELS
 #include "cpu/matmul/panels.h"
 #endif
@@ -38,7 +38,9 @@ inline bool suits_integers(const MatmulJob& job) {
 // kernel is slower still.
 inline Index fewest_panel_rows(const MatmulJob& job) {
   if (!Dots::suit(job)) return 4;
-  return job.groups == 1 || job.group_size > 64 ? 24 : job.group_size == 64 ? 16 : 12;
+  if (job.groups > 1 && job.group_size < 64) return 12;
+  const bool has_long_runs = job.groups == 1 || job.group_size > 64;
+  return has_long_runs && Floats::kSize < 16 ? 24 : 16;
 }
 
 inline void multiply_codes(const MatmulJob& job, const Launch& launch) {

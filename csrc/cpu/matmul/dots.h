@@ -78,19 +78,9 @@ class Dots {
 
   template <int Parts, int Batch>
   void multiply_rows(const Band& band, Index first_row) const {
-    // This many rows of bytes are taken together, so that they share each load of the input.
-    constexpr int kLines = Parts * Batch >= 4 ? 1 : 4 / (Parts * Batch);
     for (; first_row + Batch <= input_.sound_count; first_row += Batch) {
       float totals[Batch][Parts][kBand];
-      for (Index line = 0; line < band.rows.count; line += kLines) {
-        if constexpr (Parts > 1 && Parts * Batch <= 4) {
-          if (runs_.length == Runs::kStep) {
-            sum<Parts, Batch, kLines, /*IsOneStep=*/true>(band, line, first_row, totals);
-            continue;
-          }
-        }
-        sum<Parts, Batch, kLines, /*IsOneStep=*/false>(band, line, first_row, totals);
-      }
+      sum_band<Parts, Batch, most_unrolled_steps(Parts, Batch)>(band, first_row, totals);
       for (int i = 0; i < Batch * Parts; ++i) {
         const int row = i / Parts, part = i % Parts;
         store_outputs(job_, input_.sound_row(first_row + row), features_in(job_, band.rows, part), totals[row][part]);
@@ -99,11 +89,33 @@ class Dots {
     if constexpr (Batch > 1) multiply_rows<Parts, Batch / 2>(band, first_row);
   }
 
-  // Lines past the end of the band repeat its last one. Runs of one step are worth a version without their loop.
-  template <int Parts, int Batch, int Lines, bool IsOneStep>
+  // In a short run of few products, the loop over its steps costs as much as the products do. So the usual groups each
+  // get a version without that loop. 8-bit codes need none, since they wait for the memory.
+  static constexpr int most_unrolled_steps(int parts, int batch) {
+    if (parts == 1 || parts * batch > 4) return 0;
+    return parts * batch == 2 ? 4 : 1;
+  }
+
+  // Takes the version for runs of `Steps` steps if it fits, and otherwise tries a shorter one. 0 fits any run.
+  template <int Parts, int Batch, int Steps>
+  void sum_band(const Band& band, Index first_row, float (&totals)[Batch][Parts][kBand]) const {
+    if constexpr (Steps > 0) {
+      const bool fits = runs_.length == Steps * Runs::kStep && runs_.columns == runs_.count * runs_.length;
+      if (!fits) return sum_band<Parts, Batch, Steps - 1>(band, first_row, totals);
+    }
+    // This many rows of bytes are taken together, so that they share each load of the input.
+    constexpr int kLines = Parts * Batch >= 4 ? 1 : 4 / (Parts * Batch);
+    for (Index line = 0; line < band.rows.count; line += kLines) {
+      sum<Parts, Batch, kLines, Steps>(band, line, first_row, totals);
+    }
+  }
+
+  // Lines past the end of the band repeat its last one.
+  template <int Parts, int Batch, int Lines, int Steps>
   QREPACK_INLINE void sum(const Band& band, Index first_line, Index first_row,
                           float (&totals)[Batch][Parts][kBand]) const {
     constexpr int kBits = 8 / Parts, kSums = Lines * Batch * Parts;
+    constexpr Index kColumns = (Steps > 0 ? Steps : 1) * Runs::kStep;  // Of one turn of the innermost loop.
     const Runs runs = runs_;
     const Byte* codes[Lines];
     Index sides[Lines];
@@ -137,15 +149,15 @@ class Dots {
         QREPACK_UNROLLED for (Words& each : products) each = Words::all(0);
         const Index end = lesser(column + runs.length, runs.columns);
         do {
-          prefetch_range(ahead + Lines * column, Lines * Runs::kStep);
-          QREPACK_UNROLLED for (int l = 0; l < Lines; ++l) {
-            QREPACK_UNROLLED for (Index i = 0; i < Runs::kStep; i += Shorts::kSize) {
+          prefetch_range(ahead + Lines * column, Lines * kColumns);
+          QREPACK_UNROLLED for (Index i = 0; i < kColumns; i += Shorts::kSize) {
+            QREPACK_UNROLLED for (int l = 0; l < Lines; ++l) {
               add_step<Parts, Batch>(codes[l] + column + i, shorts + column + i, runs.columns,
                                      products + l * Batch * Parts);
             }
           }
-          column += Runs::kStep;
-        } while (!IsOneStep && column < end);
+          column += kColumns;
+        } while (Steps == 0 && column < end);
         QREPACK_UNROLLED for (int i = 0; i < kSums; ++i) {
           const Words own = i % Parts == 0 ? products[i] : products[i] - products[i - 1];
           sums[i] = multiply_add(converted(own), Floats::all(factors[i][run]), sums[i]);

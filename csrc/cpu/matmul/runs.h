@@ -157,19 +157,25 @@ class MeasuredInput {
   const Scratch<Index> rows_;  // The sound rows, the spoiled ones, and then whether each row is spoiled.
 };
 
-// Widens `count` values to whole vectors, with zeros after them. `readable` values lie in the array from there on.
+// Widens the values of some features, each to whole vectors with zeros after them. The array has `total` values.
 template <class T>
-QREPACK_INLINE void widen_padded(const Byte* from, Index count, Index readable, float* to) {
+void widen_padded(const Byte* array, Index total, Index groups, Rows features, float* to) {
   static constexpr float kLanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  Index i = 0;
-  for (; i + Floats::kSize <= count; i += Floats::kSize) store_floats(Floats::load<T>(from + 2 * i), to + i);
-  if (i == count) return;
-  if (i + Floats::kSize <= readable) {
-    const Words is_inside = Words::bits_of(load_floats(kLanes) - Floats::all(float(count - i))).shifted_right<31>();
-    return store_floats((Words::bits_of(Floats::load<T>(from + 2 * i)) & is_inside).as_floats(), to + i);
-  }
-  for (const Index end = i + Floats::kSize; i < end; ++i) {
-    to[i] = i < count ? T::widen(load_element<typename T::Bits>(from, i)) : 0;
+  const Index rest = groups % Floats::kSize, whole = groups - rest;
+  const Words is_inside = Words::bits_of(load_floats(kLanes) - Floats::all(float(rest))).shifted_right<31>();
+  for (Index first = features.first * groups, end = first + features.count * groups; first < end; first += groups) {
+    for (Index i = first; i < first + whole; i += Floats::kSize, to += Floats::kSize) {
+      store_floats(Floats::load<T>(array + 2 * i), to);
+    }
+    if (rest == 0) continue;
+    const Byte* last = array + 2 * (first + whole);
+    Byte padded[2 * Floats::kSize];
+    if (first + whole + Floats::kSize > total) {
+      for (Index i = 0; i < 2 * Floats::kSize; ++i) padded[i] = i < 2 * rest ? last[i] : 0;
+      last = padded;
+    }
+    store_floats((Words::bits_of(Floats::load<T>(last)) & is_inside).as_floats(), to);
+    to += Floats::kSize;
   }
 }
 
@@ -182,11 +188,8 @@ inline void widen_sides(const MatmulJob& job, Runs runs, Rows features, float* s
   visit_short_float_type(job.type, [&](auto type) {
     using T = decltype(type);
     const auto widen = [=, total = job.shape.n * groups](const Byte* array, float* to) {
-      for (Index group = first; group < first + count; group += groups, to += runs.stride) {
-        if (groups > 1) {
-          widen_padded<T>(array + 2 * group, groups, total - group, to);
-          continue;
-        }
+      if (groups > 1) return widen_padded<T>(array, total, groups, features, to);
+      for (Index group = first; group < first + count; ++group, to += runs.stride) {
         const Floats only = Floats::all(T::widen(load_element<typename T::Bits>(array, group)));
         for (Index run = 0; run < runs.stride; run += Floats::kSize) store_floats(only, to + run);
       }

@@ -6,7 +6,7 @@
 
 #include "codes.h"
 
-namespace qrepack::cpu::avx2 {
+namespace qrepack::cpu::QREPACK_ISA {
 
 QREPACK_INLINE __m128i load_lane(const Byte* from) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)); }
 QREPACK_INLINE void store_lane(Byte* to, __m128i lane) { _mm_storeu_si128(reinterpret_cast<__m128i*>(to), lane); }
@@ -223,4 +223,4 @@ class Lookup<Float32> {
   __m256 first_, second_;
 };
 
-}  // namespace qrepack::cpu::avx2
+}  // namespace qrepack::cpu::QREPACK_ISA

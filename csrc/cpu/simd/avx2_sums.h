@@ -3,7 +3,7 @@
 
 #include "cpu/simd/avx2_words.h"
 
-namespace qrepack::cpu::avx2 {
+namespace qrepack::cpu::QREPACK_ISA {
 
 constexpr int kVectorRegisters = 16;
 
@@ -77,7 +77,11 @@ struct Shorts {
 };
 
 QREPACK_INLINE Words add_products(Words sums, Shorts a, Shorts b) {
+#if defined(QREPACK_VNNI_BASE)
+  return {in_register(_mm256_dpwssd_avx_epi32(sums.v, a.v, b.v))};
+#else
   return {in_register(_mm256_add_epi32(sums.v, _mm256_madd_epi16(a.v, b.v)))};
+#endif
 }
 QREPACK_INLINE Words operator-(Words a, Words b) { return {_mm256_sub_epi32(a.v, b.v)}; }
 QREPACK_INLINE Floats converted(Words words) { return {_mm256_cvtepi32_ps(words.v)}; }
@@ -86,4 +90,4 @@ QREPACK_INLINE void store_shorts(Words words, Short* to) {
   store_lane(reinterpret_cast<Byte*>(to), shorts);
 }
 
-}  // namespace qrepack::cpu::avx2
+}  // namespace qrepack::cpu::QREPACK_ISA

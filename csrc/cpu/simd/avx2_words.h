@@ -4,7 +4,7 @@
 #include "cpu/simd/avx2.h"
 #include "cpu/simd/x86_extremes.h"
 
-namespace qrepack::cpu::avx2 {
+namespace qrepack::cpu::QREPACK_ISA {
 
 struct Words {
   __m256i v;
@@ -47,4 +47,4 @@ QREPACK_INLINE Bytes stacked(Bytes low, Bytes high, int first_bit) {
   return {_mm256_or_si256(low.v, _mm256_slli_epi16(high.v, first_bit))};
 }
 
-}  // namespace qrepack::cpu::avx2
+}  // namespace qrepack::cpu::QREPACK_ISA

@@ -186,7 +186,7 @@ struct Shorts {
 };
 
 QREPACK_INLINE Words add_products(Words sums, Shorts a, Shorts b) {
-#if defined(QREPACK_ISA_AVX512_VNNI)
+#if defined(QREPACK_VNNI_BASE)
   return {in_register(_mm512_dpwssd_epi32(sums.v, a.v, b.v))};
 #else
   return {in_register(_mm512_add_epi32(sums.v, _mm512_madd_epi16(a.v, b.v)))};
