@@ -2,12 +2,17 @@
 
 llama-cpp-python is optional: `pip install '.[peers]'` builds it for this CPU. Its models have random weights in the
 same shapes, and so has our larger one. Our smaller one is the real SmolLM2.
+
+llama.cpp runs in a process of its own. With AMX, it crashes in a process in which torch has multiplied too.
 """
 
+import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import lru_cache, partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -87,13 +92,13 @@ def _write_gguf(path: Path, config: Any, type_name: str) -> None:
 class _Peer:
     """A model in llama.cpp, through the C interface, since the Python classes need a tokenizer."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         import llama_cpp
 
         self._api, settings = llama_cpp, llama_cpp.llama_context_default_params()
         llama_cpp._logger.set_verbose(False)
         llama_cpp.llama_backend_init()
-        settings.n_ctx, settings.n_threads = 2 * _PROMPT, torch.get_num_threads()
+        settings.n_ctx, settings.n_threads = 2 * _PROMPT, threads
         settings.n_threads_batch = settings.n_threads
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
@@ -109,9 +114,16 @@ class _Peer:
 
         return seconds_of(decode) / steps
 
-    def close(self) -> None:
+    def __del__(self) -> None:
         self._api.llama_free(self._context)
         self._api.llama_model_free(self._model)
+
+
+_peer_for = lru_cache(maxsize=1)(_Peer)
+
+
+def _peers_seconds_per_step(path: Path, threads: int, steps: int, length: int) -> float:
+    return _peer_for(path, threads).seconds_per_step(steps, length)
 
 
 def _seconds_per_step(model: nn.Module, steps: int, length: int) -> float:
@@ -138,8 +150,13 @@ def _speeds(what: str, tokens: int, ours: float, theirs: float) -> Row:
     )
 
 
-def _compare(name: str, model: nn.Module, peer: _Peer, repeats: int) -> Iterator[Row]:
-    steps = {"qrepack": partial(_seconds_per_step, model), "peer": peer.seconds_per_step}
+def _compare(name: str, model: nn.Module, path: Path, process: Executor, repeats: int) -> Iterator[Row]:
+    def peer(steps: int, length: int) -> float:
+        return process.submit(_peers_seconds_per_step, path, torch.get_num_threads(), steps, length).result()
+
+    steps = {"qrepack": partial(_seconds_per_step, model), "peer": peer}
+    for step in steps.values():
+        step(2, 1)
     decoding = {key: partial(step, _DECODED, 1) for key, step in steps.items()}
     times = medians({**decoding, "layers": _layers_alone(model)}, 2 * repeats + 1)
     yield _speeds(f"{name}, decoding", 1, times["qrepack"], times["peer"])
@@ -155,12 +172,11 @@ def run(options: Options) -> Iterator[Row]:
     if not (find_spec("llama_cpp") and find_spec("gguf")):
         yield Row("llama.cpp is left out, since it needs llama-cpp-python and gguf", "", "", "")
         return
-    for name, build in (("SmolLM2-135M", _small_model), ("a Llama of 0.95B", _large_model)):
-        for qtype, type_name in _PEER_TYPES.items():
-            with tempfile.TemporaryDirectory() as folder:
+    builders = {"SmolLM2-135M": _small_model, "a Llama of 0.95B": _large_model}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        for (name, build), (qtype, type_name) in product(builders.items(), _PEER_TYPES.items()):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 model, path = build(qtype), Path(folder, "model.gguf")
                 _write_gguf(path, model.config, type_name)
-                peer = _Peer(path)
-                yield from _compare(f"{name}, {qtype}", model, peer, options.repeats)
-                peer.close()
+                yield from _compare(f"{name}, {qtype}", model, path, process, options.repeats)
                 del model

@@ -62,7 +62,7 @@ def _rotated(model: nn.Module, nbytes: float) -> list[nn.Module]:
     return [copy.deepcopy(model) for _ in range(max(2, round(_ROTATED_BYTES / nbytes)))]
 
 
-def _in_turn(functions: list[Callable[..., object]], *arguments: object) -> Callable[[], float]:
+def in_turn(functions: list[Callable[..., object]], *arguments: object) -> Callable[[], float]:
     turns = cycle(functions)
     return lambda: seconds_of(partial(next(turns), *arguments))
 
@@ -77,18 +77,18 @@ def _compare(shape: tuple[int, int], dtype: torch.dtype) -> Iterator[Row]:
         codes = [torch.ones(nbytes // 4).sum for _ in ours]
         for rows, rounds in _ROUNDS.items():
             input = torch.randn(rows, shape[1]).to(dtype)
-            floors = {f"dense {kind}".replace("torch.", ""): _in_turn(floats[kind], input.to(kind)) for kind in floats}
+            floors = {f"dense {kind}".replace("torch.", ""): in_turn(floats[kind], input.to(kind)) for kind in floats}
             first = medians(floors, 2)
             floors = {name: step for name, step in floors.items() if first[name] < _HOPELESS * min(first.values())}
-            floors = {"reading the codes": _in_turn(codes)} if rows == 1 else floors
-            times = medians({"qrepack": _in_turn(ours, input), **floors}, rounds)
+            floors = {"reading the codes": in_turn(codes)} if rows == 1 else floors
+            times = medians({"qrepack": in_turn(ours, input), **floors}, rounds)
             what, best = (
                 f"{qtype}/{dtype}, {shape[0]} x {shape[1]}, {rows} rows".replace("torch.", ""),
                 min(floors, key=times.get),
             )
             yield time_beside(what, times["qrepack"], best, times[best])
             for name, seconds in medians(
-                {name: _in_turn(peers[name], input) for name in peers}, 3 if rows < 512 else 1
+                {name: in_turn(peers[name], input) for name in peers}, 3 if rows < 512 else 1
             ).items():
                 yield faster_than(what, times["qrepack"], name, seconds)
 
