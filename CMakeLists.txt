@@ -36,13 +36,16 @@ if(QREPACK_SANITIZE)
 endif()
 
 add_library(qrepack_core STATIC
-  csrc/api.cpp csrc/cpu/dispatch.cpp csrc/cpu/files.cpp csrc/cpu/loading.cpp csrc/cpu/pages.cpp
+  csrc/api.cpp csrc/cpu/dispatch.cpp csrc/cpu/files.cpp csrc/cpu/fit.cpp csrc/cpu/loading.cpp csrc/cpu/pages.cpp
   csrc/cpu/parallel.cpp)
 
 # Compiles the kernels once more, for one instruction set. Further arguments are compiler flags.
 function(add_kernels isa)
   string(TOUPPER ${isa} ISA)
   add_library(kernels_${isa} OBJECT csrc/cpu/kernels.cpp)
+  if(NOT isa MATCHES "_vnni$")  # VNNI helps only the integer matmuls.
+    target_sources(kernels_${isa} PRIVATE csrc/cpu/fit_kernel.cpp)
+  endif()
   target_compile_definitions(kernels_${isa} PRIVATE QREPACK_ISA=${isa} QREPACK_ISA_${ISA})
   target_compile_options(kernels_${isa} PRIVATE ${ARGN})
   target_sources(qrepack_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)

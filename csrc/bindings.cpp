@@ -4,6 +4,7 @@
 
 #include "api.h"
 #include "cpu/dispatch.h"
+#include "cpu/fit.h"
 #include "cpu/loading.h"
 #include "cpu/pages.h"
 #include "cuda/runtime.h"
@@ -48,6 +49,7 @@ template <> struct type_caster<Shape> : TupleCaster<Shape, Index, Index> {};
 template <> struct type_caster<Rows> : TupleCaster<Rows, Index, Index> {};
 template <> struct type_caster<Stored> : TupleCaster<Stored, Buffer, Packing> {};
 template <> struct type_caster<Scales> : TupleCaster<Scales, Stored, std::optional<Stored>, FloatType, bool> {};
+template <> struct type_caster<cpu::FitSearch> : TupleCaster<cpu::FitSearch, Buffer, Buffer, int, int, cpu::Offsets> {};
 template <> struct type_caster<cpu::FilePlace> : TupleCaster<cpu::FilePlace, std::intptr_t, Index> {};
 template <> struct type_caster<cpu::TensorRead> : TupleCaster<cpu::TensorRead, cpu::FilePlace, Buffer> {};
 template <> struct type_caster<cpu::WeightRead> : TupleCaster<
@@ -88,6 +90,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("dequantize", &dequantize, without_gil);
   module.def("dequantize_panel", &dequantize_panel, without_gil);
   module.def("quantize", &quantize, without_gil);
+  py::enum_<cpu::Offsets>(module, "Offsets")
+      .value("shifts", cpu::Offsets::kShifts)
+      .value("zero_points", cpu::Offsets::kZeroPoints)
+      .value("middle", cpu::Offsets::kMiddle);
+  module.def("fit", &cpu::fit, without_gil);
   module.def("matmul", &matmul, without_gil);
   py::class_<PreparedMatmul>(module, "PreparedMatmul")
       .def(py::init<Stored, Scales, Shape, Index>())

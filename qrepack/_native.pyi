@@ -13,6 +13,9 @@ class FloatType:
     float16: ClassVar[FloatType]
     float32: ClassVar[FloatType]
 
+class Offsets:
+    __members__: ClassVar[dict[str, Offsets]]
+
 class Packing:
     def __init__(
         self, layout: Layout, bits: int, type: CodeType, block_rows: int, pairs_halves: bool, inner_k_tiles: int, /
@@ -28,6 +31,7 @@ class Launch:
 Buffer: TypeAlias = tuple[int, int]  # An address and a number of bytes.
 Shape: TypeAlias = tuple[int, int]
 Stored: TypeAlias = tuple[Buffer, Packing]
+FitSearch: TypeAlias = tuple[Buffer, Buffer, int, int, Offsets]
 Scales: TypeAlias = tuple[Stored, Stored | None, FloatType, bool]
 FilePlace: TypeAlias = tuple[int, int]
 TensorRead: TypeAlias = tuple[FilePlace, Buffer]
@@ -64,6 +68,9 @@ def dequantize_panel(
 ) -> None: ...
 def quantize(
     source: Buffer, type: FloatType, target: Stored, scale: Buffer, shift: Buffer, shape: Shape, launch: Launch, /
+) -> None: ...
+def fit(
+    source: Buffer, type: FloatType, shape: Shape, groups: int, search: FitSearch, target: Buffer, launch: Launch, /
 ) -> None: ...
 def matmul(
     input: Buffer,

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime import native
 from .packings import PLAIN
 from .quantizing import check_scale
 from .scheme import Scheme
@@ -22,6 +23,7 @@ from .weight import Weight
 
 _STARTS = (1.0, 0.93, 0.84)  # These are shares of a group's range.
 _STEPS = 5
+_LARGEST_NATIVE_GROUP = 512
 _LEAST_SHARE = 1e-3  # No column counts for less than this share of its group's mean, which keeps the fit stable.
 _CPU_SLAB_VALUES = 1 << 18  # A slab stays in a core's cache.
 _DEVICE_SLAB_VALUES = 1 << 23
@@ -59,7 +61,8 @@ def fit_grid(rows: Tensor, scheme: Scheme, importance: Tensor | None, *, is_symm
     shares /= shares.sum(1, keepdim=True)
     offsets: Offsets = "shifts" if not scheme.has_zero_points else "middle" if is_symmetric else "zero_points"
     search = Search(shares, _STARTS, 0 if importance is None else _STEPS, scheme.codes.bits, offsets)
-    scale, centered_shift, mean = fit_with_torch(grouped, search)
+    has_kernel = rows.is_cpu and rows.dtype in native.FLOAT_TYPES and grouped.shape[2] <= _LARGEST_NATIVE_GROUP
+    scale, centered_shift, mean = (_fit_natively if has_kernel else fit_with_torch)(grouped, search)
 
     shift = centered_shift - mean
     stored_scale = scale.to(rows.dtype)
@@ -70,6 +73,24 @@ def fit_grid(rows: Tensor, scheme: Scheme, importance: Tensor | None, *, is_symm
         return Grid(stored_scale, torch.full_like(scale, 2 ** (scheme.codes.bits - 1), dtype=torch.uint8))
     zero_points = (shift / scale).nan_to_num_(0).round_().clamp_(0, 2**scheme.codes.bits - 1)
     return Grid(stored_scale, zero_points.to(torch.uint8))
+
+
+def _fit_natively(grouped: Tensor, search: Search) -> Tensor:
+    rows, groups, size = grouped.shape
+    values = grouped.contiguous()
+    starts = torch.tensor(search.starts, dtype=torch.float32, device=values.device)
+    result = values.new_empty(3, rows, groups, 1, dtype=torch.float32)
+    offsets = native.lib.Offsets.__members__[search.offsets]
+    native.lib.fit(
+        native.buffer(values),
+        native.FLOAT_TYPES[values.dtype],
+        (rows, groups * size),
+        groups,
+        (native.buffer(search.shares), native.buffer(starts), search.steps, search.bits, offsets),
+        native.buffer(result),
+        native.cpu_launch(),
+    )
+    return result
 
 
 def codes_on(grid: Grid, rows: Tensor, scheme: Scheme) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fits grids with torch's own operators. See Note [Fitting a grid]."""
+"""Fits grids with torch's own operators, on other devices and in long groups. csrc/cpu/fit.h explains the steps."""
 
 from typing import Literal, NamedTuple
 

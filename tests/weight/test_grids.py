@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from qrepack import LayoutError
+from qrepack._runtime import native
 from qrepack._weight import grids
 from qrepack._weight.guide import Guide, guided_weight, slabs_of
 from qrepack._weight.scheme import Scheme
@@ -25,6 +26,23 @@ def test_a_fit_beats_the_extremes(scheme, dtype):
     fitted = guided_weight(values, scheme, Guide(importance), "layer")
     assert [(part.shape, part.dtype) for part in fitted.tensors()] == [(p.shape, p.dtype) for p in plain.tensors()]
     assert error_of(fitted.dequantize(), values, importance) < 0.7 * error_of(plain.dequantize(), values, importance)
+
+
+@pytest.mark.parametrize("is_symmetric", [False, True])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_instruction_set_gives_the_same_grids_and_torch_as_good_ones(scheme, is_symmetric, monkeypatch):
+    values, importance = layer()
+    found = []
+    for isa in native.lib.supported_isas():
+        with native.forced_isa(isa):
+            found.append(grids.fit_grid(values, scheme, importance, is_symmetric=is_symmetric))
+    assert all(all(map(torch.equal, grid, found[0])) for grid in found)
+    monkeypatch.setattr(grids, "_LARGEST_NATIVE_GROUP", 0)
+    by_torch = grids.fit_grid(values, scheme, importance, is_symmetric=is_symmetric)
+    errors = [error_of(grids.values_on(grid, values, scheme), values, importance) for grid in (found[0], by_torch)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.01)
+    if is_symmetric and scheme.has_zero_points:
+        assert found[0].offset.unique().tolist() == [8]
 
 
 @pytest.mark.parametrize("shape", [(37, 192), (50, 3, 3, 3), (33, 700), (1, 192)])
