@@ -23,6 +23,7 @@ from .table import own_rows
 # narrow one would not repay.
 _PANEL_BYTES, _LEAST_COLUMNS = 8 << 20, 768
 _BLOCK_ROWS, _LEAST_BLOCK_ROWS = 64, 16
+_LEAST_GRADIENT_ROWS = 32  # With fewer, the transposition costs more than the integer products save.
 
 
 def input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
@@ -44,7 +45,9 @@ def _suits_integers(gradient: Tensor, weight: Weight) -> bool:
         return False
     if not (gradient.is_cpu and weight.data.is_cpu and type(gradient) is type(weight.data) is Tensor):
         return False
-    if gradient.dtype != weight.dtype or gradient.layout != torch.strided or not gradient.numel() or is_watched():
+    if gradient.dtype != weight.dtype or gradient.layout != torch.strided or is_watched():
+        return False
+    if not gradient.numel() or math.prod(gradient.shape[:-1]) < _LEAST_GRADIENT_ROWS:
         return False
     if gradient.requires_grad and torch.is_grad_enabled():  # The kernel has no second derivative.
         return False

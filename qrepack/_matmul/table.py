@@ -32,7 +32,7 @@ from .preference import is_fastest
 # qrepack's CUDA matmul uses no tensor cores, so it stops sooner than those of torch and quanto.
 _GPU_ROWS, _OWN_GPU_ROWS = 64, 16
 _CPU_ROWS, _CPU_ROWS_WITH_BFLOAT16 = 48, 16
-_INTEGER_ROWS_WITH_AMX = 80
+_INTEGER_ROWS_WITH_BFLOAT16, _INTEGER_ROWS_WITH_AMX = 256, 80
 # csrc/cpu/matmul/choice.h has an integer kernel for many rows with these, if the groups are of these sizes.
 _ISAS_WITH_PANELS = ("avx2", "avx2_vnni", "avx512", "avx512_vnni")
 _INTEGER_GROUP_SIZES = (None, *range(32, 257, 32))
@@ -67,7 +67,9 @@ def own_rows(weight: WeightTraits, device: DeviceTraits) -> float:
     suits_integers = scheme.qtype.startswith("qint") and (has_one_group or scheme.group_size in _INTEGER_GROUP_SIZES)
     if not suits_integers or weight.dtype.itemsize != 2 or current_isa() not in _ISAS_WITH_PANELS:
         return _few_rows(weight, device)
-    return _INTEGER_ROWS_WITH_AMX if weight.dtype == torch.bfloat16 and has_matrix_instructions() else math.inf
+    if is_slow_on_cpu(weight.dtype):
+        return math.inf
+    return _INTEGER_ROWS_WITH_AMX if has_matrix_instructions() else _INTEGER_ROWS_WITH_BFLOAT16
 
 
 def _why_not_native(weight: WeightTraits, device: DeviceTraits) -> str | None:

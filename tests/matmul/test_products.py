@@ -19,6 +19,7 @@ from qrepack._runtime.native import current_isa, forced_isa
 from qrepack._tensor import compiled, linear
 from qrepack._tensor.tensor import tensor_for
 from qrepack._weight import ops
+from qrepack._weight.capabilities import describe
 from qrepack._weight.quantizing import quantized
 from tests.support.libraries import relative_error
 from tests.support.models import QTYPES, quantized_by_quanto
@@ -293,7 +294,7 @@ def test_the_backward_pass_of_qint8_takes_the_integer_kernels(shape, monkeypatch
     monkeypatch.setattr(backward, "_LEAST_COLUMNS", 100)
     weight = quantized((torch.randn(shape) * torch.logspace(-6, 0, shape[0])[:, None]).bfloat16(), "qint8", None)
     values, tensor = weight.dequantize().double(), tensor_for(weight)
-    for rows in (3, 70):
+    for rows in (4, 70):
         input = torch.randn(8, rows, shape[1]).bfloat16().requires_grad_()
         gradient = torch.randn(shape[0], 8, rows).mul(1e-9).bfloat16().permute(1, 2, 0)
         with monkeypatch.context() as patched:
@@ -305,6 +306,21 @@ def test_the_backward_pass_of_qint8_takes_the_integer_kernels(shape, monkeypatch
     )
     (second,) = torch.autograd.grad(first.sum(), gradient)
     assert relative_error(second[0, 0], values.sum(1)) < 8e-3
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "has_amx", "most_rows"), [(False, False, math.inf), (True, False, 256), (True, True, 80)]
+)
+def test_the_integer_kernels_yield_only_to_instructions_for_the_dtype(monkeypatch, has_bfloat16, has_amx, most_rows):
+    monkeypatch.setattr(table, "current_isa", lambda: "avx512_vnni")
+    monkeypatch.setattr(table, "has_matrix_instructions", lambda: has_amx)
+    monkeypatch.setattr(table, "is_slow_on_cpu", lambda dtype: dtype == torch.float16 or not has_bfloat16)
+    for dtype, expected in ((torch.bfloat16, most_rows), (torch.float16, math.inf)):
+        weight = quantized(torch.randn(16, 256).to(dtype), "qint8", None)
+        assert table.own_rows(weight.traits(), describe(weight.device)) == expected
+        for rows in (31, 32):
+            takes_integers = backward._suits_integers(torch.ones(rows, 16, dtype=dtype), weight)
+            assert takes_integers == (dtype == torch.bfloat16 and not has_bfloat16 and rows == 32)
 
 
 def test_the_first_use_check_reaches_the_kernel_of_the_weights_group_size(monkeypatch):
