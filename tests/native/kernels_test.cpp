@@ -273,12 +273,15 @@ void test_matmul(FloatType type, const Packing& packing, Shape shape, Index grou
   if (packing.bits < 8) scales.shift = {buffer(weight.shift), plain(4)};
   if (is_tinygemm) scales = {{buffer(weight.pairs), packing}, {}, type, false};
   if (rows > 3) store_element(input.data(), 3 * shape.k - 1, T::narrow(INFINITY));
-  std::vector<double> sums(rows * shape.n), magnitudes(sums.size());
+  std::vector<double> sums(rows * shape.n), magnitudes(sums.size()), input_errors(sums.size());
   for (Index i = 0; i < rows * shape.n; ++i) {
     sums[i] = bias.empty() ? 0 : value_at<T>(bias, i % shape.n);
     for (Index k = 0; k < shape.k; ++k) {
-      const double product = weight.values[i % shape.n * shape.k + k] * value_at<T>(input, i / shape.n * shape.k + k);
-      sums[i] += product, magnitudes[i] += std::abs(product);
+      const double factor = weight.values[i % shape.n * shape.k + k];
+      const double value = value_at<T>(input, i / shape.n * shape.k + k);
+      sums[i] += factor * value, magnitudes[i] += std::abs(factor * value);
+      // No input exceeds 1, so the integer kernels round an input no further than to a multiple of 2^-14.
+      input_errors[i] += std::abs(factor * (value - std::round(value * 0x1p14) * 0x1p-14));
     }
   }
   const double rounding = std::is_same_v<T, BFloat16> ? 0x1p-8 : std::is_same_v<T, Float16> ? 0x1p-11 : 0x1p-24;
@@ -287,9 +290,13 @@ void test_matmul(FloatType type, const Packing& packing, Shape shape, Index grou
     Bytes target(sums.size() * sizeof(typename T::Bits), backend.poison);
     matmul(buffer(input), rows, {buffer(weight.packed), packing}, scales, buffer(bias), buffer(target), shape, groups,
            backend.launch);
+    const bool has_integer_codes = packing.type == CodeType::kInt8 || packing.type == CodeType::kUnsigned;
+    const bool may_round_inputs =
+        backend.launch.is_on_cpu() && has_integer_codes && !is_tinygemm && type != FloatType::kFloat32;
     bool all = true;
     for (size_t i = 0; i < sums.size(); ++i) {
-      const double found = value_at<T>(target, i), allowed = rounding * std::abs(sums[i]) + 2e-6 * (magnitudes[i] + 1);
+      const double found = value_at<T>(target, i), input_error = may_round_inputs ? input_errors[i] : 0;
+      const double allowed = rounding * std::abs(sums[i]) + 2e-6 * (magnitudes[i] + 1) + input_error;
       // A weight that is exactly zero may come out as a tiny number, which turns infinity into infinity, not NaN.
       all &= std::isfinite(sums[i]) ? std::abs(found - sums[i]) <= allowed
              : std::isnan(sums[i])  ? !std::isfinite(found)
