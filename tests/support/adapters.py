@@ -8,6 +8,9 @@ import torch
 
 from .libraries import seeded_llama
 
+# BOFT would try to compile a CUDA kernel. Its failure leaves CXX set, and quanto then compiles its own code again.
+peft.tuners.boft.layer.get_fbd_cuda = lambda: None
+
 TARGETS = ["q_proj", "down_proj"]
 _METHOD_OPTIONS = {
     "ADALORA": {"total_step": 10},
