@@ -131,7 +131,11 @@ class ParkingLot:
             if cls is nn.Parameter:
                 torch_private.mark_as_parameter(tensor)
             tensor.__class__ = ParkedTensor
-            torch_private.swap_contents(tensor, other)
+            try:
+                torch_private.swap_contents(tensor, other)
+            except RuntimeError:  # Only this refusal shows that torch holds it weakly, as autocast's cache does.
+                unpark(tensor)
+                return
             other.__class__ = Tensor
             other.grad = None
             with inference(other.is_inference()):

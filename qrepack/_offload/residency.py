@@ -21,7 +21,7 @@ from .hosting import pin_blocks, staged_bytes
 from .parking import unpark_all
 from .planning import Demand, Plan, plan_device
 from .scheduler import Borrower, Scheduler, lending_lock
-from .staging import Staging
+from .staging import Staging, is_staging_thread
 from .tenants import Tenant, bytes_on
 from .turns import REMEMBERED_TURNS, Situation, Turn, company_for
 
@@ -122,7 +122,10 @@ class Residency:
             self._retrying([tenant.number], self._start, tenant, is_forward=False)
         if self.takes_turns:
             self.scheduler.refuse_capture()
-            tenant.is_trained |= is_in_backward()
+            if is_in_backward():
+                tenant.is_trained = True
+            else:  # Another thread may have started the turn, and may move on while this one still runs the model.
+                self._running[threading.current_thread()] = tenant.number
         return self._retrying([tenant.number], self.scheduler.lend, tensors)
 
     def restore(self, block: Block) -> None:
@@ -161,7 +164,10 @@ class Residency:
             self._give_back_to_driver()
 
     def forget_deleted(self) -> None:
-        """Let go of the models whose leases have ended."""
+        """Let go of the models whose leases have ended. The next step makes a new plan.
+
+        This allocates nothing, because a collection may call it where new tensors are fake or on the meta device.
+        """
         deleted = [number for number, lease in self._leases.items() if lease() is None]
         if not deleted or self.scheduler.is_capturing():
             return
@@ -169,12 +175,12 @@ class Residency:
         for number in deleted:
             del self._leases[number]
             self.dismiss(number)
-        self._current = None
+        self._current, self._present, self._repack_bytes = None, {}, 0
         self._turns.clear()
         self.scheduler.forget_order()
-        self._adopt({number: uses for number, uses in self._present.items() if number in self.tenants})
+        staying = [block for block in self._blocks_of(self.tenants) if self.scheduler.is_resident(block)]
+        self.scheduler.adopt(staying, Plan(set(range(len(staying))), [], []))
         self.scheduler.replace_staging(None)  # Its slots may have their blocks.
-        self._provide_staging(self._streamed_blocks())
         self.scheduler.wait_for_uploads()  # torch keeps freed pinned memory until its stream has passed that point.
         release_pinned_memory()
 
@@ -201,6 +207,8 @@ class Residency:
             company = company_for(self._situation(turns)) if self.takes_turns else {}
         if not self.takes_turns:
             company = dict.fromkeys(self.tenants, 1)
+        if not self._present:  # A deletion may have taken the staging.
+            self._provide_staging(self._streamed_blocks())
         if company.keys() != self._present.keys():
             self._adopt(company)
         if tenant.may_have_parked:
@@ -355,7 +363,8 @@ def _end_lease(found: "weakref.ref[Residency]", _: object) -> None:
     residency = found()
     if residency is None or sys.is_finalizing() or lending_lock._is_owned():  # type: ignore[attr-defined]
         return
-    if lending_lock.acquire(blocking=False):
+    # A staging thread would wait for its own end.
+    if not is_staging_thread() and lending_lock.acquire(blocking=False):
         try:
             residency.forget_deleted()
         finally:

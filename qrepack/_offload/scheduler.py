@@ -78,7 +78,7 @@ class Scheduler:
         self._latest: tuple[Hashable, Hashable] = (None, None)
         self._next: dict[tuple[Hashable, Hashable], Block] = {}
         self.bytes_moved = self.bytes_allocated = self.peak_extra_bytes = 0
-        self.was_captured = False  # A CUDA graph has the addresses of resident blocks.
+        self.was_captured = False  # A CUDA graph has the addresses of resident blocks and other tensors.
 
     def is_resident(self, block: Block) -> bool:
         return block in self._residents
@@ -101,7 +101,8 @@ class Scheduler:
         self.bytes_allocated = sum(len(buffer.memory) for buffer in self._all_buffers())
         streamed = set(blocks) - staying
         for buffer in self._buffers + self._expert_buffers:
-            if buffer.block not in streamed:  # A write to that block would no longer reach this copy.
+            # An expert may now belong in the other buffers. In either case, a write would no longer reach this copy.
+            if buffer.block not in streamed or (changing and buffer.block.is_expert):
                 buffer.block = None
         for ring, sizes in changing:
             for size in sizes:
@@ -128,6 +129,7 @@ class Scheduler:
         with lending_lock:
             if self._streamed:
                 self.refuse_capture()
+            self.was_captured |= self.is_capturing()  # A model may have no block, and only tensors that get parked.
             self._next.pop(self._latest, None)
             self._latest = (None, model)
             if model is not None:

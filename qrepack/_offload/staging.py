@@ -6,6 +6,7 @@ slot's upload, and for that upload's event before they fill the slot again. They
 """
 
 import ctypes
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ _SLOTS = 2  # One is filled while the other is uploaded.
 _BLOCKS_AHEAD = 2
 _CHUNK_BYTES = (256, 16 << 20)
 _MAX_THREADS = 4
+_THREAD_NAME = "qrepack-stage"
 
 
 @dataclass(eq=False)
@@ -45,7 +47,7 @@ class Staging:
             with torch.inference_mode(False):
                 chunks = [[memory.allocate(self._chunk_bytes) for _ in range(count)] for _ in range(_SLOTS)]
             self._slots = [_Slot(each) for each in chunks]
-        self._pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS), "qrepack-stage")
+        self._pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS), _THREAD_NAME)
         self._announced: dict[Block, Future[None]] = {}
 
     def expect(self, blocks: Iterable[Block]) -> None:
@@ -99,6 +101,10 @@ class Staging:
             slot.filling.append(self._pool.submit(_fill, chunk, start, parts))
         slot.block = block
         return slot
+
+
+def is_staging_thread() -> bool:
+    return threading.current_thread().name.startswith(_THREAD_NAME)
 
 
 def _fill(chunk: Tensor, start: int, parts: list[tuple[int, Tensor]]) -> None:

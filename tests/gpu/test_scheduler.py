@@ -217,6 +217,16 @@ def test_an_expert_is_uploaded_while_the_one_before_it_works(gpu, stand_in):
     rig.assert_readings_are_right()
 
 
+def test_an_expert_leaves_no_copy_in_buffers_that_no_longer_serve_it(gpu):
+    rig, shared, apart = Rig(gpu, experts=[1]), Plan(set(), [SIZE], []), Plan(set(), [SIZE], [SIZE])
+    block = rig.blocks[1]
+    tensor = OffloadedTensor.over(block.pieces[0].outline, gpu, Backing(rig.scheduler, block, block.pieces[0], 0))
+    for value, plan in enumerate((shared, apart, shared), start=2):
+        rig.scheduler.adopt(rig.blocks, plan)
+        assert tensor.clone().tolist() == [value] * SIZE
+        tensor.add_(1)
+
+
 def test_an_upload_that_raises_is_repeated(gpu, monkeypatch):
     rig = Rig(gpu, buffers=1)
     rig.read(0)
@@ -304,3 +314,13 @@ def test_what_a_graph_has_captured_is_never_freed(gpu, monkeypatch):
         for attempt in (handle.sleep, lambda: handle.resize(size_of(5))):
             with pytest.raises(qrepack.QRepackError, match="CUDA graph has captured"):
                 attempt()
+
+
+def test_a_captured_model_without_blocks_is_never_parked(gpu, monkeypatch):
+    model = torch.nn.Linear(8, 8)  # It is being trained, so none of its tensors is in a block.
+    with qrepack.offload(model, gpu) as handle:
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            handle._residency.begin_step(0)
+        with pytest.raises(qrepack.QRepackError, match="CUDA graph has captured"):
+            handle.sleep()

@@ -9,6 +9,7 @@ import re
 import threading
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from torch import nn
 
 import qrepack
 from qrepack import QRepackError
+from qrepack._runtime.weightless import weightless
 
 from .weights import assert_same_bits, assert_same_state
 
@@ -411,6 +413,36 @@ class TakingTurns:
         assert_same_bits(chained([first], inputs), chained(residents[:1], inputs))
         assert_same_bits(found[0], chained(residents[1:] * 4, inputs))
 
+    def test_a_thread_that_joins_a_turn_keeps_its_tensors(self, device):
+        (first, second), residents = twins(device, 6, 6, has_adapter=True)
+        inputs, seen = inputs_on(device), []
+        qrepack.offload([first, second], device, max_memory=size_of(7))
+
+        def interrupt(layer, *_):
+            other_thread.submit(chained, [second] * 4, inputs).result()
+            seen.append(type(layer.lora_A.default.weight))
+
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(chained, [first.decode], inputs).result()
+            first.layers[1].register_forward_pre_hook(interrupt)
+            assert_same_bits(chained([first.decode], inputs), chained(residents[:1], inputs))
+        assert seen == [nn.Parameter]
+
+    @pytest.mark.parametrize("has_graph", [False, True])
+    def test_models_take_turns_under_autocast(self, device, has_graph):
+        """Autocast's cache has a weak reference to each trainable float32 parameter that it has cast."""
+        models, residents = twins(device, 4, 4, has_adapter=True)
+        for model in (*models, *residents):
+            model.layers[0].lora_A.float()
+        handle, inputs = qrepack.offload(models, device, max_memory=size_of(5)), inputs_on(device)
+        with torch.autocast(device.type, torch.bfloat16), torch.set_grad_enabled(has_graph):
+            for number in (0, 0, 0, 0, 1, 1, 1, 1, 0):
+                assert_same_bits(models[number](inputs).detach(), residents[number](inputs).detach())
+            handle.sleep()
+            assert_same_bits(models[0](inputs).detach(), residents[0](inputs).detach())
+        handle.sleep()
+        assert handle.bytes_held["device"] == 0
+
     @pytest.mark.parametrize("max_pinned", [0, "1GB"])
     def test_a_mixture_uploads_only_the_experts_that_run(self, device, counted, max_pinned):
         model, resident = mixture(), mixture().to(device)
@@ -467,6 +499,22 @@ class TakingTurns:
             assert set(handle.bytes_held.values()) == {0} if keeps_handle else scheduler() is None
         finally:
             gc.enable()
+
+    @pytest.mark.parametrize("place", ["the building of a model", "a staging thread"])
+    def test_a_model_may_be_collected_anywhere(self, device, place):
+        models, residents = twins(device, 6, 2)
+        handle = qrepack.offload(models, device, max_memory=2 * BLOCK, max_pinned=0)
+        chained(models, inputs := inputs_on(device))
+        chained(models[:1] * 4, inputs)
+        if place == "a staging thread":
+            handle._residency.scheduler.staging._pool.submit(models.__delitem__, 1).result()
+        else:
+            with weightless(None) as allocated:
+                del models[1]
+            assert not allocated
+        assert_same_bits(chained(models * 2, inputs), chained(residents[:1] * 2, inputs))
+        assert len(repr(handle).splitlines()) == 3
+        assert handle._residency.scheduler.staging is not None
 
     def test_the_parts_of_a_dropped_container_stay_offloaded(self, device):
         models, residents = twins(device, 4, 4)
