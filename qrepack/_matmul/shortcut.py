@@ -50,7 +50,8 @@ class Shortcut:
 
     def multiply(self, input: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor | None:
         """Return the product, or None if the call has to go through `multiply`. No gradient is recorded."""
-        if not self._takes(input) or not is_fastest() or is_watched():
+        # Under a transform such as vmap, the input has no address that `_takes` could ask for.
+        if is_watched() or not is_fastest() or not self._takes(input):
             return None
         if bias is not None and not (type(bias) in _PLAIN and bias.shape == self._bias_shape and self._takes(bias)):
             return None

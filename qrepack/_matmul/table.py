@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._runtime.native import FLOAT_TYPES, current_isa
-from .._runtime.torch_private import has_matrix_instructions, without_autocast
+from .._runtime.torch_private import has_matrix_instructions, is_transformed, without_autocast
 from .._weight.capabilities import describe
 from .._weight.first_use import DeviceTraits
 from .._weight.packings import Layout, Packing, why_not_held, why_not_multiples
@@ -196,7 +196,8 @@ def multiply(input: Tensor, weight: Weight, bias: Tensor | None = None) -> Tenso
 def _pick_and_call(input: Tensor, weight: Weight, bias: Tensor | None, fastest: bool) -> Tensor:
     rows = math.prod(input.shape[:-1])
     for most_rows, matmul in matmuls_for(weight.layout, weight.traits(), describe(weight.device), fastest):
-        if rows > most_rows:
+        # Only the dense matmul has rules for vmap and for a forward derivative.
+        if rows > most_rows or (matmul.layout is not None and is_transformed()):
             continue
         if input.dtype == weight.dtype or matmul.layout is None:
             if (output := matmul.call(input, weight, bias)) is not None:

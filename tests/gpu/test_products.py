@@ -1,5 +1,7 @@
 """Every matmul on a GPU against the float64 product, and which of them a call reaches."""
 
+from functools import partial
+
 import pytest
 import torch
 from optimum.quanto.library.extensions.extension import Extension
@@ -43,6 +45,19 @@ def test_every_layout_gets_the_shortcut(gpu, request, monkeypatch, layout, rows)
     first = functional.linear(input, tensor, bias)
     monkeypatch.setattr(linear, "multiply", None)
     assert torch.equal(functional.linear(input, tensor, bias), first)
+
+
+@pytest.mark.parametrize("layout", ["plain", "tinygemm_cuda", "awq", "marlin", "marlin8"])
+def test_transforms_after_the_shortcut(gpu, request, layout):
+    if layout not in ("plain", "tinygemm_cuda"):
+        request.getfixturevalue("quanto_kernels")
+    weight = weight_in(layout, gpu)
+    tensor, inputs = weight.to_quanto(), torch.randn(3, 2, weight.shape[1]).to(weight.dtype)
+    layer, on_gpu = partial(functional.linear, weight=tensor), inputs.to(gpu)
+    layer(on_gpu[0])
+    assert relative_error(torch.vmap(layer)(on_gpu).cpu(), exact(inputs, weight)) < 1e-2
+    tangent = torch.func.jvp(layer, (on_gpu[0],), (on_gpu[1],))[1]
+    assert relative_error(tangent.cpu(), exact(inputs[1], weight)) < 1e-2
 
 
 def test_decoding_makes_no_dequantized_copy(gpu):
