@@ -105,7 +105,8 @@ class LooseBlocks:
         with pytest.raises(qrepack.QRepackError, match="at least") as refusal:
             qrepack.offload(model, device, max_memory=1, max_pinned=0)
         needed = int(str(refusal.value).split("at least ")[1].split()[0].replace(",", ""))
-        assert (needed > 1.4 * size_of(model) / DEPTH) == (checkpoint.map["blocks.0.1"]["weights"] == "qint4")
+        is_repacked = device.type != "cpu" and checkpoint.map["blocks.0.1"]["weights"] == "qint4"
+        assert (needed > 1.4 * size_of(model) / DEPTH) == is_repacked
         with qrepack.offload(model, device, max_memory=needed, max_pinned=0) as handle:
             for _ in range(2):
                 assert_same_bits(run(model, device), run(loaded(checkpoint, Stack, device), device))
