@@ -65,10 +65,11 @@ class _Entrance(_Hook):
 
 
 class _Exit(_Hook):
-    """Notes that a backward pass will need the model, and gives the remedy if the forward ran out of memory."""
+    """Ends a forward: notes that a backward pass will need the model, and gives the remedy for a lack of memory."""
 
     @uncompiled
     def __call__(self, model: nn.Module, args: Arguments, output: object) -> None:
+        self._residency.end_forward(self._lease.number)
         if output is None and (error := _lack_of_memory()):
             self._residency.advise(error)
         tenant = self._residency.tenants.get(self._lease.number)

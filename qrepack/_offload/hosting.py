@@ -9,8 +9,8 @@ from .planning import Demand, plan_pinning
 from .tenants import Tenant
 
 
-def pin_blocks(tenants: Sequence[Tenant], streamed: Set[Block], takes_turns: bool, max_pinned: int) -> list[Block]:
-    """Pin what is left of the budget's worth, and return those blocks. `streamed` are uploaded at every step.
+def pin_blocks(tenants: Sequence[Tenant], streamed: Set[Block], takes_turns: bool, max_pinned: int) -> None:
+    """Pin what is left of the budget's worth. `streamed` are uploaded at every step.
 
     Where the models take turns, the other blocks are uploaded once for each turn, and so come second.
     """
@@ -31,7 +31,6 @@ def pin_blocks(tenants: Sequence[Tenant], streamed: Set[Block], takes_turns: boo
                 blocks[index].pin(host)
         for piece in (piece for _, block in owned if block.host is None for piece in block.pieces):
             piece.leave_loose()
-    return [block for _, block in chosen]
 
 
 def staged_bytes(tenants: Sequence[Tenant], streamed: Set[Block], takes_turns: bool) -> int:

@@ -109,8 +109,14 @@ class Residency:
     def begin_step(self, number: int) -> None:
         with lending_lock:
             if number in self._leases:
+                self.tenants[number].callers.add(threading.current_thread())
                 self._retrying([number], self._start, self.tenants[number], is_forward=True)
                 self._retrying([number], self.scheduler.begin_step, number)
+
+    def end_forward(self, number: int) -> None:
+        with lending_lock:
+            if number in self._leases:
+                self.tenants[number].callers.discard(threading.current_thread())
 
     def lend(self, tensors: Sequence[Borrower]) -> list[Tensor]:
         """Lend as the scheduler does. The use of a model's weight starts its turn, whichever way it was entered."""
@@ -137,8 +143,9 @@ class Residency:
     def advise(self, error: BaseException) -> None:
         """Add the remedy to an error for lack of device memory, once."""
         message = str(error)
-        if self._leases and "handle.resize" not in message:
-            error.args = (f"{message}\n{advice_for(self.budget, self.device_bytes, error, self._limits)}",)
+        with lending_lock:
+            if self._leases and "handle.resize" not in message:
+                error.args = (f"{message}\n{advice_for(self.budget, self.device_bytes, error, self._limits)}",)
 
     def sleep(self) -> None:
         with lending_lock:
@@ -148,8 +155,9 @@ class Residency:
             self._turns.clear()
             self._adopt({})
             for tenant in self.tenants.values():
-                tenant.is_trained, tenant.may_have_parked = False, True
-                tenant.lot.park(self._fixed_on_device(tenant), also_in_training=True)
+                tenant.is_trained = False
+            busy = {number for number, tenant in self.tenants.items() if any(map(_is_elsewhere, tenant.callers))}
+            self._park_all_but(busy, also_in_training=True)
             self._fixed_bytes = self._fixed_bytes_of(self.tenants.values())
             self._give_back_to_driver()
 
@@ -273,8 +281,9 @@ class Residency:
         elif not (self.takes_turns or self.is_asleep):
             company = dict.fromkeys(tenants, 1)
         streamed = self._streamed_blocks()
-        for block in pin_blocks(list(tenants.values()), streamed, self.takes_turns, self._limits.max_pinned):
+        for block in self._blocks_of(tenants):  # Pinning changes a block's layout, and Ctrl-C may stop it halfway.
             self.scheduler.forget_staged(block)
+        pin_blocks(list(tenants.values()), streamed, self.takes_turns, self._limits.max_pinned)
         self._provide_staging(streamed)
         self._adopt(company)
 
@@ -303,7 +312,8 @@ class Residency:
         self._note_peak()
         current, self._current, self._present = self._current, None, {}
         if self.takes_turns and company:
-            self._park_all_but(company)
+            elsewhere = {number for thread, number in self._running.items() if _is_elsewhere(thread)}
+            self._park_all_but({*company, *elsewhere} & self.tenants.keys(), also_in_training=False)
         fixed = {number: tenant.fixed_tensors() for number, tenant in self.tenants.items()}
         self._fixed_bytes = bytes_on(self.device, (tensor for tensors in fixed.values() for tensor in tensors))
         wanted = [tensor for number in company for tensor in fixed[number]]
@@ -324,15 +334,12 @@ class Residency:
     def _blocks_of(self, numbers: Iterable[int]) -> list[Block]:
         return list({block: None for number in sorted(numbers) for block in self.tenants[number].blocks})
 
-    def _park_all_but(self, company: Iterable[int]) -> None:
-        this_thread = threading.current_thread()
-        elsewhere = {n for thread, n in self._running.items() if thread is not this_thread and thread.is_alive()}
-        busy = {*company, *elsewhere} & self.tenants.keys()
+    def _park_all_but(self, busy: set[int], also_in_training: bool) -> None:
         in_use = {id(tensor) for number in busy for tensor in self.tenants[number].fixed_tensors()}
         for tenant in (tenant for number, tenant in self.tenants.items() if number not in busy):
             tenant.may_have_parked = True
             idle = [tensor for tensor in self._fixed_on_device(tenant) if id(tensor) not in in_use]
-            tenant.lot.park(idle, also_in_training=False)
+            tenant.lot.park(idle, also_in_training)
 
     def _fixed_on_device(self, tenant: Tenant) -> list[Tensor]:
         return [tensor for tensor in tenant.fixed_tensors() if tensor.device == self.device]
@@ -356,6 +363,11 @@ class Residency:
                 "A CUDA graph has captured this model, and would go on reading the memory that this frees. Delete the "
                 "graph, call `remove()`, and offload the model again."
             )
+
+
+def _is_elsewhere(thread: threading.Thread) -> bool:
+    """Tell whether a thread may be inside an operator now, whose tensors must then keep their memory."""
+    return thread is not threading.current_thread() and thread.is_alive()
 
 
 def _end_lease(found: "weakref.ref[Residency]", _: object) -> None:

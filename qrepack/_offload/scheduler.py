@@ -276,6 +276,8 @@ class Scheduler:
             buffer.users = []
 
     def _prefetch(self, in_use: list[Block]) -> None:
+        if self.is_capturing():  # The upload would not run now, but at each replay, whatever its buffer holds by then.
+            return
         if self._side is not None:
             upcoming = self._upcoming(in_use)
             kept = in_use + upcoming

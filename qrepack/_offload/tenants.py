@@ -6,6 +6,7 @@ blocks. Nothing leads back: a tenant and a handle know modules only weakly. So a
 end of its lease tells the residency to let go of its blocks. A part of it that is still in use keeps the lease alive.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -51,6 +52,7 @@ class Tenant:
         self.may_have_parked = False
         self.is_trained = False  # A backward pass has followed its latest step.
         self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # Each stands for an output that awaits its gradient.
+        self.callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # These threads are in its forward.
         self.step_bytes = 0
         self._root = weakref.ref(model)
         self._modules = weakref.WeakSet(model.modules())

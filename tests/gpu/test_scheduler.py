@@ -9,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import qrepack
+from qrepack._offload import residency
 from qrepack._offload.blocks import Block, Piece
 from qrepack._offload.host_memory import HostMemory
 from qrepack._offload.offloaded_tensor import OffloadedTensor
@@ -294,6 +295,40 @@ def test_a_graph_cannot_capture_a_block_that_is_not_resident(gpu, monkeypatch):
             with pytest.raises(qrepack.QRepackError, match="CUDA graph"):
                 attempt()
     rig.assert_readings_are_right()
+
+
+def test_a_graph_of_a_resident_block_has_no_upload_of_the_next(gpu):
+    rig, graph = Rig(gpu, buffers=1, resident=[2]), torch.cuda.CUDAGraph()
+    rig.step([0, 1, 2, 3])
+    rig.step([0, 1])
+    moved = rig.scheduler.bytes_moved
+    with torch.cuda.graph(graph):
+        rig.read(2)
+    assert rig.scheduler.bytes_moved == moved
+    rig.read(3)
+    rig.read(4)
+    graph.replay()
+    rig.read(4)
+    rig.assert_readings_are_right()
+
+
+def test_an_interrupted_resize_leaves_no_staged_copy_in_the_old_layout(gpu, monkeypatch):
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))).bfloat16()
+
+    def pin_one_piece_of_each_block(tenants, *_):
+        for block in tenants[0].own_blocks:
+            block.pieces[0].pin(torch.empty(block.nbytes, dtype=torch.uint8))
+        raise KeyboardInterrupt
+
+    model, inputs = loaded(checkpoint_of(build()), build).requires_grad_(False), torch.randn(2, 256).bfloat16().to(gpu)
+    with qrepack.offload(model, gpu, max_memory="80kB", max_pinned=0) as handle:
+        calls = [model[3], model[2], model]
+        expected = chained(calls, inputs)
+        monkeypatch.setattr(residency, "pin_blocks", pin_one_piece_of_each_block)
+        with pytest.raises(KeyboardInterrupt):
+            handle.resize("80kB")
+        assert torch.equal(chained(calls, inputs), expected)
 
 
 def test_what_a_graph_has_captured_is_never_freed(gpu, monkeypatch):

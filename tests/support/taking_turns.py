@@ -413,6 +413,21 @@ class TakingTurns:
         assert_same_bits(chained([first], inputs), chained(residents[:1], inputs))
         assert_same_bits(found[0], chained(residents[1:] * 4, inputs))
 
+    def test_sleep_leaves_its_tensors_to_a_forward_in_another_thread(self, device):
+        models, residents = twins(device, 6, 6, has_adapter=True)
+        handle, inputs, seen = qrepack.offload(models, device, max_memory="1GB"), inputs_on(device), []
+
+        def interrupt(*_):
+            other_thread.submit(handle.sleep).result()
+            seen.extend(type(model.layers[1].lora_A.default.weight) is nn.Parameter for model in models)
+
+        models[0].layers[1].register_forward_pre_hook(interrupt)
+        with ThreadPoolExecutor(1) as other_thread:
+            assert_same_bits(chained(models, inputs), chained(residents, inputs))
+            other_thread.submit(handle.sleep).result()
+        assert seen == [True, False]
+        assert handle.bytes_held["device"] == 0
+
     def test_a_thread_that_joins_a_turn_keeps_its_tensors(self, device):
         (first, second), residents = twins(device, 6, 6, has_adapter=True)
         inputs, seen = inputs_on(device), []
