@@ -20,6 +20,7 @@ from .._files.places import Place
 from .._files.weight_files import open_weight_file
 from .._formats.quanto_keys import tensor_key
 from .._load.load import load
+from .._matmul.preference import use_matmul
 from .._model.move import to_device
 from .._offload.budgets import smallest_budget
 from .._offload.offload import offload
@@ -87,6 +88,14 @@ def _loaded(task: Task, device: torch.device) -> nn.Module:
     return model
 
 
+def _loaded_for_quanto(task: Task, device: torch.device) -> nn.Module:
+    """Load the model with the tensors, and in the layouts, that quanto's own load would give it."""
+    with use_matmul("quanto"):
+        model = _loaded(task, device)
+    make_stock(model)
+    return model
+
+
 def load_floor(task: Task) -> Prepared:
     state: dict[str, Tensor] = {}
     return lambda: state.update(_copied(task, task.device)), state
@@ -125,7 +134,7 @@ def move_floor(task: Task) -> Prepared:
 
 
 def move_quanto(task: Task, runs_layers: bool = False) -> Prepared:
-    make_stock(model := _loaded(task, CPU))
+    model = _loaded_for_quanto(task, CPU)
 
     def there_and_back() -> None:
         leave_and_enter_layouts(model) if task.device == CPU else model.to(task.device)
@@ -152,7 +161,7 @@ def save_floor(task: Task) -> Prepared:
 
 
 def save_quanto(task: Task) -> Prepared:
-    make_stock(model := _loaded(task, task.device))
+    model = _loaded_for_quanto(task, task.device)
     return lambda: _write(model.state_dict(), task.folder), task.folder
 
 
@@ -190,11 +199,10 @@ def offload_qrepack(task: Task) -> Prepared:
 
 def _forward(kind: str, rows: int, task: Task) -> Prepared:
     """Run layers from all over the model. The dense ones have the same values, in the same dtype."""
-    layers = linears(model := _loaded(task, task.device))
+    model = _loaded_for_quanto(task, task.device) if kind == "quanto" else _loaded(task, task.device)
+    layers = linears(model)
     count = sum(layer.weight.numel() for layer in layers)
     layers = layers[:: max(1, round(count / _FORWARD_WEIGHTS[rows]))]
-    if kind == "quanto":
-        make_stock(model)
     weights = [layer.weight.dequantize() if kind == "floor" else layer.weight for layer in layers]
     inputs = [torch.randn(rows, weight.shape[1]).to(task.device, weight.dtype) for weight in weights]
     calls = [
