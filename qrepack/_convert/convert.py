@@ -126,8 +126,11 @@ def _check_destination(path: Path, to: Target) -> None:
     suffix = path.suffix[1:].lower()
     is_one_file = _TARGETS[to].is_one_file
     remedy = "Name a .safetensors file." if is_one_file else "Name a folder."
+    written = "one file" if is_one_file else "a folder"
     if suffix == "gguf" and not path.is_dir():
-        raise CheckpointError(f"qrepack writes no GGUF, so {path} would be misnamed. {remedy}")
+        raise CheckpointError(
+            f"to={to!r} writes {written}, and qrepack writes no GGUF, so {path} is misnamed. {remedy}"
+        )
     if is_one_file and (suffix not in SAFETENSORS_SUFFIXES or path.is_dir()):
         raise CheckpointError(f"to={to!r} writes one file, not the folder {path}. {remedy}")
     if not is_one_file and is_weights(path.name) and not path.is_dir():

@@ -55,6 +55,8 @@ def _foreign_layers(model: nn.Module, state: State, options: LoadOptions) -> Qua
         entry = state.entries.get(key)
         if entry is None or not is_quantized_entry(entry) or len(entry.shape) < 2:
             continue
+        if qtype is None and key == name:
+            continue  # The codes of a whole stack of experts have no exact form, so the stack becomes floats.
         if qtype is None:
             layers[name] = Quantization(exact_qtype(key, entry, state.source), None)
         elif name not in spared or has_qtype(entry, qtype):

@@ -93,6 +93,7 @@ def test_what_needs_no_repack_is_read_once_into_its_final_memory(tmp_path, cache
     assert sum(size for *_, size in reads) == sum(tensor.nbytes for tensor in checkpoint.state.values())
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_what_is_repacked_passes_through_the_memory_of_one_layer(tmp_path, reads):
     checkpoint = checkpoint_of(layers())
     qrepack.load(model := on_meta(layers), write_folder(tmp_path, checkpoint))

@@ -179,8 +179,8 @@ def test_without_a_config_verify_still_refuses_what_load_does(tmp_path, options,
 
 
 def test_verify_refuses_groups_that_no_layer_has(tmp_path, capsys):
-    state, entries = checkpoint_of(nn.Sequential(nn.Linear(256, 16, bias=False)))
-    state |= {key: state[key][:16] for key in ("0.weight._scale", "0.weight._shift")}
-    state["0.weight._data._data"] = state["0.weight._data._data"].view(8, 256)
+    state, entries = checkpoint_of(nn.Sequential(nn.Linear(512, 16)))
+    state |= {key: state[key][:32] for key in ("0.weight._scale", "0.weight._shift")}
+    state["0.weight._data._data"] = state["0.weight._data._data"].view(16, 256)
     assert main(["verify", str(write_file(tmp_path, state, quantization_map=entries))]) == 1
     assert "groups of 256" in capsys.readouterr().out
