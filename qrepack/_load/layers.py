@@ -27,7 +27,8 @@ def choose_layers(model: nn.Module, state: State, options: LoadOptions) -> Quant
         if options.weights is not None:
             _check_agreement(model, stored, state, options)
         return stored
-    if state.kind == "foreign":
+    # Some converters mark a file whose weights they have all left as floats.
+    if state.kind == "foreign" and any(map(is_quantized_entry, state.entries.values())):
         layers = _foreign_layers(model, state, options)
     elif options.weights is not None:
         layers = options.selection_in(model, state.entries).quantizations

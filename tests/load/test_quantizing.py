@@ -176,9 +176,17 @@ def test_bad_arguments(floats, options, message):
 
 def test_floats_that_another_library_scaled_are_refused(floats):
     source, path = floats
-    write_weights(path, source.state_dict() | {"0.weight_scale": torch.ones(1)})
+    write_weights(path, source.state_dict() | {"0.weight_scale": torch.full((1,), 0.5)})
     with pytest.raises(CheckpointError, match="scaled float8"):
         qrepack.load(mlp(), path, weights="qint8")
+
+
+@pytest.mark.parametrize("weights", [None, "qint8"])
+def test_floats_with_a_scale_of_one_are_floats(floats, weights):
+    source, path = floats
+    write_weights(path, source.state_dict() | {"0.weight_scale": torch.ones(1)})
+    qrepack.load(model := mlp(), path, weights=weights)
+    assert_same_state(model.state_dict(), (qrepack.quantize(source, weights) if weights else source).state_dict())
 
 
 @pytest.mark.parametrize("patterns", [["--exclude", "3"], ["--include", "0", "--include", "2"]])
