@@ -87,7 +87,7 @@ def _from_state_dict(original: Callable[..., Any], cls: type, given: Any, option
     if request is not None:
         qtype, stays_float = request
         layers = [name for name, module in model.named_modules() if not stays_float(name, module)]
-        quantize(model, qtype, include=layers)  # type: ignore[arg-type]
+        quantize(model, qtype, include=layers)
     return model
 
 

@@ -25,6 +25,7 @@ class QuantizedFlux(quanto.QuantizedDiffusersModel):
 @pytest.mark.parametrize(
     "cls", [transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM, quanto.QuantizedModelForCausalLM]
 )
+@pytest.mark.usefixtures("quantos_matmul")
 def test_what_quantos_language_wrapper_saved(tmp_path, cls, exclude):
     quanto.QuantizedModelForCausalLM.quantize(tiny_llama(), "qint4", exclude=exclude).save_pretrained(tmp_path)
     model = qrepack.from_pretrained(cls, tmp_path)
@@ -36,6 +37,7 @@ def test_what_quantos_language_wrapper_saved(tmp_path, cls, exclude):
 
 @pytest.mark.parametrize("exclude", [None, "lm_head"])
 @pytest.mark.parametrize("max_shard_size", ["5GB", "100KB"])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_quantos_language_wrapper_opens_what_save_wrote(tmp_path, exclude, max_shard_size):
     checkpoint_of(model := tiny_llama(), exclude=exclude)
     model.generation_config.max_new_tokens = 3

@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
+import pytest
 import torch
 import transformers
 
@@ -11,6 +12,7 @@ from tests.support.libraries import tiny_llama
 from tests.support.models import checkpoint_of, output_of
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_loads_and_saves_from_several_threads_at_once(tmp_path):
     tokens, cases = torch.arange(6)[None], []
     for number, qtype in enumerate(["qint4", "qint8", "qint4", "qint2"]):

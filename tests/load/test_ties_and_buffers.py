@@ -31,6 +31,7 @@ def without(checkpoint, prefix):
 
 @pytest.mark.parametrize("dropped", ["nothing", "0.weight", "2.weight"])
 @pytest.mark.parametrize("options", [{"exclude": "2"}, {"freeze": False}], ids=["float head", "unfrozen head"])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_float_ties(dropped, options):
     checkpoint = checkpoint_of(tied_head(), **options)
     model = loaded(without(checkpoint, dropped), tied_head)

@@ -80,7 +80,7 @@ def test_a_call_without_a_report_warns(tmp_path, call):
 
 @pytest.mark.usefixtures("quantos_layouts")
 def test_from_pretrained_and_single_weights(tmp_path):
-    qrepack.save(qrepack.quantize(tiny_llama(), "qint4"), tmp_path)
+    qrepack.save(qrepack.quantize(tiny_llama(), "qint4", include="*"), tmp_path)
     model = qrepack.from_pretrained(transformers.AutoModelForCausalLM, tmp_path, layout="plain")
     assert set(layouts_in(model)) == {"plain"}
     weight = qrepack.to_device(model.lm_head.weight, "cpu")
@@ -92,7 +92,7 @@ def test_from_pretrained_and_single_weights(tmp_path):
 @pytest.mark.usefixtures("quantos_layouts")
 def test_pipelines(tmp_path):
     tiny_flux_pipeline().save_pretrained(tmp_path)
-    options = {"weights": {"transformer": "qint4"}, "dtype": torch.bfloat16}
+    options = {"weights": {"transformer": "qint4"}, "include": "*", "dtype": torch.bfloat16}
     pipeline = qrepack.from_pretrained(diffusers.FluxPipeline, tmp_path, layout="plain", **options)
     assert set(layouts_in(pipeline.transformer)) == {"plain"}
     assert "tinygemm_cpu" in layouts_in(qrepack.to_device(pipeline, "cpu").transformer)
