@@ -3,8 +3,10 @@
 PEFT's own code runs, for any of its methods, while the layer holds float32 values in place of its weight.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +57,29 @@ def refuse_unmergeable(layer: nn.Module) -> None:
         )
     if _libraries.mmgp.scales_its_output(base):
         raise QRepackError(f"mmgp's class scales the output of {name}, and so would the update. Load it with qrepack.")
+
+
+def untie_adapted_layers(model: nn.Module) -> None:
+    """Give a layer a weight of its own before a merge, which would also change the layers that are tied to it."""
+    if not any(map(is_qmodule, model.modules())):
+        return
+    users = Counter(id(module._parameters.get("weight")) for module in model.modules())
+    for name, layer in model.named_modules():
+        # Trained tokens replace their rows in every tied layer alike.
+        if _libraries.peft.adapted_part(layer) != "base_layer" or hasattr(layer, "trainable_tokens_delta"):
+            continue
+        base = layer.get_submodule("base_layer")
+        weight = base._parameters.get("weight")
+        if weight is None or users[id(weight)] < 2:
+            continue
+        if weight.is_meta or is_offloaded(weight):
+            raise QRepackError(
+                f"{name} is offloaded, and a merge must untie its weight from another layer's. Merge before "
+                "offloading, or call `remove()` on the handle first."
+            )
+        users[id(weight)] -= 1
+        with inference(False):
+            base._parameters["weight"] = deepcopy(weight)
 
 
 def merge(layer: Any, merge_floats: Callable[[], None]) -> None:

@@ -102,6 +102,11 @@ def check_before_merging(original: Callable[..., None], model: nn.Module, *args:
     original(model, *args, **options)
 
 
+def untie_before_merging(original: Callable[..., None], tuner: Any, *args: object, **options: object) -> None:
+    original(tuner, *args, **options)
+    merging.untie_adapted_layers(tuner.model)
+
+
 def run_on_floats(original: Callable[..., object], layer: nn.Module, *args: object, **options: object) -> object:
     if (base := merging.quantized_base(layer)) is None:
         return original(layer, *args, **options)

@@ -98,6 +98,8 @@ ALWAYS = [
     # Rounding would erase most of a merged update, and unmerging would round a second time.
     Change(f"{_ADAPTED_LAYER}.merge", "self", peft.merge_and_keep_update, in_subclasses=True),
     Change(f"{_ADAPTED_LAYER}.unmerge", "self", peft.unmerge_and_restore_base, in_subclasses=True),
+    # The update of a head would also go into the embedding that it is tied to, and the other way round.
+    Change("peft.tuners.tuners_utils:BaseTuner._check_merge_allowed", "self", peft.untie_before_merging),
     # diffusers would have scaled the adapter of a layer that then refuses to merge, and would scale it again next time.
     Change("diffusers.loaders.peft:PeftAdapterMixin.fuse_lora", "self", peft.check_before_merging),
     # These write their update into the weight, or into a copy of it, in each forward pass, where it would be rounded.

@@ -260,3 +260,19 @@ def test_a_start_that_rewrites_the_base_keeps_the_outputs(qtype, dtype, method):
 def test_other_starts_leave_the_base_alone():
     before = (base := qrepack.quantize(base_model(), "qint4")).state_dict()
     assert_same_state(tuned(base, "dora").unload().state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no longer tied)")
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]], ids="+".join)
+@pytest.mark.parametrize("include", [None, ["*", "*embed_tokens"]])
+def test_a_merge_reaches_no_layer_through_a_tie(tmp_path, targets, include):
+    base = qrepack.quantize(base_model(tie_word_embeddings=True), "qint8", include=include)
+    assert base.lm_head.weight is base.model.embed_tokens.weight
+    model = tuned(base, target_modules=targets)
+    expected = logits_of(model)
+    model.merge_adapter()
+    assert relative_error(logits_of(model), expected) < 0.03
+    model.unmerge_adapter()
+    assert relative_error(logits_of(model), expected) < 1e-4
+    qrepack.save(model.merge_and_unload(), tmp_path)
+    assert relative_error(logits_of(qrepack.from_pretrained(type(base), tmp_path)), expected) < 0.03
