@@ -20,7 +20,7 @@ from .._libraries.peft import bases_of_adapters
 from .._libraries.wrappers import bare_name
 from .._model.fused_projections import fused_copies
 from .._model.inventory import modules_in
-from .._model.qmodules import first_quantization_of, is_qmodule, quantization_of
+from .._model.qmodules import CALIBRATED, first_quantization_of, is_qmodule, quantization_of
 from .._weight.scheme import QTYPE_NAMES, SCALE_DTYPES, Quantization
 
 FIELD = "qrepack_base"
@@ -30,6 +30,7 @@ _FIRST_EXPERTS = "_qrepack_first_experts"
 class Base(NamedTuple):
     quantization_map: Json
     dtype: torch.dtype
+    is_calibrated: bool  # The map alone does not give such a base again.
 
 
 def record_base(model: nn.Module) -> None:
@@ -68,7 +69,8 @@ def recorded_base(folder: Path) -> Base | None:
             f"{folder / ADAPTER_CONFIG} describes its base in a way that this version cannot read ({error!r:.100}). "
             "Upgrade qrepack, or pass `weights` to qrepack.from_pretrained."
         ) from error
-    return Base({name: map_entry(Quantization(qtype, None, sizes.get(name))) for name, qtype in layers.items()}, dtype)
+    entries = {name: map_entry(Quantization(qtype, None, sizes.get(name))) for name, qtype in layers.items()}
+    return Base(entries, dtype, is_calibrated=bool(mapping[FIELD].get("calibrated")))
 
 
 def _record_of(model: nn.Module) -> Json | None:
@@ -84,6 +86,8 @@ def _record_of(model: nn.Module) -> Json | None:
             entries[f"{bare_name(path, model)}.{name}"] = Quantization(*fields)
     ((dtype, _),) = Counter(layer.weight.dtype for layer in layers.values()).most_common(1)
     record: Json = {"dtype": str(dtype).removeprefix("torch."), "weights": {}}
+    if any(CALIBRATED in vars(layer) for layer in layers.values()):
+        record["calibrated"] = True
     for name, entry in entries.items():
         if entry.weights is not None:
             record["weights"].setdefault(entry.weights, []).append(name)

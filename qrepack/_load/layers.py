@@ -27,6 +27,8 @@ def choose_layers(model: nn.Module, state: State, options: LoadOptions) -> Quant
         if options.weights is not None:
             _check_agreement(model, stored, state, options)
         return stored
+    if options.layers_in_training is not None:
+        return _without_new_layers(model, options.layers_in_training, state)
     # Some converters mark a file whose weights they have all left as floats.
     if state.kind == "foreign" and any(map(is_quantized_entry, state.entries.values())):
         layers = _foreign_layers(model, state, options)

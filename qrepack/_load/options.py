@@ -10,6 +10,7 @@ from torch import nn
 
 from .._adapters.additions import Addition, additions_in
 from .._entries.lazy import Entries
+from .._entries.state import Quantizations
 from .._errors import CheckpointError, QRepackError
 from .._files.sources import HubOptions, Location, PathLike
 from .._formats.checkpoint import Checkpoint, GivenMap
@@ -48,6 +49,7 @@ class LoadOptions:
     stays_float: Callable[[str, nn.Module], bool] | None = None
     recipe: Recipe | None = None  # If `weights` was a recipe, this is it, and `weights` has its qtypes.
     loads_adapter: bool = False  # Whether the caller loads an adapter's own files next.
+    layers_in_training: Quantizations | None = None  # An adapter wants these made of another format's weights.
     keeps_floats: bool = False  # Whether a float checkpoint may load as it is.
 
     @classmethod

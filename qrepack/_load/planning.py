@@ -20,7 +20,7 @@ from .._model.buffers import initialize_absent
 from .._model.freezing import float32_keys
 from .._model.inventory import Slot, empty_keys, modules_in, slots_in, tied_groups
 from .._model.names import Names
-from .._model.qmodules import REMOVED_HOOKS, has_quantizable_weight, is_qmodule, remove_hooks
+from .._model.qmodules import CALIBRATED, REMOVED_HOOKS, has_quantizable_weight, is_qmodule, remove_hooks
 from .._model.recipe import Recipe
 from .._model.selection import layers_by_recipe
 from .._passes.experts import as_the_model_has_them, with_conv1ds_transposed
@@ -98,6 +98,8 @@ def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Cha
     groups = [sorted(group, key=lambda slot: slot.key not in state.entries) for group in groups]
     state = _tied(state, modules, groups)
     guides = {} if options.recipe is None or not new_layers else _guides_in(model, state, options.recipe)
+    for module in guides:
+        vars(module)[CALIBRATED] = True
     state = _in_model_forms(state, modules, slots, new_layers | transposed_layers, guides, options.dtype, changes)
     state = _with_activation_scales(state, slots, new_layers)
     return _accounted_for(model, state, modules, groups, list(unmatched), options)

@@ -7,8 +7,11 @@ from torch import nn
 from .._adapters.base_record import recorded_base
 from .._adapters.outline import outline_in
 from .._adapters.restoring import add_from_folder, add_from_outline
+from .._errors import CheckpointError
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import is_quantized
+from .._formats.quanto import QuantoFormat
+from .._formats.quanto_maps import parse_map
 from .adapters import Adapter
 from .options import LoadOptions
 
@@ -19,16 +22,26 @@ def holds_adapters(checkpoint: Checkpoint) -> bool:
 
 
 def for_adapters_base(options: LoadOptions, checkpoint: Checkpoint, adapter: Adapter | None) -> LoadOptions:
-    """Have a float base quantized as it was when the adapter was trained, unless the caller has chosen."""
-    if options.takes_floats or not (adapter or holds_adapters(checkpoint)) or is_quantized(checkpoint):
+    """Have a base quantized as it was when the adapter was trained, unless the caller has chosen."""
+    if options.takes_floats or not (adapter or holds_adapters(checkpoint)) or QuantoFormat.claims(checkpoint):
         return options
     if adapter is None:  # The model was saved as floats, and stays so.
         checkpoint.given_map = {}
         return replace(options, quantization_map={})
     if (base := recorded_base(adapter.folder)) is None:
         return options
+    if is_quantized(checkpoint) and adapter.folder == checkpoint.location.folder.path:
+        return options  # A conversion has made these codes for the adapter, which it copied.
+    if base.is_calibrated:
+        raise CheckpointError(
+            f"The adapter {adapter.folder} was trained on a base that a recipe quantized, and plain rounding would "
+            "give it another. Pass that recipe as `weights` to qrepack.from_pretrained."
+        )
+    options = replace(options, dtype=options.dtype or base.dtype)
+    if is_quantized(checkpoint):
+        return replace(options, layers_in_training=parse_map(base.quantization_map))
     checkpoint.given_map = base.quantization_map
-    return replace(options, quantization_map=base.quantization_map, dtype=options.dtype or base.dtype)
+    return replace(options, quantization_map=base.quantization_map)
 
 
 def add_adapters(model: nn.Module, checkpoint: Checkpoint, adapter: Adapter | None, *, strict: bool) -> None:

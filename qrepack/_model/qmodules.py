@@ -22,6 +22,7 @@ _QUANTIZATION_ATTRIBUTES = "weight_qtype weight_group_size activation_qtype opti
 REMOVED_HOOKS = "unquantized_activations"  # Checkpoints list them under this name, in the module's metadata.
 _FIRST_QTYPE = "first_qtype"  # A module whose qtype has changed keeps the name of its first one here.
 _FIRST_GROUP_SIZE = "first_group_size"
+CALIBRATED = "is_calibrated"  # A module has this attribute if a recipe has fitted its grids or corrected its bias.
 OWN_METHODS = ("freeze", "_load_from_state_dict")  # qrepack binds these to each quantized module.
 _QUANTOS_OWN = {nn.Conv2d: QConv2d, nn.LayerNorm: QLayerNorm, nn.Linear: QLinear}
 
@@ -169,7 +170,7 @@ def to_float_module(module: QModuleMixin) -> nn.Module:
         hook.remove()
     bases = (cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, QModuleMixin))
     successor = _successor(module, next(bases))
-    for name in (*_QUANTIZATION_ATTRIBUTES.split(), _FIRST_QTYPE, _FIRST_GROUP_SIZE, *OWN_METHODS):
+    for name in (*_QUANTIZATION_ATTRIBUTES.split(), _FIRST_QTYPE, _FIRST_GROUP_SIZE, CALIBRATED, *OWN_METHODS):
         vars(successor).pop(name, None)
     if "_old_forward" in vars(module):  # accelerate's hook calls this.
         module._old_forward = successor._old_forward = type(successor).forward.__get__(successor)

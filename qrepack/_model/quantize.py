@@ -25,7 +25,7 @@ from .freezing import quantize_guided, quantize_onto
 from .inventory import identity, modules_in, places_of, restored_on_error
 from .module_methods import give_methods
 from .move import to_device
-from .qmodules import is_qmodule, quantization_of, scheme_of, to_qmodule
+from .qmodules import CALIBRATED, is_qmodule, quantization_of, scheme_of, to_qmodule
 from .recipe import Recipe
 from .selection import chosen_layers, layers_by_recipe, selection_by_recipe
 from .unfolding import as_linear_weight, experts_for, orient_adapters, stacks_in, unfold_stack
@@ -144,6 +144,8 @@ def _quantize_model(
                     parent._modules[child_name] = qlayer
                     orient_adapters(parent)
             del places[layer]
+    for name in guides:
+        vars(root.get_submodule(name))[CALIBRATED] = True
     if target is not None:
         to_device(root, target)
 

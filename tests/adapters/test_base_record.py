@@ -10,7 +10,7 @@ from optimum import quanto
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import qrepack
-from tests.support import architectures
+from tests.support import architectures, calibration
 from tests.support.adapters import base_model, config_for, nudge, tuned
 from tests.support.libraries import IS_VERSION_5, logits_of, saved_to
 from tests.support.weights import assert_same_bits
@@ -111,3 +111,26 @@ def test_a_record_that_cannot_be_read_is_refused(tmp_path, floats):
     file.write_text(json.dumps(config))
     with qrepack.patch(), pytest.raises(qrepack.CheckpointError, match="Upgrade qrepack"):
         AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_calibrated_base_needs_its_recipe(tmp_path, is_loaded):
+    floats = saved_to(tmp_path / "float", calibration.llama(num_hidden_layers=1))
+    base = AutoModelForCausalLM.from_pretrained(floats)
+    recipe = qrepack.calibrate(base, calibration.texts(8, length=96), include="*_proj", group_size=64)
+    assert "fitted" in recipe.method
+    if is_loaded:
+        base = qrepack.from_pretrained(AutoModelForCausalLM, floats, weights=recipe)
+    model = tuned(base if is_loaded else qrepack.quantize(base, recipe))
+    adapter = saved_to(tmp_path / "adapter", model)
+    with pytest.raises(qrepack.CheckpointError, match="Pass that recipe"):
+        qrepack.from_pretrained(AutoModelForCausalLM, adapter)
+    again = qrepack.from_pretrained(AutoModelForCausalLM, adapter, weights=recipe)
+    assert_same_bits(logits_of(again), logits_of(model))
+
+
+@pytest.mark.parametrize("weights", [None, "qint4"])
+def test_a_base_of_another_format_is_quantized_again_as_in_training(tmp_path, floats, weights):
+    qrepack.convert(floats, tmp_path / "foreign", to="compressed-tensors", weights="qint8")
+    model = tuned(qrepack.from_pretrained(AutoModelForCausalLM, str(tmp_path / "foreign"), weights=weights))
+    assert_comes_back(saved_to(tmp_path / "adapter", model), model, classes=())
