@@ -52,7 +52,7 @@ def edits_of(addition: Addition, model: nn.Module) -> list[Edit]:
             _refuse_unmergeable(config, addition)
             try:
                 tuner = inject(hollow, config, _NAME)
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 raise _misfit(addition, error) from error
             fill(tuner, state, _NAME, addition.source, strict=True)
         else:
@@ -69,6 +69,8 @@ def _refuse_unmergeable(config: Any, addition: Addition) -> None:
             f"{addition.source} was started from its base's values, as in PiSSA, and is no plain update. Load it with "
             "peft.PeftModel.from_pretrained, and call merge_and_unload."
         )
+    if getattr(config, "layer_replication", None):
+        raise CheckpointError(f"{addition.source} repeats or reorders the layers of its base. Load it unmerged.")
 
 
 def _misfit(addition: Addition, error: Exception) -> CheckpointError:

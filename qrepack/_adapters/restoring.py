@@ -1,5 +1,7 @@
 """Adds saved adapters to a model whose base has been loaded. See Note [Saved adapters]."""
 
+import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from .. import _libraries
@@ -18,8 +21,12 @@ from .._libraries.classes import tensors_in
 from .._libraries.configs import Json
 from .._libraries.peft import is_adapter_key
 from .._libraries.wrappers import bare_name
+from .._model.inventory import identity
 from .._tensor.cell import cell_of
 from .outline import LAYER_STATE, WAS_TIED, adapted_layers, adapter_keys, outline_in, rewrites_base
+
+# A file must hold these parts of an adapter. Other methods compute some of theirs again, and leave them out.
+_STORED_PART = re.compile(r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|(hada|lokr)_[wt]\w+|ia3_l|oft_R)\.")
 
 
 class _Holder(nn.Module):
@@ -58,13 +65,24 @@ def read_adapter(folder: Path, model: nn.Module) -> tuple[Any, dict[str, Tensor]
     renames = getattr(model, "_checkpoint_conversion_mapping", None) if is_old else None
     if not any((folder / f"adapter_model.{kind}").is_file() for kind in ("safetensors", "bin")):
         raise CheckpointError(f"{folder} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors. Download it too.")
-    return config, require_peft(folder).load_peft_weights(str(folder), device="cpu", key_mapping=renames)
+    try:
+        return config, require_peft(folder).load_peft_weights(str(folder), device="cpu", key_mapping=renames)
+    except (EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        raise CheckpointError(
+            f"Cannot read the adapter's tensors in {folder} ({error!s:.100}). The file may be cut short, or be only a "
+            "pointer of Git LFS. Download it again."
+        ) from error
 
 
 def add_from_folder(model: Any, folder: Path, name: str, base: StoredTensors, *, strict: bool) -> None:
     """Load PEFT's files. transformers' own `load_adapter` rounds them to the base's dtype, and skips some tensors."""
     config, state = read_adapter(folder, model)
     is_saved_together = folder == base.location.folder.path and any(map(is_adapter_key, base))
+    if any(layer.get("merged_adapters") for nested in outline_in(base).get("layers", {}).values() for layer in nested):
+        raise CheckpointError(
+            f"{base.location.path} was saved with a merged adapter, which that of {folder} would be added to. Move "
+            f"{ADAPTER_CONFIG} away for the model as it was saved, or unload the merged adapter and save it again."
+        )
     if is_saved_together and rewrites_base(getattr(config, "init_lora_weights", None)):
         config.init_lora_weights = True  # Earlier versions wrote PEFT's files beside the rewritten base.
     refuse_if_offloaded(model)
@@ -84,13 +102,14 @@ def add_from_folder(model: Any, folder: Path, name: str, base: StoredTensors, *,
 def fill(tuner: Any, state: dict[str, Tensor], name: str, source: object, *, strict: bool) -> None:
     """Give an adapter its values, and account for every tensor."""
     state = {key if key.startswith("base_model.") else f"base_model.model.{key}": value for key, value in state.items()}
+    holder = _Holder(tuner)
     try:
-        result = require_peft(source).set_peft_model_state_dict(_Holder(tuner), state, name)
+        result = require_peft(source).set_peft_model_state_dict(holder, state, name)
     except (KeyError, RuntimeError) as error:
         raise CheckpointError(
             f"{source} does not fit the model ({error!s:.300}). Pass the adapter's own base."
         ) from error
-    missing = [key for key in result.missing_keys if f".lora_A.{name}." in key or f".lora_B.{name}." in key]
+    missing = _unfilled(holder, result.missing_keys, name)
     # PEFT 0.17 writes VeRA's projections, and then draws them again from their seed.
     if unexpected := [key for key in result.unexpected_keys if not key.startswith("base_model.vera_")]:
         problem = f"has tensors for which the model has no layer: {abridged(unexpected)}"
@@ -102,6 +121,14 @@ def fill(tuner: Any, state: dict[str, Tensor], name: str, source: object, *, str
     if strict:
         raise CheckpointError(message)
     warn(message)
+
+
+def _unfilled(holder: nn.Module, missing_keys: list[str], name: str) -> list[str]:
+    """List an adapter's tensors that kept their first values. One that is tied may be filled under another key."""
+    tensors = tensors_in(holder)
+    filled = {identity(tensors[key]) for key in tensors.keys() - set(missing_keys)}
+    own = [key for key in missing_keys if _STORED_PART.search(key) and f".{name}." in f"{key}."]
+    return [key for key in own if identity(tensors[key]) not in filled]
 
 
 def add_from_outline(model: Any, outline: Json, files: StoredTensors) -> None:

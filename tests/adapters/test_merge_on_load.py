@@ -355,3 +355,32 @@ def test_a_component_that_is_passed_in_cannot_take_its_part():
     save_file(flux_lora(), "lora.safetensors")
     with pytest.raises(qrepack.CheckpointError, match="Let the pipeline load"):
         qrepack.from_pretrained(FluxPipeline, "float", transformer=pipeline.transformer, merge="lora.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("method", "part"), [("dora", "magnitude"), ("embeddings", "embedding_A"), ("LOHA", "w1_a"), ("IA3", "layers.0")]
+)
+def test_an_adapter_that_lacks_tensors_is_refused(method, part):
+    trained(method)
+    state = load_file("adapter/adapter_model.safetensors")
+    rest = {key: value.clone() for key, value in state.items() if part not in key}
+    save_file(rest, "adapter/adapter_model.safetensors")
+    for source, merge in ("float", "adapter"), ("adapter", None):
+        with pytest.raises(qrepack.CheckpointError, match="lacks"):
+            loaded(source, weights="qint8", merge=merge)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+@pytest.mark.parametrize("length", [0, 100, -100])
+def test_an_adapter_that_is_cut_short_is_named(tmp_path, suffix, length):
+    trained().save_pretrained("cut", safe_serialization=suffix != "bin")
+    file = tmp_path / "cut" / f"adapter_model.{suffix}"
+    file.write_bytes(file.read_bytes()[:length])
+    with pytest.raises(qrepack.CheckpointError, match="Download it again"):
+        loaded(merge="cut")
+
+
+def test_an_adapter_that_reorders_the_layers_is_not_merged():
+    trained(base=architectures.build("llama"), layer_replication=[[1, 2], [0, 1]])
+    with pytest.raises(qrepack.CheckpointError, match="Load it unmerged"):
+        loaded(merge="adapter")
