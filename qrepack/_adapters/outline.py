@@ -79,7 +79,7 @@ def depends_on_first_values(config: Any) -> bool:
     return is_decomposed or rewrites_base(getattr(config, "init_lora_weights", None))
 
 
-def outline_of(model: nn.Module) -> Json | None:
+def outline_of(model: nn.Module, *, is_component: bool) -> Json | None:
     """Describe the adapters of a library's model. Without "configs", the save must write PEFT's files."""
     inner = unwrapped(model)
     wrapper = next((module for module in model.modules() if is_instance_of(module, "peft", "PeftModel")), None)
@@ -100,7 +100,8 @@ def outline_of(model: nn.Module) -> Json | None:
     outline: Json = {"keys": sorted({bare_name(key, model) for key in keys})}
     outline["tied"] = bool(vars(inner).get(WAS_TIED) or getattr(inner.config, "tie_word_embeddings", False))
     every_layer = [layer for nested in layers.values() for layer in nested]
-    if _libraries.transformers.is_model(inner) and _fits_pefts_files(configs, every_layer):
+    # PEFT's files lack the adapter's name, by which a pipeline finds the parts of one LoRA in all its components.
+    if _libraries.transformers.is_model(inner) and not is_component and _fits_pefts_files(configs, every_layer):
         return outline
     for name, config in configs.items():
         if _method_of(config) not in _SELF_CONTAINED:

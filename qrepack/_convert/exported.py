@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from .._adapters.outline import outline_in
 from .._entries.forms import Changes, Form, in_forms
 from .._entries.lazy import Entries, Lazy, LazyWeight, is_quantized_entry
 from .._entries.tracing import as_entries, as_state_dict
@@ -70,7 +71,9 @@ def exported_entries(job: Job, target: type[Format], *, with_model: bool) -> Ent
 
 
 def _source_entries(job: Job, target: type[Format], *, with_model: bool) -> Entries:
-    entries = job.format.entries(job.dtype)
+    # `save` also puts an adapter among the weights. Its own files are copied or merged.
+    adapter_keys = outline_in(job.checkpoint).get("keys", ())
+    entries = {key: entry for key, entry in job.format.entries(job.dtype).items() if key not in adapter_keys}
     path = job.checkpoint.location.path
     if job.has_own_layers and not with_model:
         raise CheckpointError(

@@ -71,6 +71,11 @@ def _prepared_components(
         origin = saved.source_of(name).around(checkpoint.location)
         options = LoadOptions.among(own_settings[name] | {"merge": merges[name]})
         jobs[name] = Job(checkpoint, origin, options, needs_class=False)
+        if jobs[name].takes_adapter:
+            raise CheckpointError(
+                f"{origin} has an adapter beside its weights, which a pipeline's conversion would leave out. Load the "
+                "pipeline with qrepack.from_pretrained, and save that."
+            )
     floats = {name for name, job in jobs.items() if isinstance(job.format, FloatFormat) and job.options.weights is None}
     if target is QuantoFormat and floats == jobs.keys():
         raise CheckpointError(

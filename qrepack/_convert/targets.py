@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from heapq import nlargest
 from pathlib import Path
 
+from .._adapters.outline import outline_in
 from .._destination.companions import copy_companion
 from .._destination.new_model import NewModel, Staging
 from .._entries.forms import Changes
@@ -62,6 +63,7 @@ class Prepared:
 
 def prepare(job: Job, target: type[Format], saving: SaveOptions, file_name: str = "") -> Prepared:
     """Run the passes. `file_name` is for a format that is one file."""
+    _refuse_inner_adapters(job)
     job.whole.check_all()  # The new checksums would vouch for any damage, and nothing has been created yet.
     location = job.whole.location
     names = [location.entry, *job.whole.files, CONFIG, *map_names(location.folder.files, location.entry)]
@@ -83,6 +85,15 @@ def prepare(job: Job, target: type[Format], saving: SaveOptions, file_name: str 
     return Prepared(job, replace(new_model, write=write), outline, file_sizes)
 
 
+def _refuse_inner_adapters(job: Job) -> None:
+    """A conversion takes an adapter along only as PEFT's files. See Note [Saved adapters]."""
+    if "configs" in outline_in(job.checkpoint):
+        raise CheckpointError(
+            f"{job.checkpoint.location.path} has adapters among its weights, which a conversion has no place for. Load "
+            "it with qrepack.from_pretrained, merge and unload them, save the model, and convert that."
+        )
+
+
 def _as_loaded(job: Job, saving: SaveOptions) -> tuple[NewModel, LoadReport]:
     """The reader of quanto's format is a load, so its passes choose the layers, and the model's library the rest."""
     model = job.empty_model()
@@ -92,6 +103,7 @@ def _as_loaded(job: Job, saving: SaveOptions) -> tuple[NewModel, LoadReport]:
         report = fill_model(model, state, LoadOptions(dtype=job.options.dtype), run, job.changes)
     else:
         options = job.options if job.is_quantos else replace(job.options, dtype=job.dtype)
+        options = replace(options, loads_adapter=job.takes_adapter)
         report = load_format(model, job.format, options, run, job.changes)
     return ModelSave(model, state_of(model, unread=run.entries), saving, title=_TITLE).new_model, report
 

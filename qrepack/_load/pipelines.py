@@ -25,6 +25,7 @@ from .._libraries.diffusers_pipelines import Pipeline
 from .._model.components import settings_by_component, settings_of
 from .._model.move import to_device
 from .._runtime.devices import DeviceLike
+from .adapters import base_and_adapter
 from .device_map import STRATEGIES
 from .empty_models import build_empty, record_source
 from .load import build_and_load
@@ -168,7 +169,9 @@ def load_pipeline(
             if own["weights"] is not None or own["merge"] or needs_qrepack(checkpoint) or holds_adapters(checkpoint):
                 options = LoadOptions.among({**arguments, **own})
                 folder = Source(checkpoint.location.folder.path)
-                components[name], _ = build_and_load(class_of(name), folder, checkpoint, options, {})
+                is_encoder = _libraries.transformers.is_model_class(class_of(name))
+                adapter = base_and_adapter(folder)[1] if is_encoder else None
+                components[name], _ = build_and_load(class_of(name), folder, checkpoint, options, {}, adapter)
             else:
                 checkpoint.check_all()  # diffusers reads it, and knows nothing of checksums.
                 dtypes[name] = _dtype_among(own) or saved_dtype(checkpoint)

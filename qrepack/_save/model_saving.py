@@ -33,6 +33,7 @@ class SaveOptions(NamedTuple):
     source: Source | None = None  # These three are those of `NewModel`.
     converted_files: Collection[Path] = ()
     takes_adapter: bool = False
+    is_component: bool = False  # Whether the model is saved as a part of a pipeline.
 
     def new_model(self, write: Callable[[Staging], object], stem: str, *, is_quantized: bool) -> NewModel:
         return NewModel(
@@ -53,7 +54,7 @@ class ModelSave:
         self._model = model
         self._inner = unwrapped(model)
         self._options = options
-        self._adapters = outline_of(model)
+        self._adapters = outline_of(model, is_component=options.is_component)
         copies = fused_copies(model)
         qmodules = {name: layer for name, layer in model.named_modules() if is_qmodule(layer) and name not in copies}
         self._quantizations = {bare_name(name, model): quantization_of(module) for name, module in qmodules.items()}

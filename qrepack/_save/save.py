@@ -78,7 +78,8 @@ def save_pipeline(pipeline: Any, folder: PathLike, options: SaveOptions) -> None
     for name, part in (pipeline.components | models).items():
         is_quantized = name in models and any(map(is_qmodule, part.modules()))
         if name in models and _is_plain(unwrapped(part), is_quantized):
-            saves[name] = ModelSave(part, state_of(part), options._replace(source=source_of(part))).new_model
+            own_options = options._replace(source=source_of(part), is_component=True)
+            saves[name] = ModelSave(part, state_of(part), own_options).new_model
         elif not is_quantized and hasattr(part, "save_pretrained"):
             others[name] = part
         elif part is not None:

@@ -188,3 +188,58 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
     (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tmp_path / "float")}))
     with pytest.raises(qrepack.CheckpointError):
         qrepack.from_pretrained(LlamaForCausalLM, folder, weights="qint8")
+
+
+@pytest.mark.filterwarnings("error:The model has no place")
+@pytest.mark.parametrize("method", ["LORA", "OFT"])
+@pytest.mark.parametrize("options", [{}, {"weights": "qint8"}, {"to": "float"}], ids=str)
+def test_a_conversion_takes_the_adapters_along_or_is_refused(tmp_path, method, options):
+    model = tuned(quantized_base(), method)
+    qrepack.save(model, tmp_path / "one")
+    qrepack.convert(tmp_path / "one", tmp_path / "out", **options)
+    assert not [key for key in load_file(tmp_path / "out" / "model.safetensors") if ".default" in key]
+    again = qrepack.from_pretrained(AutoModelForCausalLM, tmp_path / "out")
+    assert relative_error(logits_of(again), logits_of(model)) < 0.03
+
+    model.add_adapter("second", config_for(method))
+    qrepack.save(model, tmp_path / "two")
+    with pytest.raises(qrepack.CheckpointError, match="has adapters"):
+        qrepack.convert(tmp_path / "two", tmp_path / "refused", **options)
+
+
+@pytest.mark.parametrize("weights", ["qint8", {"transformer": "qint8"}], ids=["quantized", "float"])
+def test_a_text_encoders_one_lora_comes_back(tmp_path, weights):
+    pipeline = qrepack.quantize(tiny_flux_pipeline(), weights)
+    before = image_of(pipeline)
+    attention = next(name for name, _ in pipeline.text_encoder.named_modules() if name.endswith("v_proj"))
+    pipeline.load_lora_weights(lora_for(pipeline, "transformer.proj_out", f"text_encoder.{attention}"), "a")
+    pipeline.transformer.disable_adapters()
+    assert not torch.equal(image_of(pipeline), before)
+    qrepack.save(pipeline, tmp_path)
+    again = qrepack.from_pretrained(diffusers.FluxPipeline, tmp_path)
+    with qrepack.patch():
+        patched = diffusers.FluxPipeline.from_pretrained(tmp_path)
+    for each in (again, patched):
+        assert each.get_list_adapters() == pipeline.get_list_adapters()
+        assert_same_bits(image_of(each), image_of(pipeline))
+
+
+def test_pefts_files_are_not_added_to_a_base_that_has_them_merged(tmp_path):
+    model = tuned(quantized_base())
+    model.merge_adapter()
+    qrepack.save(model, tmp_path)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(qrepack.CheckpointError, match="saved with a merged adapter"):
+        qrepack.from_pretrained(AutoModelForCausalLM, tmp_path)
+
+
+def test_pefts_files_in_a_components_folder_are_not_dropped(tmp_path):
+    pipeline = qrepack.quantize(tiny_flux_pipeline(), "qint8")
+    qrepack.save(pipeline, folder := tmp_path / "pipeline")
+    before = image_of(pipeline)
+    pipeline.text_encoder.add_adapter(config_for("LORA", target_modules=["v_proj"]))
+    qrepack.save(nudge(pipeline.text_encoder, 0.2), folder / "text_encoder")
+    assert not torch.equal(image_of(pipeline), before)
+    assert_same_bits(image_of(qrepack.from_pretrained(diffusers.FluxPipeline, folder)), image_of(pipeline))
+    with pytest.raises(qrepack.CheckpointError, match="would leave out"):
+        qrepack.convert(folder, tmp_path / "out", to="float")
