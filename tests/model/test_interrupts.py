@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import linecache
 import sys
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import qrepack
+from qrepack._offload.scheduler import lending_lock
 from tests.support.weights import assert_same_bits, assert_same_state
 
 PACKAGE = str(Path(qrepack.__file__).parent)
@@ -24,12 +26,12 @@ def interrupted(call, line_count):
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        # The end of a `with` block counts as a line, though a real signal cannot skip the exit there.
-        is_with = event == "line" and frame.f_lineno in with_lines(frame.f_code.co_filename)
-        if event == "line" and not is_with and next(lines) == line_count:
+        is_line = event == "line" and frame.f_lineno not in lines_without_signals(frame.f_code.co_filename)
+        if is_line and next(lines) == line_count:
             raise KeyboardInterrupt
         return trace
 
+    gc.disable()  # A collection would run the finalizers of other tests' models, at a line that depends on them.
     sys.settrace(trace)
     try:
         call()
@@ -37,12 +39,15 @@ def interrupted(call, line_count):
         return True
     finally:
         sys.settrace(None)
+        gc.enable()
+        assert not lending_lock._is_owned()
     return next(lines) > line_count
 
 
 @functools.cache
-def with_lines(path):
-    return {n + 1 for n, line in enumerate(linecache.getlines(path)) if line.lstrip().startswith("with ")}
+def lines_without_signals(path):
+    """A `try` and the end of a `with` count as lines. An exception there would skip the exit, as no real signal can."""
+    return {n + 1 for n, line in enumerate(linecache.getlines(path)) if line.lstrip().startswith(("with ", "try:"))}
 
 
 def model_with_a_shared_layer():
