@@ -64,7 +64,7 @@ def test_quantos_wrapper_keeps_the_head_of_the_checkpoint(tmp_path, exclude, has
     model = transformers.T5ForConditionalGeneration(_T5)
     if has_own_head:  # As flan-T5 has.
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
-    qrepack.quantize(model, "qint8", exclude=exclude)
+    qrepack.quantize(model, "qint8", include="*", exclude=exclude)
     qrepack.save(model, tmp_path)
     with qrepack.patch():
         again = Seq2Seq.from_pretrained(tmp_path)._wrapped

@@ -53,6 +53,7 @@ def test_a_stock_model_saves_what_its_state_dict_has(tmp_path, checkpoint):
     assert_same_state(stored_state(tmp_path), model.state_dict())
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_weights_are_converted_shard_by_shard(tmp_path, monkeypatch):
     def build():
         return nn.Sequential(*(nn.Linear(256, 64) for _ in range(3))).bfloat16()
@@ -66,6 +67,7 @@ def test_weights_are_converted_shard_by_shard(tmp_path, monkeypatch):
     assert events == ["repack", "write"] * 3
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 def test_a_weight_is_let_go_once_it_is_written(tmp_path, monkeypatch):
     def build():
         return nn.Sequential(*(nn.Linear(256, 64) for _ in range(8))).bfloat16()
@@ -106,6 +108,7 @@ def test_wrappers_leave_no_prefix(tmp_path, checkpoint):
 
 
 @pytest.mark.parametrize("is_skeleton_tied", [True, False])
+@pytest.mark.usefixtures("quantos_matmul")
 def test_ties_that_no_config_declares_are_stored_under_both_names(tmp_path, is_skeleton_tied):
     def build(tied=True):
         model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).bfloat16()
