@@ -4,6 +4,7 @@ It also measures the memory of `merge=`, and needs PEFT. The LoRA learns the pro
 judged on other windows of it.
 """
 
+import gc
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ import qrepack
 from qrepack._bench.meters import checksums_of, peak_resident_bytes
 from qrepack._bench.rows import Row, size_beside
 from qrepack._bench.timing import in_new_process
+from qrepack._runtime.memory import release_freed
 
 from . import Options
 from .language_model import HUB_MODEL
@@ -74,12 +76,14 @@ def _loaded(source: str | Path = HUB_MODEL, **options: Any) -> Any:
 def _gains(qtype: str, judged: Tensor, taught: Tensor, folder: Path) -> Iterator[Row]:
     base = _loaded(weights=qtype, dtype=torch.float32)
     before = _loss(base, judged)
+    qrepack.save(base, folder / "base")
     model = _trained(base, taught)
     model.save_pretrained(folder / "adapter")
     trained = _loss(model, judged)
     losses = {"rounded back to its qtype": _loss(_rounded_back(model), judged)}
     qrepack.save(model.merge_and_unload(), folder / "merged")
     losses["merged, saved and loaded"] = _loss(_loaded(folder / "merged"), judged)
+    losses["merge= from the quantized base"] = _loss(_loaded(folder / "base", merge=folder / "adapter"), judged)
     losses["merge= from floats"] = _loss(_loaded(weights=qtype, dtype=torch.float32, merge=folder / "adapter"), judged)
     for way, loss in losses.items():
         kept = f"{(before - loss) / (before - trained):.1%} kept"
@@ -92,6 +96,8 @@ def _memory(qtype: str, adapter: Path) -> Row:
     from transformers import LlamaForCausalLM
 
     _loaded(weights=qtype, merge=adapter, device="meta")  # This imports all the code, and reads no weight.
+    gc.collect()
+    release_freed()  # Otherwise the load would reuse those pages without being charged for them.
     models = []
     peak = peak_resident_bytes(lambda: models.append(_loaded(weights=qtype, merge=adapter)))
     floats = peft.PeftModel.from_pretrained(LlamaForCausalLM.from_pretrained(HUB_MODEL, dtype="auto"), adapter)

@@ -23,7 +23,7 @@ from .._runtime.torch_private import inference
 from .._tensor.cell import is_offloaded, weight_of, why_unreadable
 from .._tensor.tensor import adopt, replace_weight, tensor_for
 from .._weight.scheme import CODE_TYPES
-from .._weight.updating import exact_values, updated
+from .._weight.updating import closest_update, exact_values
 from .._weight.weight import Weight, on_host
 
 # A merged layer of PEFT's keeps its old base under this name, so the old codes are freed with that layer. They are in a
@@ -52,7 +52,7 @@ def refuse_unmergeable(layer: nn.Module) -> None:
         )
     if is_offloaded(base.weight) and weight_of(base.weight).qtype != "qint8":
         raise QRepackError(
-            f"{name} is offloaded as {weight_of(base.weight).qtype}, and a merge makes it qint8. Call `remove()` on "
+            f"{name} is offloaded as {weight_of(base.weight).qtype}, and a merge may make it qint8. Call `remove()` on "
             "the handle first, merge, and offload the model again."
         )
     if _libraries.mmgp.scales_its_output(base):
@@ -91,7 +91,7 @@ def merge(layer: Any, merge_floats: Callable[[], None]) -> None:
         values = _changed_by(merge_floats, base)
         if values is None:
             return None
-        new = updated(old, values)
+        new = closest_update(old, values)
         old_base = vars(layer).get(_OLD_BASE) if was_merged else _copy_of_base(old, old_bias)
         is_restorable = old_base is not None and (not was_merged or old_base["merged"] == _fingerprint(old))
         _give_weight(base, new)
@@ -112,7 +112,7 @@ def unmerge(layer: Any, unmerge_floats: Callable[[], None]) -> None:
         if old_base is not None and old_base["merged"] == _fingerprint(merged):
             _restore(base, old_base)
         elif values is not None:  # The weight was loaded or quantized after the merge, so no old codes belong to it.
-            _give_weight(base, updated(merged, values))
+            _give_weight(base, closest_update(merged, values))
     vars(layer).pop(_OLD_BASE, None)
     return None
 

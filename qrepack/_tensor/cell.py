@@ -25,7 +25,7 @@ from .._runtime.torch_private import inference
 from .._weight.capabilities import describe
 from .._weight.packings import why_not_held
 from .._weight.quantizing import surviving_share, with_values
-from .._weight.updating import exact_values, updated
+from .._weight.updating import closest_update, exact_values, updated
 from .._weight.weight import RemoteTensor, Weight
 from .attributes import attributes_of, plain_side, read_stock, why_stock_is_unreadable, with_attribute
 
@@ -109,7 +109,7 @@ class Cell:
     def write_sum(self, values: Tensor) -> None:
         """Write the weight's values plus an update, as a merge by hand does. See Note [Keeping an update].
 
-        If the weight's own grid would lose part of the update, it is rounded as in a merge, and so becomes qint8.
+        If the weight's own grid would lose part of the update, it is rounded as in a merge, and may become qint8.
         """
         old = self.weight
         if self.has_gradient or _keeps_updates.get() or values.is_meta or old.data.is_meta:
@@ -120,7 +120,7 @@ class Cell:
             before = old.dequantize()
             new = with_values(old, values.to(old.dtype), before)
             if surviving_share(before, values, new.dequantize()) < _LEAST_SURVIVAL_OF_SUM:
-                new = updated(old, exact_values(old) + (values.float() - before))
+                new = closest_update(old, exact_values(old) + (values.float() - before))
             if self.is_shard and new.qtype != old.qtype:
                 raise LayoutError(f"A sharded {old.qtype} weight would lose this change. Add it before `fully_shard`.")
             self.store(_in_layout_of(old, new, old.device))

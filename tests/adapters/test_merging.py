@@ -51,6 +51,51 @@ def test_a_merge_keeps_the_update(qtype, dtype, step, safe):
     assert quanto.quantization_map(model)["base_model.model.0.base_layer"]["weights"] == "qint8"
 
 
+def float8_layer_with_outliers(qtype="qfloat8", dtype=torch.float32, step=5e-4):
+    base = nn.Sequential(nn.Linear(512, 256, dtype=dtype))
+    base[0].weight.data[:, 0] = 1
+    return tuned(qrepack.quantize(base, qtype), step=step, target_modules=["0"]), base[0]
+
+
+@pytest.mark.parametrize("qtype", ["qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_float8_layer_with_outliers_keeps_its_qtype_and_the_update(qtype, dtype):
+    model, layer = float8_layer_with_outliers(qtype, dtype)
+    old_state = copy.deepcopy(model.state_dict())
+    before, update = values_of(layer), layer.get_delta_weight("default").detach()
+    model.merge_adapter()
+    after = values_of(layer)
+    assert layer.base_layer.weight.qtype.name == qtype
+    assert kept_share(before, update, after) == pytest.approx(1, abs=0.1)
+    assert relative_error(after[:, 1:], (before + update)[:, 1:]) < 0.02  # qint8 would give 0.09.
+    model.unmerge_adapter()
+    assert_same_state(model.state_dict(), old_state)
+    assert_same_bits(model.merge_and_unload()[0].weight.detach().float().dequantize(), after)
+
+
+def test_a_float8_layer_with_outliers_keeps_an_addition_by_hand():
+    _, layer = float8_layer_with_outliers()
+    before, update = values_of(layer), layer.get_delta_weight("default").detach()
+    layer.base_layer.weight.data += update
+    assert layer.base_layer.weight.qtype == quanto.qfloat8
+    assert kept_share(before, update, values_of(layer)) == pytest.approx(1, abs=0.1)
+
+
+def test_a_float8_row_that_outgrows_its_scale_is_not_clipped():
+    model, layer = float8_layer_with_outliers()
+    layer.lora_B["default"].weight.data[0] = 10
+    wanted = values_of(layer) + layer.get_delta_weight("default").detach()
+    model.merge_adapter()
+    assert relative_error(values_of(layer)[0], wanted[0]) < 0.02
+
+
+def test_a_float8_layer_that_becomes_qint8_gets_the_nearest_codes():
+    model, layer = layer_with_lora("qfloat8", step=1e-3)
+    wanted = values_of(layer) + layer.get_delta_weight("default").detach()
+    model.merge_adapter()
+    assert ((values_of(layer) - wanted) / layer.base_layer.weight._scale).abs().max() < 0.501
+
+
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_a_model_that_quanto_froze_keeps_the_update(is_patched):
     with qrepack.patch() if is_patched else nullcontext():
