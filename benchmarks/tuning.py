@@ -8,7 +8,6 @@ import gc
 import tempfile
 import warnings
 from collections.abc import Iterator
-from copy import deepcopy
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -57,16 +56,6 @@ def _trained(base: nn.Module, windows: Tensor) -> nn.Module:
     return model
 
 
-@torch.no_grad()
-def _rounded_back(model: nn.Module) -> nn.Module:
-    """Add each update to its weight and quantize that as before, which is all that a plain merge does."""
-    model = deepcopy(model)
-    for layer in model.modules():
-        if hasattr(layer, "get_delta_weight"):
-            layer.base_layer.weight.data += layer.get_delta_weight("default")
-    return model.unload()
-
-
 def _loaded(source: str | Path = HUB_MODEL, **options: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
@@ -80,7 +69,7 @@ def _gains(qtype: str, judged: Tensor, taught: Tensor, folder: Path) -> Iterator
     model = _trained(base, taught)
     model.save_pretrained(folder / "adapter")
     trained = _loss(model, judged)
-    losses = {"rounded back to its qtype": _loss(_rounded_back(model), judged)}
+    losses = {}
     qrepack.save(model.merge_and_unload(), folder / "merged")
     losses["merged, saved and loaded"] = _loss(_loaded(folder / "merged"), judged)
     losses["merge= from the quantized base"] = _loss(_loaded(folder / "base", merge=folder / "adapter"), judged)

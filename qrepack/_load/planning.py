@@ -78,7 +78,9 @@ def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Cha
     state = without_adapter_keys(model, state, is_allowed=has_own_files, strict=options.strict)
     if state.kind == "float":  # The modules' loading code sees the float model, which is what it was written for.
         state = through_module_code(model, state)
+    unmerged = state.entries
     state = with_merged(model, state, Merging(options.merge, dtype=options.dtype, weights=options.weights))
+    merged_keys = {key for key, entry in state.entries.items() if entry is not unmerged.get(key)}
 
     quantizations = unfold_experts(model, choose_layers(model, state, options), state)
     quantizations = with_groups_kept(quantizations, state)
@@ -96,6 +98,8 @@ def plan_load(model: nn.Module, state: State, options: LoadOptions, changes: Cha
     state, transposed_layers = _in_model_shapes(state, modules, groups)
     refuse_other_groups(state, options.group_size)
     groups = [sorted(group, key=lambda slot: slot.key not in state.entries) for group in groups]
+    if merged_keys:  # A merge needs large temporaries, so it runs before the other tensors take their memory.
+        groups.sort(key=lambda group: group[0].key not in merged_keys)
     state = _tied(state, modules, groups)
     guides = {} if options.recipe is None or not new_layers else _guides_in(model, state, options.recipe)
     for module in guides:

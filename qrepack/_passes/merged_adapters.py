@@ -205,7 +205,6 @@ def _headers_of(shape: tuple[int, ...], form: Form) -> list[Header]:
 
 
 def _make(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[str, Form]) -> list[Tensor]:
-    release_freed()  # The holes that PEFT's temporaries leave would add up to several times the model.
     stored = _entries_of(targets)
     weights = {key: entry.read() for key, entry in stored.items() if isinstance(entry, LazyWeight)}
 
@@ -217,6 +216,7 @@ def _make(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[
     values = {name: _joined(target, [*map(values_of, target.entries)]) for name, target in targets.items()}
     for edit in edits:
         values |= edit.apply({name: values[name] for name in edit.names})
+    release_freed()  # The holes that PEFT's temporaries leave would add up to several times the model.
     tensors = []
     for name, target in targets.items():
         for key, matrix in zip(target.entries, _cut(target, values.pop(name)), strict=True):
