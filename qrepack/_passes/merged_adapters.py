@@ -1,4 +1,4 @@
-"""Merges adapters into entries. Floats stay floats, and quantized weights become qint8. See Note [Edits]."""
+"""Merges adapters into entries. Floats stay floats, and quantized weights end in 8 bits. See Note [Edits]."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,8 @@ from .._model.unfolding import stacks_in
 from .._runtime.devices import CPU
 from .._runtime.memory import release_freed
 from .._weight.scheme import Scheme
-from .._weight.updating import exact_values, updated
+from .._weight.updating import closest_update, exact_values, updated
+from .._weight.weight import Weight
 from .fitting import in_shape, wrong_shape
 
 
@@ -61,7 +62,10 @@ def with_merged(model: nn.Module, state: State, merging: Merging) -> State:
     for path, own in edits.items():
         names = dict.fromkeys(name for edit in own for name in edit.names)
         targets = {name: _target(modules[path], path, name, entries, state) for name in names}
-        entries |= _merged(own, targets, _forms_after(targets, merging, kept))
+        forms = _forms_after(targets, merging, kept)
+        if merging.weights is None:
+            forms = _with_closest_qtypes(own, targets, forms)
+        entries |= _merged(own, targets, forms)
     return replace(state, entries=entries, ties=_untouched_ties(state, entries), quantizations=_map_for(state, entries))
 
 
@@ -204,9 +208,50 @@ def _headers_of(shape: tuple[int, ...], form: Form) -> list[Header]:
     return [Header(shape, form.dtype)] if form.scheme is None else part_headers(form.scheme, shape, form.dtype)
 
 
+def _with_closest_qtypes(
+    edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[str, Form]
+) -> dict[str, Form]:
+    """Find out which float8 weights keep their qtype. Only the values can tell, so this merges them in advance."""
+    single = _entries_of({name: target for name, target in targets.items() if not target.is_split})
+    keys = [key for key, entry in single.items() if forms[key].scheme is not None and _is_float8(entry)]
+    result = dict(forms)
+    if keys:
+        weights, values = _old_and_new(edits, targets, forms)
+        for key in keys:
+            result[key] = Form(closest_update(weights[key], values[key]).scheme, forms[key].dtype)
+    return result
+
+
+def _is_float8(entry: Lazy) -> bool:
+    return isinstance(entry, LazyWeight) and entry.scheme.codes.dtype.is_floating_point
+
+
 def _make(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[str, Form]) -> list[Tensor]:
+    weights, values = _old_and_new(edits, targets, forms)
+    tensors = []
+    for key, form in forms.items():
+        scheme = form.scheme
+        if scheme is None:
+            tensors.append(values.pop(key))
+        elif scheme.qtype == "qint8":
+            tensors += updated(weights[key], values.pop(key), form.dtype).tensors()
+        else:
+            weight = closest_update(weights[key], values.pop(key))
+            if weight.qtype != scheme.qtype:
+                raise CheckpointError(f"{key} changed while it was being merged. Load it again.")
+            tensors += weight.tensors()
+    return tensors
+
+
+def _old_and_new(
+    edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[str, Form]
+) -> tuple[dict[str, Weight], dict[str, Tensor]]:
+    """Return the quantized weights before the edits, and every entry's values after them."""
     stored = _entries_of(targets)
     weights = {key: entry.read() for key, entry in stored.items() if isinstance(entry, LazyWeight)}
+    for key, weight in weights.items():
+        if forms[key].scheme is not None and _is_float8(stored[key]):  # Its grid may be kept, so it is cast first.
+            weights[key] = weight.cast(forms[key].dtype)
 
     def values_of(key: str) -> Tensor:
         if key in weights:
@@ -217,15 +262,14 @@ def _make(edits: Sequence[Edit], targets: Mapping[str, _Target], forms: Mapping[
     for edit in edits:
         values |= edit.apply({name: values[name] for name in edit.names})
     release_freed()  # The holes that PEFT's temporaries leave would add up to several times the model.
-    tensors = []
+    results = {}
     for name, target in targets.items():
         for key, matrix in zip(target.entries, _cut(target, values.pop(name)), strict=True):
-            scheme, dtype, _ = forms[key]
-            result = matrix.to(dtype) if scheme is None else matrix
-            if not is_finite(result):
+            scheme, dtype = forms[key].scheme, forms[key].dtype
+            results[key] = matrix.to(dtype) if scheme is None else matrix
+            if not is_finite(results[key]):
                 raise CheckpointError(f"Merging makes values of {key} infinite or NaN. Check the adapter's strength.")
-            tensors += [result] if scheme is None else updated(weights[key], result, dtype).tensors()
-    return tensors
+    return weights, results
 
 
 def _own_values(entry: LazyTensor) -> Tensor:

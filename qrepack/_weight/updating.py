@@ -2,10 +2,10 @@
 
 Note [Keeping an update]
 A fine-tune moves most values by less than a step between two codes. Rounding to the nearest code of the old grid puts
-them all back. The grid of qint8 is fine enough for a second rounding to cost little, so an update usually ends there. If the
-old values were not on that grid, the nearest codes keep the update on average, and have the least error. Otherwise each
-value is rounded up or down at random, with the chances that make its mean exact. That doubles the squared error, which
-is why it is a second choice, and why it is never done at 4 bits.
+them all back. The grid of qint8 is fine enough for a second rounding to cost little, so an update usually ends there.
+If the old values were not on that grid, the nearest codes keep the update on average, and have the least error.
+Otherwise each value is rounded up or down at random, with the chances that make its mean exact. That doubles the
+squared error, which is why it is a second choice, and why it is never done at 4 bits.
 
 A float8 weight can also be rounded at random on its own grid, where a small update moves few codes. That is much closer
 for a layer with outliers, which make the steps of qint8 coarse, and a model is most sensitive in just those layers.

@@ -114,6 +114,21 @@ def test_a_quantized_source_gets_the_bits_of_a_merge_in_memory(qtype):
     assert qtypes_of(wanted)["model.layers.0.self_attn.q_proj"] == "qint8"
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_float8_source_keeps_the_qtype_of_layers_with_outliers(dtype):
+    base = base_model()
+    base.model.layers[0].self_attn.q_proj.weight.data[:, 0] = 5
+    qrepack.save(qrepack.quantize(base, "qfloat8"), "base")
+    (model := tuned(loaded("base", dtype=dtype), step=0.005)).save_pretrained("adapter")
+    wanted = model.merge_and_unload()
+    assert qtypes_of(wanted)["model.layers.0.self_attn.q_proj"] == "qfloat8_e4m3fn"
+    assert qtypes_of(wanted)["model.layers.0.self_attn.v_proj"] == "qint8"
+    qrepack.convert("base", "out", merge="adapter", dtype=dtype)
+    for found in (loaded("base", merge="adapter", dtype=dtype), loaded("out")):
+        assert qtypes_of(found) == qtypes_of(wanted)
+        assert_same_state(found.state_dict(), wanted.state_dict())
+
+
 def test_a_quantized_source_is_merged_on_the_way_to_another_form():
     qrepack.save(qrepack.quantize(base_model(), "qint4"), "base")
     (model := tuned(loaded("base"), step=0.15)).save_pretrained("adapter")
