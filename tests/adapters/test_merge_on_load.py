@@ -119,10 +119,12 @@ def test_a_float8_source_keeps_the_qtype_of_layers_with_outliers(dtype):
     base = base_model()
     base.model.layers[0].self_attn.q_proj.weight.data[:, 0] = 5
     qrepack.save(qrepack.quantize(base, "qfloat8"), "base")
-    (model := tuned(loaded("base", dtype=dtype), step=0.005)).save_pretrained("adapter")
+    model = tuned(loaded("base", dtype=dtype), step=0.005)
+    model.base_model.model.model.layers[0].mlp.down_proj.lora_B["default"].weight.data *= 20
+    model.save_pretrained("adapter")
     wanted = model.merge_and_unload()
     assert qtypes_of(wanted)["model.layers.0.self_attn.q_proj"] == "qfloat8_e4m3fn"
-    assert qtypes_of(wanted)["model.layers.0.self_attn.v_proj"] == "qint8"
+    assert qtypes_of(wanted)["model.layers.0.mlp.down_proj"] == "qint8"
     qrepack.convert("base", "out", merge="adapter", dtype=dtype)
     for found in (loaded("base", merge="adapter", dtype=dtype), loaded("out")):
         assert qtypes_of(found) == qtypes_of(wanted)
