@@ -8,6 +8,10 @@ that is the sum of `g[i]^2 x[j]^2 E[i, j]^2`. It is kept as one number for each 
 
 The gradient is taken inside each outermost call of the model, and not from what a sample returns. So it works for a
 pipeline or for `generate`, which run the model many times without gradients, and only one call's graph ever exists.
+
+That leaves open how much each call matters to the sample's result. A denoiser's output is many times as sensitive in
+its last step, which hardly changes the image, and that step alone would then decide the means and the costs. So calls
+of one module with outputs of one shape count equally. Logits need no such rule, since their divergence is the result.
 """
 
 import math
@@ -48,6 +52,11 @@ class Moments:
         self.sums = self.sums + _sums_by_column(call, inputs, emphasis).cpu()
         self.squares = self.squares + _sums_by_column(call, inputs.square(), emphasis).cpu()
 
+    def merge(self, other: "Moments", factor: float) -> None:
+        self.total += other.total * factor
+        self.sums = self.sums + other.sums * factor
+        self.squares = self.squares + other.squares * factor
+
 
 class Statistics:
     """What the samples showed of one weight. See Note [The cost of an error]."""
@@ -72,6 +81,14 @@ class Statistics:
             else:
                 self._row_costs += by_output
                 self.moments.add(call, squares.sum(-1))
+
+    def merge(self, other: "Statistics", factor: float) -> None:
+        """Add what other calls showed, with their costs multiplied by `factor`."""
+        self.positions += other.positions
+        self.has_bias &= other.has_bias
+        self.moments.merge(other.moments, factor)
+        self._row_costs += other._row_costs * factor
+        self._lookup_costs += other._lookup_costs * factor
 
     @property
     def total_cost(self) -> float:
@@ -118,6 +135,8 @@ class _NoGradientsError(Exception):
 class _Gatherer:
     def __init__(self, matrices: Iterable[Matrix]) -> None:
         self.statistics = {matrix: Statistics(matrix) for matrix in matrices}
+        self._of_this_call: dict[Matrix, Statistics] = {}
+        self._first_costs: dict[tuple[nn.Module, torch.Size], float] = {}
         self._generator = torch.Generator().manual_seed(0)
         self._depth = 0
         self._scope = ExitStack()
@@ -128,8 +147,13 @@ class _Gatherer:
         output = call.operation(call.input, call.weight.detach(), call.bias)
         if self._anchor is not None and torch.is_grad_enabled():
             output = output + self._anchor
-            output.register_hook(partial(self.statistics[call.matrix].add, call))
+            output.register_hook(partial(self._add, call))
         return output
+
+    def _add(self, call: Call, gradient: Tensor) -> None:
+        if call.matrix not in self._of_this_call:
+            self._of_this_call[call.matrix] = Statistics(call.matrix)
+        self._of_this_call[call.matrix].add(call, gradient)
 
     def visit_without_gradients(self, call: Call) -> Tensor:
         """Take each layer's relative error for its cost."""
@@ -172,7 +196,17 @@ class _Gatherer:
             if output.rows.requires_grad and len(output.rows):
                 direction = _random_direction(output, self._generator)
                 torch.autograd.grad(output.rows, anchor, direction, allow_unused=True)
+                self._count_call(module, output)
             return tree_map_only(Tensor, Tensor.detach, result)
+
+    def _count_call(self, module: nn.Module, output: Output) -> None:
+        found, self._of_this_call = self._of_this_call, {}
+        cost = sum(statistics.total_cost for statistics in found.values())
+        factor = 1.0
+        if cost and not output.is_logits:
+            factor = self._first_costs.setdefault((module, output.rows.shape), cost) / cost
+        for matrix, statistics in found.items():
+            self.statistics[matrix].merge(statistics, factor)
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -8,6 +8,8 @@ from torch import nn
 
 import qrepack
 from qrepack._quality import allocation
+from qrepack._quality.layers import Matrix
+from qrepack._quality.statistics import gather
 from tests.support import architectures
 from tests.support.calibration import (
     assert_same_state,
@@ -90,6 +92,23 @@ def test_mean_errors_move_into_the_biases():
     inputs = model[:2](torch.cat([images()[number] for number in (0, 1, 3)]))
     means = nn.functional.unfold(inputs, 3, padding=1, stride=2).mean((0, 2)).view(2, -1)
     torch.testing.assert_close(recipe.layers["2"].guide.input_means, means, atol=0.05, rtol=0)
+
+
+def test_one_sensitive_step_does_not_decide_the_means():
+    class Denoiser(nn.Linear):
+        def forward(self, values, sensitivity):
+            output = super().forward(values)
+            return output + sensitivity * (output - output.detach())  # Only the gradient grows.
+
+    def steps(model):
+        noise = torch.randn(64, 128) / 100
+        return model(noise + 1, 0) + model(noise + 1, 0) + model(noise - 1, 30)
+
+    model = Denoiser(128, 128)
+    layer = Matrix({"layer": model})
+    with torch.no_grad():
+        found = gather(model, [layer], [steps], lambda: None)
+    torch.testing.assert_close(found[layer].input_means, torch.full((1, 128), 1 / 3), atol=0.01, rtol=0)
 
 
 def test_a_method_that_measures_worse_is_dropped(monkeypatch):
