@@ -76,7 +76,10 @@ def test_a_compiled_model_trains(bases, kind):
     model, optimizer = trainee(bases / kind, kind)
     # Older versions of Dynamo cannot trace PEFT's own wrapper.
     is_one_graph = torch.__version__ >= "2.13" and (IS_VERSION_5 or kind != "llama")  # Nor transformers 4's decorators.
-    untrained, compiled = output(model, kind), torch.compile(model, fullgraph=is_one_graph)
+    # inductor takes most of a minute for a model, and sees the same operators of qrepack's in each.
+    backend = "inductor" if kind == "llama" else "aot_eager"
+    untrained = output(model, kind)
+    compiled = torch.compile(model, fullgraph=is_one_graph, backend=backend)
     train(compiled, optimizer, kind, [0, 0])
     assert output(model, kind).float().norm() < untrained.float().norm()
     save_file(adapters := adapters_of(compiled), bases / "adapter.safetensors")
