@@ -103,6 +103,7 @@ def fill(tuner: Any, state: dict[str, Tensor], name: str, source: object, *, str
     """Give an adapter its values, and account for every tensor."""
     state = {key if key.startswith("base_model.") else f"base_model.model.{key}": value for key, value in state.items()}
     holder = _Holder(tuner)
+    given = set(state)
     try:
         result = require_peft(source).set_peft_model_state_dict(holder, state, name)
     except (KeyError, RuntimeError) as error:
@@ -110,8 +111,7 @@ def fill(tuner: Any, state: dict[str, Tensor], name: str, source: object, *, str
             f"{source} does not fit the model ({error!s:.300}). Pass the adapter's own base."
         ) from error
     missing = _unfilled(holder, result.missing_keys, name)
-    # PEFT 0.17 writes VeRA's projections, and then draws them again from their seed.
-    if unexpected := [key for key in result.unexpected_keys if not key.startswith("base_model.vera_")]:
+    if unexpected := [key for key in result.unexpected_keys if not _is_spare(key, given)]:
         problem = f"has tensors for which the model has no layer: {abridged(unexpected)}"
     elif missing:
         problem = f"lacks {abridged(missing)}, which its config asks for"
@@ -121,6 +121,14 @@ def fill(tuner: Any, state: dict[str, Tensor], name: str, source: object, *, str
     if strict:
         raise CheckpointError(message)
     warn(message)
+
+
+def _is_spare(key: str, given: set[str]) -> bool:
+    """Tell whether PEFT writes a tensor that it never reads."""
+    # After a resize, it writes a trained embedding or head under two names.
+    is_second_name = ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in given
+    # PEFT 0.17 writes VeRA's projections, and then draws them again from their seed.
+    return is_second_name or key.startswith("base_model.vera_")
 
 
 def _unfilled(holder: nn.Module, missing_keys: list[str], name: str) -> list[str]:

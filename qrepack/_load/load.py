@@ -34,7 +34,7 @@ from .options import DeviceMap, LoadOptions, MaxMemory
 from .placement import Placement
 from .report import LoadReport
 from .requantize import fill_model
-from .saved_adapters import add_adapters, for_adapters_base, holds_adapters
+from .saved_adapters import add_adapters, for_adapters_base, holds_adapters, modules_saved_by
 from .state_of_checkpoint import dtype_for, refuse_floats_without_weights, state_for
 
 # This has the folder that each model came from, for a save to copy its tokenizer. It is kept out of the model, which
@@ -172,6 +172,7 @@ def build_and_load(
     if adapter is not None and merges_folder(options.merge, adapter.folder):
         adapter = None
     options = replace(options, loads_adapter=adapter is not None or holds_adapters(checkpoint))
+    options = replace(options, adapters_modules=modules_saved_by(adapter))
     with checkpoint.location.blaming_changes():
         build_any = partial(build_empty, model_class, checkpoint, torch.float32, overrides, remote)
         format = format_of(one_model(checkpoint, model_class, build_any))

@@ -50,6 +50,7 @@ class LoadOptions:
     recipe: Recipe | None = None  # If `weights` was a recipe, this is it, and `weights` has its qtypes.
     loads_adapter: bool = False  # Whether the caller loads an adapter's own files next.
     layers_in_training: Quantizations | None = None  # An adapter wants these made of another format's weights.
+    adapters_modules: tuple[str, ...] = ()  # That adapter fills the modules whose names end in one of these.
     keeps_floats: bool = False  # Whether a float checkpoint may load as it is.
 
     @classmethod

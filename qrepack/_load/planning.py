@@ -217,9 +217,14 @@ def _still_missing(
     # A Linear that nothing fills would be random, whatever the library lists.
     others = [slot for slot in floats if not has_quantizable_weight(slot.module)]
     never_saved = [slot for slot in others if is_never_saved(inner, bare_name(slot.key, model))]
+    never_saved += [slot for slot in floats if _is_inside(slot.key, options.adapters_modules)]
     initialize_absent(modules, never_saved if options.strict else floats, options.dtype)
     initialized = {slot for slot in never_saved if not slot.tensor.is_meta}
     return [slot for slot in missing if slot not in initialized]
+
+
+def _is_inside(key: str, module_names: tuple[str, ...]) -> bool:
+    return any(f".{name}." in f".{key}" for name in module_names)
 
 
 def _unexpected_keys(

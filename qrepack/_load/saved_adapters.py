@@ -8,6 +8,8 @@ from .._adapters.base_record import recorded_base
 from .._adapters.outline import outline_in
 from .._adapters.restoring import add_from_folder, add_from_outline
 from .._errors import CheckpointError
+from .._files.file_names import ADAPTER_CONFIG
+from .._files.json_files import read_json
 from .._formats.checkpoint import Checkpoint
 from .._formats.detection import is_quantized
 from .._formats.quanto import QuantoFormat
@@ -42,6 +44,12 @@ def for_adapters_base(options: LoadOptions, checkpoint: Checkpoint, adapter: Ada
         return replace(options, layers_in_training=parse_map(base.quantization_map))
     checkpoint.given_map = base.quantization_map
     return replace(options, quantization_map=base.quantization_map)
+
+
+def modules_saved_by(adapter: Adapter | None) -> tuple[str, ...]:
+    """List the modules that an adapter has trained whole, such as a new head. Its base need not have them."""
+    names = None if adapter is None else read_json(adapter.folder / ADAPTER_CONFIG).get("modules_to_save")
+    return tuple(map(str, names)) if isinstance(names, list) else ()
 
 
 def add_adapters(model: nn.Module, checkpoint: Checkpoint, adapter: Adapter | None, *, strict: bool) -> None:

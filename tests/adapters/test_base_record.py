@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from optimum import quanto
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaForCausalLM
 
 import qrepack
 from tests.support import architectures, calibration
@@ -134,3 +134,15 @@ def test_a_base_of_another_format_is_quantized_again_as_in_training(tmp_path, fl
     qrepack.convert(floats, tmp_path / "foreign", to="compressed-tensors", weights="qint8")
     model = tuned(qrepack.from_pretrained(AutoModelForCausalLM, str(tmp_path / "foreign"), weights=weights))
     assert_comes_back(saved_to(tmp_path / "adapter", model), model, classes=())
+
+
+@pytest.mark.filterwarnings("ignore::qrepack.QRepackWarning")
+def test_a_new_head_comes_from_the_adapter(tmp_path, floats):
+    cls = AutoModelForSequenceClassification
+    model = tuned(qrepack.from_pretrained(cls, floats, weights="qint4", strict=False), task_type="SEQ_CLS")
+    adapter = saved_to(tmp_path / "adapter", model)
+    with qrepack.patch():
+        patched = peft.AutoPeftModelForSequenceClassification.from_pretrained(adapter)
+    tokens = torch.arange(3, 9)[None]
+    for again in (qrepack.from_pretrained(cls, adapter), patched):
+        assert_same_bits(again(tokens).logits.detach(), model(tokens).logits.detach())

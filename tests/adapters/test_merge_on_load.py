@@ -401,3 +401,16 @@ def test_an_adapter_that_reorders_the_layers_is_not_merged():
     trained(base=architectures.build("llama"), layer_replication=[[1, 2], [0, 1]])
     with pytest.raises(qrepack.CheckpointError, match="Load it unmerged"):
         loaded(merge="adapter")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [3, 5]}, {}],
+    ids=["trained", "tokens", "frozen"],
+)
+def test_an_adapter_that_was_saved_with_its_embeddings(options):
+    """PEFT does this by itself after the vocabulary has been resized."""
+    model = trained(**options)
+    model.save_pretrained("whole", save_embedding_layers=True)
+    assert relative_error(logits_of(loaded(merge="whole")), logits_of(model)) < 1e-4
+    assert relative_error(logits_of(loaded("whole", weights="qint8", exclude="lm_head")), logits_of(model)) < 0.03
