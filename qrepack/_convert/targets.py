@@ -87,7 +87,9 @@ def prepare(job: Job, target: type[Format], saving: SaveOptions, file_name: str 
 
 def _refuse_inner_adapters(job: Job) -> None:
     """A conversion takes an adapter along only as PEFT's files. See Note [Saved adapters]."""
-    if "configs" in outline_in(job.checkpoint):
+    outline = outline_in(job.checkpoint)
+    has_own_files = ADAPTER_CONFIG in job.checkpoint.location.folder.files and "configs" not in outline
+    if outline and not has_own_files:
         raise CheckpointError(
             f"{job.checkpoint.location.path} has adapters among its weights, which a conversion has no place for. Load "
             "it with qrepack.from_pretrained, merge and unload them, save the model, and convert that."
