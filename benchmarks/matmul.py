@@ -73,6 +73,8 @@ def _compare(shape: tuple[int, int], dtype: torch.dtype) -> Iterator[Row]:
     for qtype in _QTYPES:
         nbytes = count // 2 if qtype == "qint4" else count
         ours = _rotated(qrepack.quantize(copy.deepcopy(dense), qtype), nbytes)
+        for layer in ours:  # A layer's first call prepares the later ones.
+            layer(torch.randn(1, shape[1]).to(dtype))
         peers = {name: [build() for _ in range(_PEER_COPIES)] for name, build in _peers(dense, qtype)}
         codes = [torch.ones(nbytes // 4).sum for _ in ours]
         for rows, rounds in _ROUNDS.items():
