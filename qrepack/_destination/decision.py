@@ -7,19 +7,21 @@ with every open question answered in the save's favour, so that a certain refusa
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
+from .._errors import CheckpointError
 from .._files.file_names import PIPELINE_INDEX, is_file_name, is_index, is_library_checkpoint, is_weights
 from .._files.folder import Folder
 from .companions import is_processor_file, is_tokenizer_file, json_or_none
 from .comparing import adds_nothing
 from .old_companions import Changes, came_with_weights, changed_companions
 from .old_weights import is_derived, replaced_file, replaced_weights
-from .refusals import needs_overwrite
+from .refusals import needs_overwrite, never_allowed
 from .scene import Scene
 from .weight_sets import weight_sets_in
 
 
 def decide(path: Path, scenes: Mapping[str, Scene], staging: Path | None, *, overwrite: bool) -> Changes:
     """Decide for a folder. `scenes` has each model by its subfolder, where "" is the folder itself."""
+    _refuse_model_beside_pipeline(path, scenes.get(""))
     changes = Changes({}, set())
     for subfolder, scene in scenes.items():
         copied, removed = _for_model(scene, overwrite=overwrite)
@@ -28,6 +30,25 @@ def decide(path: Path, scenes: Mapping[str, Scene], staging: Path | None, *, ove
     if staging is not None and "" not in scenes:
         changes.removed.update(_for_rest_of_pipeline(path, scenes, staging, overwrite=overwrite))
     return changes
+
+
+def _refuse_model_beside_pipeline(path: Path, scene: Scene | None) -> None:
+    """Keep a folder from getting both, since each loader would find only one. Without a scene, a pipeline is saved.
+
+    Some published pipelines have their denoiser at the top as well, so a folder that has both already takes either.
+    """
+    if not path.is_dir() or (scene is not None and (scene.file_name is not None or scene.is_adapter_alone)):
+        return
+    folder = Folder(path)
+    models = sorted(filter(is_library_checkpoint, folder.files))
+    has_pipeline = PIPELINE_INDEX in folder.files
+    if scene is None and models and not has_pipeline:
+        raise never_allowed(f"{path / models[0]} is a model, which loaders would still find beside this pipeline")
+    if scene is not None and has_pipeline and not models:
+        raise CheckpointError(
+            f"{path} holds a pipeline, which loaders would find in place of this model. Save into another folder, or "
+            "into the subfolder of the component that it replaces."
+        )
 
 
 def _for_model(scene: Scene, *, overwrite: bool) -> Changes:

@@ -44,6 +44,29 @@ def test_a_quantized_pipeline_spares_another_float_pipeline(tmp_path):
     assert_refused(saved_to(tmp_path, latent_pipeline()), lambda: qrepack.save(pipeline, tmp_path))
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("is_pipeline_first", [False, True])
+def test_a_model_and_a_pipeline_get_no_folder_together(tmp_path, is_pipeline_first, overwrite):
+    pipeline = latent_pipeline()
+    qrepack.quantize(pipeline.unet, "qint8")
+    model = qrepack.quantize(seeded_llama(), "qint8")
+    first, second = (pipeline, model) if is_pipeline_first else (model, pipeline)
+    qrepack.save(first, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(qrepack.CheckpointError, match=r"pipeline.*another folder"):
+        qrepack.save(second, tmp_path, overwrite=overwrite)
+    assert contents(tmp_path) == before
+
+
+def test_a_pipeline_that_has_its_denoiser_at_the_top_too_is_saved_again(tmp_path):
+    pipeline = latent_pipeline()
+    saved_to(tmp_path, pipeline)
+    saved_to(tmp_path, pipeline.unet)
+    qrepack.quantize(pipeline.unet, "qint8")
+    qrepack.save(pipeline, tmp_path, overwrite=True)
+    assert qrepack.from_pretrained(type(pipeline), tmp_path).unet.conv_in.weight.qtype.name == "qint8"
+
+
 def test_a_dequantized_model_spares_a_source_that_qrepack_saved(tmp_path):
     qrepack.save(seeded_llama(), tmp_path)
     model = loaded(tmp_path, weights="qint4")
