@@ -224,7 +224,8 @@ def _tied_as_declared(job: Job, entries: Entries, config: Json) -> Entries:
     followers = {follower for _, follower in ties}
     # No library ties a quantized layer.
     has_quantized_follower = any(isinstance(entries.get(key), LazyWeight) for key in followers)
-    if not has_quantized_follower and not is_untied(entries, ties):
+    keeps_ties = bool(config.get("is_encoder_decoder")) or not is_untied(entries, ties)  # `untie` says why.
+    if keeps_ties and not has_quantized_follower:
         return stored_once(entries, followers.__contains__)[0]
     untie(config)
     return {follower: entries[leader] for leader, follower in ties if leader in entries} | entries

@@ -14,7 +14,15 @@ from .._files.json_files import read_json, write_json
 from .._libraries.wrappers import bare_name
 from .._weight.scheme import CODE_TYPES, GROUP_SIZES, QTYPE_NAMES, Quantization
 from .checkpoint import Checkpoint
-from .quanto_keys import ACTIVATION_SCALES, StoredParts, frozen_weights_in, quantized_modules_in, scale_key
+from .quanto_keys import (
+    ACTIVATION_SCALES,
+    StoredParts,
+    frozen_weights_in,
+    is_part,
+    quantized_modules_in,
+    scale_key,
+    tensor_key,
+)
 
 
 class FoundMap(NamedTuple):
@@ -33,9 +41,14 @@ def parse_from(content: object, origin: object) -> FoundMap:
 
 
 def find_map(checkpoint: Checkpoint) -> FoundMap | None:
-    """Find the map, and add the modules that share a quantized weight, which mmgp leaves out of it."""
+    """Find the map, and add the modules that share a quantized weight, which mmgp leaves out of it.
+
+    So does a save for a module's second name, which may be a module of its own in another version of transformers.
+    """
     if found := _written_map(checkpoint):
-        for key, kept in checkpoint.ties.items():
+        aliases = {key: kept for file in checkpoint.files.values() for key, kept in file.aliases.items()}
+        second_names = {tensor_key(key): tensor_key(kept) for key, kept in aliases.items() if is_part(key)}
+        for key, kept in (second_names | checkpoint.ties).items():
             if scale_key(key) in checkpoint and (entry := found.quantizations.get(kept.rpartition(".")[0])):
                 found.quantizations.setdefault(key.rpartition(".")[0], entry)
     return found

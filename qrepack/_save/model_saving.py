@@ -69,7 +69,10 @@ class ModelSave:
         ties = list(_libraries.transformers.declared_ties({"": self._inner}))
         # Quantizing a head unties it. The config must then say so, and thereby gives up the model's other ties too.
         self._is_untied = is_untied(entries, ties)
-        entries, aliases = stored_once(entries, _filled_in_by_readers(model, [] if self._is_untied else ties))
+        # An encoder-decoder's config keeps them, and so gets the map that only qrepack reads.
+        keeps_other_ties = bool(qmodules) and _is_encoder_decoder(self._inner)
+        kept_ties = ties if keeps_other_ties or not self._is_untied else []
+        entries, aliases = stored_once(entries, _filled_in_by_readers(model, kept_ties))
         if not qmodules and not self._adapters and _libraries.transformers_keys.saves_other_keys(self._inner):
             entries = _as_the_library_saves(self._inner, entries)
             aliases = {}
@@ -102,6 +105,10 @@ def _notes_of(model: nn.Module, state: State) -> dict[str, str]:
     metadata = {bare_name(name, model): entry for name, entry in state.metadata.items()}
     objects = {key: value for key, value in state.objects.items() if value is not None or key.endswith(EXTRA_STATE)}
     return notes_for(metadata, {bare_name(key, model): value for key, value in objects.items()})
+
+
+def _is_encoder_decoder(model: nn.Module) -> bool:
+    return _libraries.transformers.is_model(model) and getattr(model.config, "is_encoder_decoder", False)
 
 
 def _filled_in_by_readers(model: nn.Module, ties: list[tuple[str, str]]) -> Callable[[str], bool]:

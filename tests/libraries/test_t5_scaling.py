@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import qrepack
 from tests.support.architectures import output_of
@@ -42,3 +43,35 @@ def test_a_save_writes_what_both_versions_read(tmp_path, name, save):
     save(*((model, tmp_path) if save is qrepack.save else (tmp_path, model)))
     assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False
     assert error_of(tmp_path, untied(name)) < 0.1
+
+
+def test_the_embedding_beside_an_untied_head_is_stored_once(tmp_path, name):
+    model = qrepack.quantize(untied(name), "qint8")
+    qrepack.save(model, tmp_path)
+    keys = load_file(tmp_path / "model.safetensors").keys()
+    assert [key for key in keys if "shared" in key or "embed_tokens" in key] == ["shared.weight"]
+    assert not (tmp_path / "quanto_qmap.json").exists()
+    with qrepack.patch():
+        patched = type(model).from_pretrained(tmp_path)
+    for found in (qrepack.from_pretrained(type(model), tmp_path), patched):
+        assert found.encoder.embed_tokens.weight is found.decoder.embed_tokens.weight is found.shared.weight
+        assert torch.equal(output_of(found, torch.float32), output_of(model, torch.float32))
+
+
+def test_a_conversion_to_floats_stores_the_embedding_once(tmp_path, name):
+    model = qrepack.quantize(untied(name), "qint8")
+    qrepack.save(model, tmp_path / "source")
+    qrepack.convert(tmp_path / "source", tmp_path / "floats", to="float")
+    keys = load_file(tmp_path / "floats/model.safetensors").keys()
+    assert [key for key in keys if "shared" in key or "embed_tokens" in key] == ["shared.weight"]
+    found = type(model).from_pretrained(tmp_path / "floats")
+    assert relative_error(output_of(found, torch.float32), output_of(model, torch.float32)) < 1e-4
+
+
+def test_a_quantized_embedding_that_version_4_saved_loads_in_either_version(tmp_path, name):
+    model = qrepack.quantize(untied(name), "qint8", include="*")
+    model.encoder.embed_tokens = model.decoder.embed_tokens = model.shared  # Version 4 has one module for all three.
+    qrepack.save(model, tmp_path)
+    found = qrepack.from_pretrained(type(model), tmp_path)
+    assert torch.equal(output_of(found, torch.float32), output_of(model, torch.float32))
+    assert found.encoder.embed_tokens.weight is found.shared.weight
