@@ -149,8 +149,10 @@ def _weights_to_quantize(
     qtypes = {key: asked.weights for key, asked in wanted.items() if asked is not None}
     reasons = target.why_not_quantized(replace(job.export(entries, with_model=with_model), qtypes=qtypes), wanted)
     for reason in dict.fromkeys(reasons.values()):
-        floats = [key for key in reasons if reasons[key] == reason and not is_quantized_entry(entries[key])]
-        if floats:
+        floats = [key for key in reasons if reasons[key] == reason]
+        if any(is_quantized_entry(entries[key]) for key in floats):
+            job.changes.remarks.append(f"Since {reason}, these are now floats: {abridged(floats)}.")
+        else:
             job.changes.remarks.append(f"These stay floats, because {reason}: {abridged(floats)}.")
     return {key: asked for key, asked in wanted.items() if key not in reasons and len(entries[key].shape) > 1}
 

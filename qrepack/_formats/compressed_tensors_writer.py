@@ -125,7 +125,20 @@ class CompressedTensorsWriter(Writer):
             heads=[head, *stored_heads] if head else [],
             towers=transformers_layers.towers_in(model),
         )
+        if getattr(model.config, "is_encoder_decoder", False):
+            settings |= _settings_for_generating(export, settings)
         return super().config_for(export) | {"quantization_config": {"quant_method": NAME} | settings}
+
+
+def _settings_for_generating(export: Export, settings: Json) -> Json:
+    """transformers decodes the weights in the model's first forward, but `generate` runs an encoder before that.
+
+    It can decode them as it loads instead, and then takes the first scheme for all layers.
+    """
+    if len(settings["config_groups"]) == 1:
+        return {"dequantize": True}
+    export.note("In transformers, call this model once before `generate`, since its layers have several schemes.")
+    return {}
 
 
 def _model_of(export: Export) -> nn.Module:

@@ -76,7 +76,8 @@ def assert_transformers_loads(model, folder, tolerance):
     except Exception:
         if not IS_FULL:
             raise
-        theirs.hf_quantizer.compressor.decompress_model(theirs)
+        if hasattr(theirs, "hf_quantizer"):  # An encoder-decoder may have been decompressed as it loaded.
+            theirs.hf_quantizer.compressor.decompress_model(theirs)
     else:
         assert architectures.output_of(theirs, torch.float32).isfinite().all()  # The first call decompresses it.
     found = dict(theirs.named_parameters(remove_duplicate=False))
@@ -170,7 +171,9 @@ def test_an_adapter_is_only_in_its_own_files(tmp_path, to, qtype):
     model = qrepack.quantize(architectures.build("llama"), qtype)
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     qrepack.save(model, tmp_path / "source")
-    qrepack.convert(tmp_path / "source", tmp_path / "out", to=to)
+    notes = qrepack.convert(tmp_path / "source", tmp_path / "out", to=to).notes
+    if to == "compressed-tensors" and qtype == "qint8":
+        assert "cannot apply the adapter" in notes[0]
     assert not any("lora" in key for key in load_file(tmp_path / "out/model.safetensors"))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert relative_error(*(architectures.output_of(each, torch.float32) for each in (theirs, model))) < 1e-4

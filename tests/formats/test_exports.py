@@ -1,6 +1,7 @@
 """What `convert` writes for other tools, from sources with tied heads, embeddings and configs beside them."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +29,27 @@ def test_transformers_loads_an_encoder_decoder_whose_tied_head_was_quantized(qty
     assert "now floats: lm_head.weight" in report.notes[0]
     theirs = type(model).from_pretrained("./out")
     assert relative_error(*(architectures.output_of(each, torch.float32) for each in (theirs, model))) < 1e-4
+
+
+@pytest.mark.skipif(not IS_VERSION_5, reason="transformers 4.54 cannot load with this version of compressed-tensors")
+@pytest.mark.parametrize(("name", "qtype"), [("t5", "qfloat8"), ("bart", "qint8"), ("bart", "qint4")])
+def test_an_exported_encoder_decoder_generates_before_any_forward(name, qtype):
+    pytest.importorskip("compressed_tensors")
+    saved_to("./source", floats := architectures.build(name))
+    qrepack.convert(
+        "./source", "./out", to="compressed-tensors", weights=qtype, group_size=32 if qtype == "qint4" else None
+    )
+    options = {"max_new_tokens": 1, "decoder_start_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+    models = type(floats).from_pretrained("./out"), qrepack.from_pretrained(type(floats), "./out")
+    logits = [model.generate(torch.tensor([[5, 6, 7]]), **options).logits[0] for model in models]
+    assert relative_error(*logits) < 1e-4
+
+
+def test_an_encoder_decoder_with_several_schemes_is_not_decoded_by_one():
+    saved_to("./source", architectures.build("bart"))
+    report = qrepack.convert("./source", "./out", to="compressed-tensors", weights={"*.fc1": "qint8", "*": "qint4"})
+    assert any("once before `generate`" in note for note in report.notes)
+    assert "dequantize" not in Path("out/config.json").read_text()
 
 
 def test_a_qint4_text_encoder_gets_its_shapes_from_its_config():
