@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -192,4 +193,13 @@ def is_never_loaded(model: "PreTrainedModel", key: str) -> bool:
     """Tell whether the library skips this key without a word. diffusers' models have the same attribute."""
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     is_old_buffer = is_model(model) and key.endswith(("rotary_emb.inv_freq", ".position_ids"))
-    return is_old_buffer or any(re.search(pattern, key) for pattern in patterns)
+    return is_old_buffer or _is_unsaved_buffer(model, key) or any(re.search(pattern, key) for pattern in patterns)
+
+
+def _is_unsaved_buffer(model: "PreTrainedModel", key: str) -> bool:
+    """Tell whether the model computes this buffer itself, as GPT-2 does the masks that its published file has."""
+    path, _, name = key.rpartition(".")
+    for root in (model, model.base_model) if is_model(model) else ():
+        with suppress(AttributeError):
+            return name in root.get_submodule(path)._non_persistent_buffers_set
+    return False

@@ -221,3 +221,14 @@ def test_an_adapter_is_refused_for_a_base_on_the_disk(gpt2, tmp_path):
     peft.get_peft_model(gpt2[0].from_pretrained(gpt2[1]), config).save_pretrained(tmp_path)
     with pytest.raises(qrepack.CheckpointError, match="a device_map offloads"):
         qrepack.from_pretrained(gpt2[0], tmp_path, weights="qint8", device_map="disk", offload_folder=tmp_path / "disk")
+
+
+def test_a_stored_buffer_that_the_model_computes_is_skipped_without_a_word(tmp_path):
+    config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2, n_positions=8)
+    model = transformers.GPT2LMHeadModel(config)
+    state = model.transformer.state_dict() | {"h.0.attn.mask": torch.ones(8, 8), "h.0.attn.stray": torch.ones(1)}
+    model.transformer.h[0].attn.register_buffer("mask", torch.ones(8, 8), persistent=False)
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.warns(qrepack.QRepackWarning, match="stray"):
+        report = qrepack.load(model, tmp_path, weights="qint8")
+    assert report.unexpected_keys == ["h.0.attn.stray"]
