@@ -107,6 +107,7 @@ def test_wrappers_leave_no_prefix(tmp_path, checkpoint):
     assert torch.equal(output_of(again), output_of(model))
 
 
+@pytest.mark.usefixtures("quantos_layouts")
 @pytest.mark.parametrize("is_skeleton_tied", [True, False])
 @pytest.mark.usefixtures("quantos_matmul")
 def test_ties_that_no_config_declares_are_stored_under_both_names(tmp_path, is_skeleton_tied):
