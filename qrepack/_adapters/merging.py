@@ -98,7 +98,8 @@ def merge(layer: Any, merge_floats: Callable[[], None]) -> None:
     vars(layer).pop(_OLD_BASE, None)
     if old_base is not None and is_restorable:
         vars(layer)[_OLD_BASE] = old_base | {"merged": _fingerprint(new)}
-    warn_of_growth(old.qtype, "A merge", "To keep the size, leave the adapter unmerged.")
+    remedy = "To keep the size, leave the adapter unmerged, or save it and load the float checkpoint with `merge=`."
+    warn_of_growth(old.qtype, "A merge", remedy)
     return None
 
 

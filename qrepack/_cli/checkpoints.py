@@ -31,6 +31,7 @@ _DEVICES = {"cpu": "this CPU", "cuda": "an NVIDIA GPU (sm_80 or newer, Linux)", 
 # These options are no arguments of `qrepack.convert`.
 _OWN_OPTIONS = ("command", "calibrate", "max_size", "save_recipe", "tokens", "context", "steps", "device")
 _FAULTS_SHOWN = 20
+_REASONS_SHOWN = 5
 _NOTABLE_SHARE = 0.01  # A float tensor is listed if it takes this much of what was written.
 
 
@@ -100,12 +101,23 @@ def _print_model(report: Json) -> None:
         print(f"{label:<18}{format_size(totals['bytes']):>10}  {counts}")
     for device, title in _DEVICES.items() if report["layers"] else ():
         print(f"\nOn {title}:")
-        groups: dict[tuple[str, Any], list[str]] = defaultdict(list)
-        for layer in report["layers"]:
-            groups[layer["layouts"][device]["layout"], layer["layouts"][device]["reason"]].append(layer["name"])
-        for (layout, reason), names in sorted(groups.items(), key=lambda group: -len(group[1])):
-            example = f"{names[0]}{', ...' if len(names) > 1 else ''}"
-            print(f"  {layout:<15}{_count(len(names), 'layer'):>12}" + (f"  {reason} ({example})" if reason else ""))
+        _print_layouts(report["layers"], device)
+
+
+def _print_layouts(layers: Sequence[Json], device: str) -> None:
+    groups: dict[tuple[str, Any], list[str]] = defaultdict(list)
+    for layer in layers:
+        choice = layer["layouts"][device]
+        groups[choice["layout"], choice["reason"]].append(layer["name"])
+    ranked = sorted(groups.items(), key=lambda group: -len(group[1]))
+    # A UNet has a reason for each shape of its convolutions.
+    rare = [group for group in ranked if group[0][0] == "plain"][_REASONS_SHOWN:]
+    for (layout, reason), names in (group for group in ranked if group not in rare):
+        example = f"{names[0]}{', ...' if len(names) > 1 else ''}"
+        print(f"  {layout:<15}{_count(len(names), 'layer'):>12}" + (f"  {reason} ({example})" if reason else ""))
+    if rare:
+        count = _count(sum(len(names) for _, names in rare), "layer")
+        print(f"  {'plain':<15}{count:>12}  for other reasons, which --json gives")
 
 
 def verify(options: Namespace) -> int:
@@ -180,6 +192,8 @@ def _convert(options: Namespace, arguments: Mapping[str, Any]) -> None:
         qtypes = dict.fromkeys(word.rpartition("=")[2] for word in options.weights if not word.endswith("=float"))
         how = "by the recipe" if options.calibrate or any(map(names_recipe, qtypes)) else f"to {' and '.join(qtypes)}"
         print(f"Quantized {layers} {how} into {options.destination}, in {report.seconds:.1f} s.")
+    elif options.to == FloatFormat.name:
+        print(f"Wrote {options.destination} as floats, in {report.seconds:.1f} s.")
     else:
         layers = _count(len(report.layouts), "quantized layer")
         print(f"Wrote {options.destination} as {options.to}, with {layers}, in {report.seconds:.1f} s.")

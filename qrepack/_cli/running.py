@@ -62,18 +62,19 @@ def load_to_run(
 
 def samples_for(model: Any, sources: list[Source], options: Namespace) -> list[Sample]:
     """Make the samples that `--text` or `--samples` names. The first of the sources that has a tokenizer gives it."""
+    samples_option = "--samples" if options.command == "compare" else "--calibrate"
     if options.samples:
         return [_arguments_in(file, model) for file in options.samples]
     if _libraries.diffusers.models_in(model) is not None:
-        return _calls_of_pipeline(model, options.text, options.steps)
+        return _calls_of_pipeline(model, options)
     if getattr(model, "main_input_name", None) != "input_ids":
         raise QRepackError(
-            f"A {type(model).__name__} takes no text. Pass --samples, with a safetensors file that holds the arguments "
-            "of one call by their names, or name its whole pipeline."
+            f"A {type(model).__name__} takes no text. Pass {samples_option}, with a safetensors file that holds the "
+            "arguments of one call by their names, or name its whole pipeline."
         )
     if options.text is None:
         raise QRepackError("Pass --text, with a file of some pages of the kind that the model will see.")
-    tokenizer = _tokenizer_in(sources)
+    tokenizer = _tokenizer_in(sources, samples_option)
     return [*samples_of_text(options.text, tokenizer, model.config, tokens=options.tokens, context=options.context)]
 
 
@@ -92,12 +93,18 @@ def _arguments_in(file: Path, model: Any) -> Sample:
     return arguments
 
 
-def _calls_of_pipeline(pipeline: Any, text: Path | None, steps: int) -> list[Sample]:
+def _calls_of_pipeline(pipeline: Any, options: Namespace) -> list[Sample]:
+    text = options.text
     parameters = inspect.signature(pipeline).parameters
+    if "prompt" not in parameters and options.command != "compare":
+        raise QRepackError(
+            f"A {type(pipeline).__name__} takes no prompt, so --calibrate cannot run it. Call qrepack.calibrate on its "
+            "denoiser in Python, and pass the saved recipe as --weights COMPONENT=FILE."
+        )
     if ("prompt" in parameters) != (text is not None):
         remedy = "Pass --text, with one on each line." if text is None else "Leave out --text."
         raise QRepackError(f"A {type(pipeline).__name__} takes {'a' if text is None else 'no'} prompt. {remedy}")
-    settings: dict[str, Any] = {"num_inference_steps": steps, "output_type": "np"}
+    settings: dict[str, Any] = {"num_inference_steps": options.steps, "output_type": "np"}
     settings = {name: value for name, value in settings.items() if name in parameters}
     lines = [] if text is None else read_text(text).splitlines()
     calls: list[dict[str, Any]] = [{"prompt": line.strip()} for line in lines if line.strip()] or [{}]
@@ -109,7 +116,7 @@ def _generate(pipeline: Callable[..., object], seed: int, **arguments: object) -
     return pipeline(**arguments)
 
 
-def _tokenizer_in(sources: list[Source]) -> Any:
+def _tokenizer_in(sources: list[Source], samples_option: str) -> Any:
     from transformers import AutoTokenizer
 
     for source in sources:
@@ -122,5 +129,6 @@ def _tokenizer_in(sources: list[Source]) -> Any:
             except (ImportError, OSError, ValueError) as error:
                 raise QRepackError(f"Cannot load the tokenizer of {source}: {error}") from error
     raise QRepackError(
-        f"There is no tokenizer in {' or in '.join(map(str, sources))}. Save it there, or pass --samples."
+        f"There is no tokenizer in {' or in '.join(map(str, sources))}. Save it there, or pass {samples_option} with a "
+        "safetensors file."
     )

@@ -81,7 +81,7 @@ def fill_model(
         run_post_hooks(model, plan.missing_keys, plan.unexpected_keys)
         if plan.unexpected_keys:
             warn(f"The model has no place for these keys, which were skipped: {abridged(plan.unexpected_keys)}.")
-        share, floats = coverage_of(plan.modules)
+        share, floats = coverage_of(plan.modules, options.recipe.layers if options.recipe else ())
         placement.finish(model)
         filler.restore_trainable_identities(undo)
         remember_mapped(plan.modules.values(), [] if state.files is None else state.files.mapped)

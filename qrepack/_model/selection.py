@@ -391,8 +391,11 @@ class FloatTensor(NamedTuple):
         return f"Left as floats: {self.key}, {self.bytes / 1e6:,.1f} MB ({self.reason})."
 
 
-def coverage_of(modules: Mapping[str, nn.Module]) -> tuple[float, list[FloatTensor]]:
-    """Return the share of the parameters' float bytes that is quantized, and the largest parameters that are not."""
+def coverage_of(modules: Mapping[str, nn.Module], calibrated: Container[str] = ()) -> tuple[float, list[FloatTensor]]:
+    """Return the share of the parameters' float bytes that is quantized, and the largest parameters that are not.
+
+    `calibrated` names the layers for which a recipe has decided.
+    """
     quantized, floats, seen = 0, [], set()
     for path, module in modules.items():
         for name, tensor in module._parameters.items():
@@ -404,10 +407,13 @@ def coverage_of(modules: Mapping[str, nn.Module]) -> tuple[float, list[FloatTens
                     floats.append((tensor.numel() * tensor.itemsize, path, name))
     largest, routers = nlargest(LISTED_FLOATS, floats, key=itemgetter(0)), routers_in(modules)
     outside = outside_blocks(modules)
-    return quantized / max(quantized + sum(size for size, _, _ in floats), 1), [
-        FloatTensor(f"{path}.{name}".lstrip("."), size, _why_float(modules[path], name, routers, outside))
-        for size, path, name in largest
-    ]
+    listed = []
+    for size, path, name in largest:
+        is_by_recipe = name == "weight" and path in calibrated
+        reason = "the recipe leaves it so" if is_by_recipe else _why_float(modules[path], name, routers, outside)
+        listed.append(FloatTensor(f"{path}.{name}".lstrip("."), size, reason))
+    total = quantized + sum(size for size, _, _ in floats)
+    return quantized / max(total, 1), listed
 
 
 def _why_float(module: nn.Module, name: str, routers: Container[nn.Module], outside: Container[nn.Module]) -> str:

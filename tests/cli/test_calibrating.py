@@ -8,6 +8,7 @@ from qrepack._cli.main import main
 from tests.cli.test_compare import WORDS, tokenizer
 from tests.support.adapters import tuned
 from tests.support.calibration import assert_same_state, llama, stored_bytes
+from tests.support.folders import latent_pipeline
 from tests.support.pipelines import tiny_sdxl_pipeline
 
 CAUSAL = transformers.AutoModelForCausalLM
@@ -38,6 +39,13 @@ def test_it_fits_the_size_ends_with_the_figures_and_keeps_the_recipe(tmp_path, c
     assert_same_state(qrepack.from_pretrained(CAUSAL, "again"), qrepack.from_pretrained(CAUSAL, "small"))
 
 
+def test_a_layer_that_the_recipe_leaves_float_is_put_down_to_it(capsys):
+    assert quantize("float large --weights qint4 --calibrate text.txt --max-size 1GB") == 0
+    output = capsys.readouterr().out
+    assert "the recipe leaves it so" in output
+    assert "the patterns" not in output
+
+
 def test_an_export_with_a_merged_adapter(capsys):
     tuned(llama()).save_pretrained("lora")
     assert quantize("float small --weights qint4 --calibrate text.txt --to compressed-tensors --merge lora") == 0
@@ -56,6 +64,16 @@ def test_a_pipelines_denoiser_is_calibrated_on_prompts(tmp_path, capsys):
     found = qrepack.from_pretrained(type(pipeline), "small")
     assert stored_bytes(found.text_encoder) < stored_bytes(pipeline.text_encoder)
     assert_same_state(found.unet, qrepack.quantize(pipeline.unet, "r.safetensors"))
+
+
+@pytest.mark.parametrize(("source", "remedy"), [("pipeline", "qrepack.calibrate"), ("pipeline/unet", "--calibrate")])
+def test_a_source_that_takes_no_text_is_told_no_option_of_compare(source, remedy, capsys):
+    latent_pipeline().save_pretrained("pipeline")
+    assert quantize(f"{source} small --weights qint4 --calibrate text.txt") == 1
+    error = capsys.readouterr().err
+    assert remedy in error
+    assert "--text" not in error
+    assert "--samples" not in error
 
 
 @pytest.mark.filterwarnings("default:The calibration is kept")

@@ -46,6 +46,15 @@ def test_inspect_predicts_the_load_from_headers(tmp_path, monkeypatch, run):
     assert "whose shape, which is not stored, fits" in printed
 
 
+def test_inspect_sums_up_the_rare_reasons(tmp_path, run):
+    convolutions = nn.Sequential(*(nn.Conv2d(128, 9 + 2 * count, 2) for count in range(8))).bfloat16()
+    qrepack.save(qrepack.quantize(convolutions, "qint4", include="*"), tmp_path)
+    report = run("inspect", tmp_path, "--json")[1]
+    reasons = {layer["layouts"]["cuda"]["reason"] for layer in report["layers"]}
+    assert len(reasons) == 8
+    assert "3 layers  for other reasons" in run("inspect", tmp_path)[1]
+
+
 def test_the_config_gives_the_shapes(tmp_path, run):
     checkpoint_of(model := tiny_llama())
     qrepack.save(model, tmp_path)
