@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import qrepack
 from tests.support.architectures import output_of
 from tests.support.checkpoints import write_json
-from tests.support.libraries import relative_error, saved_to
+from tests.support.libraries import IS_VERSION_5, relative_error, saved_to
 
 SIZES = {"vocab_size": 64, "d_model": 64, "d_ff": 64, "d_kv": 16, "num_layers": 1, "num_heads": 2}
 pytestmark = pytest.mark.parametrize("name", ["T5", "MT5"])
@@ -50,7 +50,8 @@ def test_the_embedding_beside_an_untied_head_is_stored_once(tmp_path, name):
     qrepack.save(model, tmp_path)
     keys = load_file(tmp_path / "model.safetensors").keys()
     assert [key for key in keys if "shared" in key or "embed_tokens" in key] == ["shared.weight"]
-    assert not (tmp_path / "quanto_qmap.json").exists()
+    if IS_VERSION_5:  # Its config declares the head tied, which would mislead quanto.
+        assert not (tmp_path / "quanto_qmap.json").exists()
     with qrepack.patch():
         patched = type(model).from_pretrained(tmp_path)
     for found in (qrepack.from_pretrained(type(model), tmp_path), patched):
@@ -58,6 +59,7 @@ def test_the_embedding_beside_an_untied_head_is_stored_once(tmp_path, name):
         assert torch.equal(output_of(found, torch.float32), output_of(model, torch.float32))
 
 
+@pytest.mark.skipif(not IS_VERSION_5, reason="version 4 declares no ties for it, so each name is written")
 def test_a_conversion_to_floats_stores_the_embedding_once(tmp_path, name):
     model = qrepack.quantize(untied(name), "qint8")
     qrepack.save(model, tmp_path / "source")
