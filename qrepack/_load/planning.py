@@ -1,4 +1,4 @@
-"""Runs the passes of a load. They give each slot of the model its entry, and read no weight."""
+"""Runs the passes of a load. They give each slot of the model its entry, and keep no weight in memory."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
