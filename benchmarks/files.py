@@ -1,4 +1,4 @@
-"""Loads that map their file, loads from a cold page cache, and saves: FLUX-shaped, each in a new process.
+"""Mapped loads, loads from a cold page cache, checksums and saves: FLUX-shaped, each in a new process.
 
 mmgp is optional: `pip install '.[peers]'`.
 """
@@ -85,6 +85,31 @@ def _cold_rows(subject: Subject, settings: Settings, qtype: str) -> Iterator[Row
     yield from (time_beside(what, seconds, name, floor) for name, floor in times.items())
 
 
+def _load_saved(task: Task, folder: Path, checksums: bool) -> Prepared:
+    model = task.subject.skeleton()
+    return partial(qrepack.load, model, folder, checksums=checksums), model
+
+
+def _save_copy(task: Task, folder: Path) -> None:
+    load, model = steps.load_qrepack(task)
+    load()
+    qrepack.save(model, folder)
+
+
+def _checksum_row(subject: Subject, settings: Settings, qtype: str) -> Row:
+    """Only a file that qrepack has saved has checksums."""
+    with tempfile.TemporaryDirectory() as folder:
+        in_new_process(_save_copy, Task(subject, CPU, settings.folder), Path(folder))
+        loads = {"floor": False, "qrepack": True}
+        contenders = {
+            name: partial(memory.at_hand, partial(_load_saved, folder=Path(folder), checksums=checksums))
+            for name, checksums in loads.items()
+        }
+        results = measure(subject, "load", contenders, settings)
+    what = f"load with checksums, {qtype}, {subject.nbytes / 1e9:.2f} GB"
+    return time_beside(what, results["qrepack"].median, "checksums=False", results["floor"].median)
+
+
 def _save_rows(subject: Subject, settings: Settings, qtype: str) -> Iterator[Row]:
     contenders = {name: partial(memory.at_hand, steps.STEPS["save"][name]) for name in ("floor", "qrepack")}
     results = measure(subject, "save", contenders, settings)
@@ -105,4 +130,5 @@ def run(options: Options) -> Iterator[Row]:
                 yield from _mapped_rows(subject, settings)
             if sys.platform == "linux":
                 yield from _cold_rows(subject, settings, qtype)
+            yield _checksum_row(subject, settings, qtype)
             yield from _save_rows(subject, settings, qtype)

@@ -58,6 +58,25 @@ template <> struct type_caster<cpu::WeightRead> : TupleCaster<
 
 }  // namespace pybind11::detail
 
+// Each watcher is a Python function that takes a memoryview. Its errors are printed, since no thread may throw.
+static cpu::ReadOutcome read_batch(const std::vector<cpu::TensorRead>& tensors,
+                                   const std::vector<cpu::WeightRead>& weights, const Launch& launch,
+                                   const std::map<Index, py::function>& functions) {
+  cpu::Watchers watchers;
+  for (const auto& [index, function] : functions) {
+    watchers[index] = [call = py::handle(function)](Buffer bytes) {
+      const py::gil_scoped_acquire gil;
+      try {
+        call(py::memoryview::from_memory(static_cast<const void*>(bytes.data), bytes.bytes));
+      } catch (py::error_already_set& error) {
+        error.discard_as_unraisable("a watcher of read_batch");
+      }
+    };
+  }
+  const py::gil_scoped_release without_gil;
+  return cpu::read_batch(tensors, weights, launch, watchers);
+}
+
 PYBIND11_MODULE(_native, module) {
   py::enum_<Layout>(module, "Layout")
       .value("plain", Layout::kPlain)
@@ -109,7 +128,7 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("failed_file", &cpu::ReadOutcome::failed_file)
       .def_readonly("error", &cpu::ReadOutcome::error)
       .def_readonly("not_finite", &cpu::ReadOutcome::not_finite);
-  module.def("read_batch", &cpu::read_batch, without_gil);
+  module.def("read_batch", &read_batch);
   module.def("read_cached", &cpu::read_cached, without_gil);
   module.def("read_ahead", &cpu::read_ahead, without_gil);
   module.def("supported_isas", &cpu::supported_isas);

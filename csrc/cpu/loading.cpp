@@ -18,6 +18,7 @@ constexpr Index kTensorBand = 256 << 10;    // In bytes. Its new pages are still
 constexpr Index kWeightBand = 64;           // In rows of bytes. It is a whole number of tinygemm_cpu's blocks.
 constexpr Index kFloatsAtOnce = 256 << 10;  // In bytes. They fit the second level of the cache.
 constexpr Index kDiskAhead = 64 << 20;
+constexpr Index kBandsToShow = 4;  // A watcher's call has a cost, which this many bands share.
 
 // Some bytes of a tensor, or some rows of bytes of a weight's plain codes.
 struct Band {
@@ -87,10 +88,49 @@ class Scratch {
   Index bytes_ = -1;
 };
 
+// Shows a tensor to its watcher in order, though its bands may be read out of order. No thread waits for another's
+// band.
+class Showing {
+ public:
+  Showing(Buffer tensor, const std::function<void(Buffer)>& watcher)
+      : tensor_(tensor), watcher_(watcher), is_read_(ceil_div(tensor.bytes, kTensorBand)) {}
+
+  void add(Index first_byte) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    is_read_[first_byte / kTensorBand] = true;
+    if (is_showing_) return;  // The thread that is showing will find this band.
+    is_showing_ = true;
+    for (Index end; (end = end_of_next_stretch()) > shown_; shown_ = end) {
+      const Index first = shown_ * kTensorBand;
+      lock.unlock();
+      watcher_({tensor_.data + first, lesser(end * kTensorBand, tensor_.bytes) - first});
+      lock.lock();
+    }
+    is_showing_ = false;
+  }
+
+ private:
+  Index end_of_next_stretch() const {
+    const Index count = Index(is_read_.size());
+    Index end = shown_;
+    while (end < count && is_read_[end]) ++end;
+    return end == count || end - shown_ >= kBandsToShow ? end : shown_;
+  }
+
+  const Buffer tensor_;
+  const std::function<void(Buffer)>& watcher_;
+  std::vector<bool> is_read_;
+  Index shown_ = 0;
+  bool is_showing_ = false;
+  std::mutex mutex_;
+};
+
 class Batch {
  public:
-  Batch(const std::vector<TensorRead>& tensors, const std::vector<WeightRead>& weights, const Launch& launch)
+  Batch(const std::vector<TensorRead>& tensors, const std::vector<WeightRead>& weights, const Launch& launch,
+        const Watchers& watchers)
       : weights_(weights), threads_(launch.threads), alone_{launch.kernels, 1, 0, 0}, plain_scales_(weights.size()) {
+    for (const auto& [index, watcher] : watchers) showings_.try_emplace(&tensors[index], tensors[index].to, watcher);
     for (const TensorRead& tensor : tensors) cut({&tensor, nullptr, {}}, tensor.to.bytes, kTensorBand);
     for (size_t i = 0; i < weights.size(); ++i) {
       const WeightRead& weight = weights[i];
@@ -159,7 +199,9 @@ class Batch {
     if (band.tensor) {
       const Buffer to = {band.tensor->to.data + band.rows.first, band.rows.count};
       prefault(to, 1);
-      read(band.start().after(band.rows.first), to, index);
+      if (!read(band.start().after(band.rows.first), to, index)) return;
+      const auto showing = showings_.find(band.tensor);
+      if (showing != showings_.end()) showing->second.add(band.rows.first);
       return;
     }
     const WeightRead& weight = *band.weight;
@@ -244,6 +286,7 @@ class Batch {
   const Launch alone_;                                 // Each band is the work of one thread.
   std::vector<std::unique_ptr<Byte[]>> plain_scales_;  // Of the weights that are quantized to tinygemm_cpu.
   std::vector<Band> bands_;
+  std::map<const TensorRead*, Showing> showings_;
   Index bytes_ = 0, announced_ = 0;
   std::atomic<bool> has_failed_{false}, is_out_of_memory_{false};
   std::mutex announcing_, reporting_;
@@ -253,14 +296,16 @@ class Batch {
 }  // namespace
 
 ReadOutcome read_batch(const std::vector<TensorRead>& tensors, const std::vector<WeightRead>& weights,
-                       const Launch& launch) {
+                       const Launch& launch, const Watchers& watchers) {
   require(launch.is_on_cpu() && launch.threads >= 1, "files are read by at least one thread of the CPU");
   for (const TensorRead& tensor : tensors) {
     require(tensor.to.bytes >= 0, "a tensor cannot have a negative size", tensor.to.bytes);
     check_buffer("a tensor", tensor.to, tensor.to.bytes);
   }
   for (const WeightRead& weight : weights) check_weight(weight);
-  return Batch(tensors, weights, launch).run();
+  for (const auto& [index, watcher] : watchers)
+    require(index >= 0 && index < Index(tensors.size()), "a watcher must have a tensor", index);
+  return Batch(tensors, weights, launch, watchers).run();
 }
 
 }  // namespace qrepack::cpu

@@ -4,6 +4,8 @@
 // repacked or quantized from there. So no copy of a whole weight is ever staged.
 #pragma once
 
+#include <functional>
+#include <map>
 #include <vector>
 
 #include "cpu/files.h"
@@ -33,8 +35,12 @@ struct ReadOutcome {
   std::vector<Index> not_finite;  // The weights that were quantized to a scale which is NaN or infinite.
 };
 
+// A watcher is shown a tensor's bytes in their order, a stretch at a time, while they are still in the cache. It runs
+// on any of the threads, but on one at a time, and must not throw. Each is listed under the index of its tensor.
+using Watchers = std::map<Index, std::function<void(Buffer)>>;
+
 // A weight's rows must fill whole bytes, and for tinygemm_cpu each half of them whole blocks.
 ReadOutcome read_batch(const std::vector<TensorRead>& tensors, const std::vector<WeightRead>& weights,
-                       const Launch& launch);
+                       const Launch& launch, const Watchers& watchers = {});
 
 }  // namespace qrepack::cpu

@@ -2,9 +2,10 @@
 
 Note [Checksums]
 One entry of the header has the XXH3 hash of each tensor's bytes, as 16 hex digits, in the order of the sorted keys.
-Whatever reads a tensor checks it, once. A tensor that is read whole is hashed in the memory that it was read to. One
-that is read in pieces, or never lies in memory as it is stored, is read again for that. A mapped tensor is not read by
-the load, so the model keeps a note of it, and it is checked before the model is saved.
+Whatever reads a tensor checks it, once. A tensor that is read whole is hashed in the memory that it was read to. A
+`Batch` does that while it reads, since bytes in the cache are hashed three times as fast. A tensor that is read in
+pieces, or never lies in memory as it is stored, is read again to be hashed. A mapped tensor is not read by the load, so
+the model keeps a note of it, and it is checked before the model is saved.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,13 @@ class Check(NamedTuple):
     file: WeightFile
     key: str
     values: Tensor | None = None
+    digest: xxh3_64 | None = None  # If there is one, it is fed the values while they are read.
+
+    def with_digest(self) -> "Check":
+        """Add a digest, if the values are large enough to repay it."""
+        if self.values is None or self.values.nbytes < _CHUNK_BYTES:
+            return self
+        return self._replace(digest=xxh3_64())
 
 
 def checksum_of(tensor: Tensor) -> str:
@@ -55,7 +63,7 @@ def damaged_among(checks: Iterable[Check]) -> list[Check]:
     large: list[Check] = []
     for check in checks:
         if check.key in check.file.unchecked:
-            is_large = check.file.extents[check.key].nbytes >= _THREAD_BYTES
+            is_large = check.digest is None and check.file.extents[check.key].nbytes >= _THREAD_BYTES
             (large if is_large else small).append(check)
     if len(large) < 2:
         return [check for check in small + large if not _is_sound(check)]
@@ -66,8 +74,11 @@ def damaged_among(checks: Iterable[Check]) -> list[Check]:
 
 
 def _is_sound(check: Check) -> bool:
-    file, key, values = check
-    found = stored_checksum(file, key) if values is None else checksum_of(values)
+    file, key, values, digest = check
+    if digest is not None:
+        found = digest.hexdigest()
+    else:
+        found = stored_checksum(file, key) if values is None else checksum_of(values)
     if found not in file.unchecked.get(key, found):
         return False
     file.unchecked.pop(key, None)

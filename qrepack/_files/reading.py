@@ -140,23 +140,32 @@ class Batch:
         self._weights: list[lib.WeightRead] = []
         self._if_not_finite: list[Callable[[], None]] = []
         self._checks: list[Check] = []
+        self._watchers: dict[int, Callable[[memoryview], object]] = {}  # By the tensor's index.
         self._nbytes = 0
 
     def add_tensor(self, place: Place, tensor: Tensor) -> None:
-        self._tensors.append((self.source(place, tensor), buffer(tensor)))
+        if place.key in place.file.unchecked:
+            check = place.check_for(tensor).with_digest()
+            self._checks.append(check)
+            if check.digest is not None:
+                self._watchers[len(self._tensors)] = check.digest.update
+        self._tensors.append((self._located(place), buffer(tensor)))
 
     def add_weight(self, read: "lib.WeightRead", if_not_finite: Callable[[], None]) -> None:
         """Add a weight that is repacked or quantized. The places in `read` come from `source`."""
         self._weights.append(read)
         self._if_not_finite.append(if_not_finite)
 
-    def source(self, place: Place, copy: Tensor | None = None) -> "lib.FilePlace":
-        """Tell the native side where a tensor lies. `copy` is the memory that gets its bytes unchanged, if any does."""
+    def source(self, place: Place) -> "lib.FilePlace":
+        """Tell the native side where a part of a weight lies, whose bytes no memory gets unchanged."""
+        if place.key in place.file.unchecked:
+            self._checks.append(place.check_for(None))
+        return self._located(place)
+
+    def _located(self, place: Place) -> "lib.FilePlace":
         file = place.file
         if file.path not in self._files:
             self._files[file.path] = open_for_native(file.path)
-        if place.key in file.unchecked:
-            self._checks.append(place.check_for(copy))
         self._nbytes += place.extent.nbytes
         return self._files[file.path][1], place.extent.offset
 
@@ -165,7 +174,7 @@ class Batch:
             self.flush()
 
     def flush(self) -> None:
-        outcome = lib.read_batch(self._tensors, self._weights, cpu_launch())
+        outcome = lib.read_batch(self._tensors, self._weights, cpu_launch(), self._watchers)
         if outcome.error:
             path = next(path for path, (_, handle) in self._files.items() if handle == outcome.failed_file)
             raise changed(path) if outcome.error < 0 else unreadable(path, system_error(outcome.error))
@@ -183,4 +192,5 @@ class Batch:
         self._weights = []
         self._if_not_finite = []
         self._checks = []
+        self._watchers = {}
         self._nbytes = 0

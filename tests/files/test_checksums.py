@@ -1,6 +1,7 @@
 """A file that has changed since its save is refused by whatever reads it, and never gets new checksums."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import qrepack
 from qrepack._cli.main import main
+from qrepack._files import checksums
 from tests.support.foreign_files import assert_values, values_in
 
 
@@ -41,6 +43,22 @@ def test_a_load_names_the_damaged_tensor(tmp_path, qtype, part, options):
     with pytest.raises(qrepack.CheckpointError, match=f"checksums differ for {key}.*checksums=False"):
         qrepack.load(model, damage(tmp_path, key), **options)
     assert_values(model, before)
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_a_tensor_of_many_bands_is_hashed_in_order_while_it_is_read(tmp_path, monkeypatch, request, threads):
+    def build():
+        return nn.Sequential(*(nn.Linear(4000, rows, bias=False) for rows in (2500, 131, 1049)))
+
+    qrepack.save(saved := qrepack.quantize(build(), "qint8"), tmp_path)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(checksums, "_CHUNK_BYTES", 1)
+    monkeypatch.delattr(checksums, "checksum_of")
+    qrepack.load(model := build(), tmp_path)
+    assert_values(model, values_in(saved))
+    with pytest.raises(qrepack.CheckpointError, match=r"checksums differ for 0\.weight\._data\."):
+        qrepack.load(build(), damage(tmp_path, CODES["qint8"]))
 
 
 @pytest.mark.parametrize("dtype", [None, "float32"])

@@ -506,6 +506,16 @@ void test_read_of_many_tensors() {
   }
   const Launch& launch = backends.front().launch;
   expect(cpu::read_batch(tensors, {}, launch).error == 0 && found == content, "reading many tensors");
+  std::vector<Bytes> shown(tensors.size());
+  cpu::Watchers watchers;
+  for (size_t i = 0; i < tensors.size(); ++i)
+    watchers[i] = [&seen = shown[i]](Buffer next) { seen.insert(seen.end(), next.data, next.data + next.bytes); };
+  std::fill(found.begin(), found.end(), 0);
+  cpu::read_batch(tensors, {}, launch, watchers);
+  Bytes joined;
+  for (auto seen = shown.rbegin(); seen != shown.rend(); ++seen)
+    joined.insert(joined.end(), seen->begin(), seen->end());
+  expect(joined == content, "showing each tensor to its watcher");
   tensors.front().from.offset += 1;
   const cpu::ReadOutcome cut = cpu::read_batch(tensors, {}, launch);
   expect(cut.error == cpu::kEndOfFile && cut.failed_file == handle_of(file.get()), "reading a file that is cut short");
