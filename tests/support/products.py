@@ -123,6 +123,17 @@ class ProductsOnADevice:
             errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
             assert errors.max() < TOLERANCES[dtype], rows
 
+    @pytest.mark.parametrize(("width", "nonzero"), [(7, 7), (256, 6)])
+    def test_an_outlier_does_not_drown_a_few_other_inputs(self, device, width, nonzero):
+        values = torch.randn(32, width)
+        values[:, 5] = 0
+        weight = placed(quantized(values.bfloat16(), "qint8", None, False), device)
+        input = torch.randn(40, width).bfloat16()
+        input[:, 5], input[:, nonzero:] = 10_000, 0
+        for rows in (input[:1], input):
+            found = functional.linear(rows.to(device), tensor_for(weight)).cpu()
+            assert relative_error(found, exact(rows, weight)) < TOLERANCES[torch.bfloat16]
+
     @pytest.mark.parametrize("name", ["qint8", "e4m3fn", "qint4", "qint2"])
     def test_bfloat16_autocast_keeps_its_range_on_a_float16_weight(self, device, name):
         weight = weight_named(name, torch.float16, device)

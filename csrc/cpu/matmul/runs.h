@@ -77,8 +77,9 @@ class MeasuredInput {
   Index sound_count = 0, spoiled_count = 0;
 
  private:
-  // At least one in this many of a row's nonzero inputs must be far above the rounding error.
-  static constexpr Index kOrdinaryShare = 8;
+  // At least one in this many of a row's nonzero inputs must be far above the rounding error. In a row with few
+  // inputs, a lone outlier would be such a share, so there must also be several, unless they are all of them.
+  static constexpr Index kOrdinaryShare = 8, kFewestOrdinary = 4;
   // This keeps a unit times a scale clear of underflow. A row of smaller inputs counts as spoiled.
   static constexpr float kLeastUnit = 0x1p-64f;
 
@@ -125,7 +126,7 @@ class MeasuredInput {
       }
       nonzero += more_nonzero, ordinary += more_ordinary;
     }
-    return ordinary * kOrdinaryShare >= nonzero;
+    return ordinary * kOrdinaryShare >= nonzero && ordinary >= lesser(nonzero, kFewestOrdinary);
   }
 
   template <class T>
