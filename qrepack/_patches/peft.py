@@ -11,6 +11,7 @@ from .._adapters.base_record import FIELD, forget_base, record_base, remember_ex
 from .._adapters.injecting import keeping_rewritten_bases
 from .._errors import QRepackError, abridged, warn
 from .._libraries.peft import adapter_modules
+from .._load.empty_models import forget_as_base
 from .._model.qmodules import is_qmodule, replace_modules, to_float_module
 from .._model.unfolding import disguise_lists, fold_stacks, lists_in, reveal_lists
 from .._model.widen import widen, widen_layers
@@ -105,6 +106,15 @@ def check_before_merging(original: Callable[..., None], model: nn.Module, *args:
 def untie_before_merging(original: Callable[..., None], tuner: Any, *args: object, **options: object) -> None:
     original(tuner, *args, **options)
     merging.untie_adapted_layers(tuner.model)
+
+
+def merge_and_forget_base(
+    original: Callable[..., nn.Module], tuner: Any, *args: object, **options: object
+) -> nn.Module:
+    merged = original(tuner, *args, **options)
+    if any(map(is_qmodule, merged.modules())):
+        forget_as_base(merged)
+    return merged
 
 
 def run_on_floats(original: Callable[..., object], layer: nn.Module, *args: object, **options: object) -> object:

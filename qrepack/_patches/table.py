@@ -100,6 +100,9 @@ ALWAYS = [
     Change(f"{_ADAPTED_LAYER}.unmerge", "self", peft.unmerge_and_restore_base, in_subclasses=True),
     # The update of a head would also go into the embedding that it is tied to, and the other way round.
     Change("peft.tuners.tuners_utils:BaseTuner._check_merge_allowed", "self", peft.untie_before_merging),
+    # A later adapter would name the unmerged checkpoint as its base. PEFT 0.17 has the method in each tuner.
+    Change("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", "self", peft.merge_and_forget_base),
+    Change("peft.tuners.lora.model:LoraModel.merge_and_unload", "self", peft.merge_and_forget_base),
     # diffusers would have scaled the adapter of a layer that then refuses to merge, and would scale it again next time.
     Change("diffusers.loaders.peft:PeftAdapterMixin.fuse_lora", "self", peft.check_before_merging),
     # These write their update into the weight, or into a copy of it, in each forward pass, where it would be rounded.

@@ -199,9 +199,14 @@ def test_an_adapter_beside_the_source_is_applied_once():
     assert relative_error(logits_of(own), wanted) < 1e-4
 
 
-def test_a_later_adapter_does_not_name_the_unmerged_source_as_its_base():
+@pytest.mark.parametrize("is_merged_in_memory", [False, True])
+def test_a_later_adapter_does_not_name_the_unmerged_source_as_its_base(is_merged_in_memory):
     trained()
-    tuned(loaded(weights="qint8", merge="adapter")).save_pretrained("second")
+    if is_merged_in_memory:
+        merged = tuned(loaded(weights="qint8")).merge_and_unload()
+    else:
+        merged = loaded(weights="qint8", merge="adapter")
+    tuned(merged).save_pretrained("second")
     with pytest.raises(qrepack.CheckpointError, match="names no base"):
         loaded("second")
 
