@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from .._errors import CheckpointError, warn
-from .._files.file_names import TRANSFORMERS_STEM, is_library_checkpoint
+from .._files.file_names import TRANSFORMERS_STEM, is_file_name, is_library_checkpoint
 from .._files.folder import Folder
 from .._files.sources import Location
 from .._formats.checkpoint import Checkpoint
@@ -150,7 +150,17 @@ class Scene:
 
     @property
     def recorded_digests(self) -> dict[str, str]:
-        return {name: digest for old in self.earlier if old.record for name, digest in old.record.companions.items()}
+        """The digests of the earlier copies. If two variants came with different files, the one that is here counts."""
+        digests: dict[str, str] = {}
+        for old in self.earlier:
+            for name, digest in old.record.companions.items() if old.record else ():
+                if digests.setdefault(name, digest) != digest and self._holds(name, digest):
+                    digests[name] = digest
+        return digests
+
+    def _holds(self, name: str, digest: str) -> bool:
+        file = self.path / name
+        return all(map(is_file_name, name.split("/"))) and file.is_file() and digest_of(file) == digest
 
     @property
     def record(self) -> Record:

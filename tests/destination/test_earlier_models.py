@@ -152,3 +152,14 @@ def test_a_source_that_changed_for_the_same_model_still_gives_its_tokenizer(tmp_
         (source / "model.safetensors").unlink()
     qrepack.save(model, tmp_path / "out")
     assert AutoTokenizer.from_pretrained(tmp_path / "out")("a cat").input_ids == [2, 3]
+
+
+def test_a_tokenizer_that_came_with_a_variant_goes_with_it(tmp_path):
+    sources = [saved_to(tmp_path / str(seed), seeded_llama(seed)) for seed in (0, 1)]
+    for source, words in zip(sources, [("a", "cat"), ("cat", "a")], strict=True):
+        saved_to(source, tiny_tokenizer(words))
+    for number, variant in [(0, None), (1, "small"), (0, "small")]:
+        qrepack.widen(model := loaded(sources[number], weights="qint8"), "float")
+        model.save_pretrained(tmp_path / "out", variant=variant, overwrite=True)
+        found, expected = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "out", sources[number]))
+        assert found.get_vocab() == expected.get_vocab()

@@ -179,7 +179,8 @@ class Folders(RuleBasedStateMachine):
         assert overwrite or not [path for path in changed & self.users_files if is_lost(path, before[path], after)]
         assert not list(folder.rglob(".qrepack*"))
         self.users_files -= changed
-        if overwrite:  # The user has also given up the files that were written again with the same bytes.
+        # A file that was written again with the same bytes is given up too. A pipeline's saves write all its files.
+        if overwrite or isinstance(self, Pipelines):
             self.users_files = {path for path in self.users_files if path.stat().st_mtime_ns == times[path]}
         self.outcomes["saved"] += 1
         return True
