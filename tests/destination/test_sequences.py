@@ -179,9 +179,8 @@ class Folders(RuleBasedStateMachine):
         assert overwrite or not [path for path in changed & self.users_files if is_lost(path, before[path], after)]
         assert not list(folder.rglob(".qrepack*"))
         self.users_files -= changed
-        # A file that was written again with the same bytes is given up too. A pipeline's saves write all its files.
-        if overwrite or isinstance(self, Pipelines):
-            self.users_files = {path for path in self.users_files if path.stat().st_mtime_ns == times[path]}
+        # A file that was written again with the same bytes has now come with the checkpoint too.
+        self.users_files = {path for path in self.users_files if path.stat().st_mtime_ns == times[path]}
         self.outcomes["saved"] += 1
         return True
 
@@ -221,6 +220,7 @@ class LanguageModels(Folders):
 
     def save_and_check(self, save, expected, folder, overwrite, variant=None):
         before = {name: self.look(folder, name) for name in VARIANTS}
+        has_only_variant = all(".small" in file.name for file in folder.glob("model*"))
         earlier_tokenizer = tokenizer_in(folder)
         has_users_tokenizer = folder.resolve() / "tokenizer.json" in self.users_files
         if not self.attempt(save, folder, overwrite):
@@ -237,7 +237,8 @@ class LanguageModels(Folders):
                 assert has_users_tokenizer
                 assert found.tokenizer[0].items() >= expected.tokenizer[0].items() or is_same_model
         for name, seen in before.items():
-            if seen and name != variant and not overwrite:
+            is_replaced = name == variant or (variant and has_only_variant)  # A load takes a folder's only checkpoint.
+            if seen and not is_replaced and not overwrite:
                 assert_same_model(self.look(folder, name), seen)
 
     @initialize(original=originals)
