@@ -77,6 +77,8 @@ def test_every_change_finds_its_target(change):
         pytest.skip("version 4 splits no tensors, and lacks this class")
     if change.wrapper is table.diffusers.false_for_weights and not IS_VERSION_5:
         pytest.skip("the pinned diffusers moves every tensor whole")
+    if path == "BaseTuner.merge_and_unload" and not IS_VERSION_5:
+        pytest.skip("the pinned PEFT has this method in each tuner")
     if not is_installed(module) and not IS_VERSION_5:
         pytest.skip("the pinned libraries lack this module")
     target = attrgetter(path)(import_module(module))
