@@ -11,7 +11,7 @@ from qrepack._cli.main import main
 from tests.support.checkpoints import write_weights
 from tests.support.foreign_files import assert_values, declaration, net, qtypes_in
 from tests.support.published import FILES, FLOAT8
-from tests.support.single_files import narrow_flux_converter
+from tests.support.single_files import narrow_flux_converter, wan
 
 FILE = "./file.safetensors"
 
@@ -72,6 +72,12 @@ def test_an_export_keeps_what_comfy_reads_beside_the_weights(name):
     key, tensor = FILES[name].extras[-1]
     assert torch.equal(exported[key], tensor)
     assert "scaled_fp8" not in exported
+
+
+def test_the_marker_of_qwen_image_does_not_stop_another_model():
+    model, state = wan()
+    write_weights(FILE, state | {"__index_timestep_zero__": torch.zeros(0)})
+    assert qrepack.load(model, FILE, weights="qint8").unexpected_keys == []
 
 
 def test_a_marker_that_the_config_contradicts_is_reported():
